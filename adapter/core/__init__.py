@@ -1,0 +1,1 @@
+"""Tensors, problems, and the machinery that finds an implementation for a problem and runs it."""

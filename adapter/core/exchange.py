@@ -1,0 +1,246 @@
+"""Reorder a tensor, and hand it to a framework."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from adapter.core import dlpack, registry
+from adapter.core.arrays import host_array, raw_bytes, stored_layout, view_array
+from adapter.core.config import choose_device, current
+from adapter.core.memory import allocate, layout_tag, view
+from adapter.core.primitive import Primitive, copy_into, primitive
+from adapter.core.problem import check, logical_axis
+from adapter.core.protocols import Framework
+from adapter.core.quant import Quant
+from adapter.core.reorder import Reorder
+from adapter.core.tensor import Tensor
+from adapter.errors import InvalidArgument
+from adapter.layout import DataType, FormatTag, MemoryDesc
+from adapter.layout.data_layout import parse_format
+from adapter.layout.data_type import require_data_type
+from adapter.layout.tag import plain_tag
+
+
+def reorder(
+    src: Any,
+    format: object = None,
+    *,
+    dtype: object = None,
+    scale: Any = None,
+    zero_point: Any = None,
+    axis: int | None = None,
+    out: Any = None,
+    engine: str | None = None,
+) -> Tensor:
+    """Copy any tensor into another format and type, in one pass. `format` may also be a whole MemoryDesc.
+
+    `scale` and `zero_point` are numbers, or vectors along the logical `axis`.
+    """
+    source = view(src)
+    device = choose_device(engine, current(), source._engine)
+    if out is None:
+        desc = format if isinstance(format, MemoryDesc) else _target(source._desc, format, dtype)
+        check(dtype is None or require_data_type(dtype) == desc.dtype, f"dtype {dtype} contradicts {desc}")
+        result = allocate(desc, device)
+        check(desc.format != "strided", "a strided result needs memory of its own: pass it as out")
+    else:
+        result = view(out)
+        if format is not None or dtype is not None:
+            asked = format if isinstance(format, MemoryDesc) else _target(result._desc, format, dtype)
+            agrees = asked.dtype == result.dtype and (format is None or asked._memory == result._desc._memory)
+            check(agrees, f"out is {result._desc}, which contradicts the format and dtype asked for: {asked}")
+    _run(source, result, scale, zero_point, axis, device, out is not None)
+    return result
+
+
+def convert(
+    obj: Any,
+    src_layout: object,
+    dst_layout: object,
+    *,
+    dtype: object = None,
+    scale: Any = None,
+    zero_point: Any = None,
+    to: str | None = None,
+    axis: int | None = None,
+    engine: str | None = None,
+) -> Any:
+    """A framework's tensor in one layout, as a new contiguous one in another; `to` names another framework.
+
+    A vector `scale` or `zero_point` runs along the channels, or along the logical `axis`.
+    """
+    source, tag = view(obj, layout_tag(src_layout)), layout_tag(dst_layout)
+    desc = _target(source._desc, tag or plain_tag(source.ndim), dtype)
+    if axis is None and (scale is not None or zero_point is not None):
+        letters = desc.format._letters
+        axis = next((letters.index(letter) for letter in "co" if letter in letters), None)
+    device = choose_device(engine, current(), source._engine)
+    if to is None and source is obj:
+        result = allocate(desc, source._engine)
+        _run(source, result, scale, zero_point, axis, device)
+        return result
+    framework = registry.framework_for(type(obj)) if to is None else _framework(to)
+    made, result = allocate_in(framework, desc, source._engine)
+    _run(source, result, scale, zero_point, axis, device)
+    return framework.deliver(made, tag, result._quant, obj if to is None else None)
+
+
+def _framework(name: Any) -> Framework:
+    return registry.framework_named(str(name).lower())
+
+
+def _target(desc: MemoryDesc, format: object, dtype: object) -> MemoryDesc:
+    try:
+        return _cached_target(desc, format, dtype)
+    except TypeError:  # not hashable, so not a format or dtype either; say which
+        return desc.replace(dtype=dtype, format=format)
+
+
+@registry.cached
+def _cached_target(desc: MemoryDesc, format: object, dtype: object) -> MemoryDesc:
+    if desc._packing and format in (None, desc.format) and dtype is None:
+        return desc
+    return desc.replace(dtype=dtype, format=None if format is None or parse_format(format) == "any" else format)
+
+
+@registry.cached
+def _planned(
+    src: MemoryDesc, dst: MemoryDesc, quantized: bool, axis: int | None, device: str, isa: str, impl: str
+) -> Primitive:
+    return primitive(Reorder(src, dst, quantized, axis), engine=device)
+
+
+@registry.cached
+def _quant_tensors(quant: Quant, length: int, dtype: DataType) -> dict[str, Tensor]:
+    scales, zeros = quant._arrays(length, dtype)
+    return {"scale": view_array(scales), "zero_point": view_array(zeros)}
+
+
+def _run(
+    src: Tensor, dst: Tensor, scale: Any, zero_point: Any, axis: int | None, device: str, is_callers: bool = False
+) -> None:
+    quant = None
+    if scale is not None or zero_point is not None:
+        quant = Quant(1.0 if scale is None else scale, 0 if zero_point is None else zero_point)
+        if src._quant and dst.dtype.is_integer:
+            raise InvalidArgument("the source has a scale of its own: convert it to f32 first, and quantise that")
+    elif src._quant and dst.dtype.is_float:
+        quant = src._quant
+    if axis is not None:
+        axis = logical_axis(axis, src.shape)
+    if quant is None or not quant._is_vector:
+        axis = None
+    elif axis is None:
+        raise InvalidArgument("a vector scale or zero_point needs an axis")
+    settings = current()
+    planned = _planned(src._desc, dst._desc, quant is not None, axis, device, settings.isa, settings.impl)
+    tensors = {"src": src, "dst": dst}
+    if is_callers:
+        planned._separate(tensors, ["dst"], "out")
+    if quant is not None:
+        integer = dst.dtype if dst.dtype.is_integer else src.dtype
+        tensors |= _quant_tensors(quant, 1 if axis is None else src.shape[axis], integer)
+    if quant is None and src._engine != dst._engine:
+        copy_into(dst, src)
+    else:
+        planned._execute(tensors)
+    if quant is not None or src._quant or dst._quant:
+        dst._quant = (quant or src._quant) if dst.dtype.is_integer and axis is None else None
+
+
+def allocate_in(framework: Framework, desc: MemoryDesc, device: str) -> tuple[Any, Tensor]:
+    """A framework's contiguous tensor that holds the stored elements of `desc`, and a view of it."""
+    shape, dtype = _array_of(desc)
+    made = framework.allocate(shape, dtype, device, None)
+    tensor = view(made)
+    if tensor._desc is not desc:
+        dense = tensor._desc.nbytes == desc.nbytes and tensor.format != "strided"
+        check(dense, f"framework {framework.name} allocated {tensor._desc}, which cannot hold {desc}")
+        tensor._desc = desc
+    return made, tensor
+
+
+@registry.cached
+def _array_of(desc: MemoryDesc) -> tuple[tuple[int, ...], DataType]:
+    check(not desc._sums_axes, f"a framework's tensor cannot hold {desc.format}: use adapter.reorder")
+    return stored_layout(desc)[0], DataType.u8 if desc.dtype is DataType.bin else desc.dtype
+
+
+def _permuted(tensor: Tensor, tag: FormatTag) -> Tensor | None:
+    """The same memory as an array whose axes are in the tag's order, if it is one."""
+    desc = tensor._desc
+    if desc.dtype is DataType.bin:
+        return None
+    if desc._memory == desc.replace(format=tag)._memory:
+        return tensor._as(MemoryDesc(desc.replace(format=tag)._stored_shape, desc.dtype))
+    if desc.strides is None or not tag.is_plain:
+        return None
+    shape, strides = ([values[axis] for axis in tag._order] for values in (desc.shape, desc.strides))
+    return tensor._as(MemoryDesc(shape, desc.dtype, strides=strides))
+
+
+def export(tensor: Tensor, name: str, layout: object, copy: bool | None) -> Any:
+    framework, tag = _framework(name), layout_tag(layout) or plain_tag(tensor.ndim)
+    array = None if copy else _permuted(tensor, tag)
+    made = None if array is None else framework.share(array)
+    if made is None:
+        check(copy is not False, f"{name} cannot hold {tensor._desc} on {tensor._engine} as {tag} without a copy")
+        dtype = DataType.f32 if tensor.dtype is DataType.bin else None
+        made, result = allocate_in(framework, _target(tensor._desc, tag, dtype), tensor._engine)
+        copy_into(result, tensor)
+    return framework.deliver(made, tag, tensor._quant, None)
+
+
+def stored_array(tensor: Tensor) -> Any:
+    return registry.engine_of(tensor._engine).array(tensor)
+
+
+def dlpack_device(device: str) -> tuple[int, int]:
+    kind, _, index = device.partition(":")
+    if kind not in ("cpu", "cuda"):
+        raise BufferError(f"DLPack has no device type for {device}")
+    return dlpack.CPU if kind == "cpu" else dlpack.CUDA, int(index or 0)
+
+
+def export_dlpack(tensor: Tensor, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
+    if dl_device is not None and tuple(dl_device) != dlpack_device(tensor._engine):
+        raise BufferError(f"the tensor is on {tensor._engine}: move it with adapter.reorder")
+    shared = None if copy else _permuted(tensor, plain_tag(tensor.ndim))
+    # A negative stride aborts PyTorch, and DLPack before version 1 cannot say that memory is read-only.
+    if shared is None or min(shared._desc.strides or (0,)) < 0 or not (tensor._writable or max_version):
+        if copy is False:
+            raise BufferError(f"DLPack cannot hold {tensor._desc} without a copy")
+        dtype = DataType.f32 if tensor.dtype is DataType.bin else tensor.dtype
+        shared = allocate(MemoryDesc(tensor.shape, dtype), tensor._engine)
+        copy_into(shared, tensor)
+    array = stored_array(shared)
+    if shared.dtype is not DataType.bf16:
+        return array.__dlpack__(stream=stream, max_version=max_version)
+    capsule = array.view(np.uint16).__dlpack__(stream=stream, max_version=max_version)
+    dlpack.open_capsule(capsule)[0].code = dlpack.BFLOAT
+    return capsule
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """The tensor on the CPU with no gaps, copied only if it is not so already."""
+    if tensor._engine == "cpu" and tensor.format != "strided":
+        return tensor
+    result = allocate(tensor._desc.replace() if tensor.format == "strided" else tensor._desc, "cpu")
+    copy_into(result, tensor)
+    return result
+
+
+def snapshot(tensor: Tensor) -> tuple[MemoryDesc, np.ndarray, Quant | None]:
+    dense = on_host(tensor)
+    return dense._desc, host_array(raw_bytes(dense)), tensor._quant
+
+
+def restore(desc: MemoryDesc, data: np.ndarray, quant: Quant | None) -> Tensor:
+    """Pickles name this function, so it keeps its name and arguments."""
+    check(data.nbytes == desc.nbytes, f"{desc} needs {desc.nbytes} bytes, but {data.nbytes} are stored")
+    tensor = allocate(desc, "cpu")
+    host_array(raw_bytes(tensor))[:] = data.reshape(-1).view(np.uint8)
+    tensor._quant = quant
+    return tensor

@@ -1,0 +1,137 @@
+"""What a plugin provides: frameworks, engines and implementations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pluggy
+
+from adapter.core.problem import Direction, Problem
+from adapter.core.quant import Quant
+from adapter.core.tensor import Tensor
+from adapter.errors import Unimplemented
+from adapter.layout import DataType, FormatTag, MemoryDesc
+
+hookimpl = pluggy.HookimplMarker("adapter")
+_hookspec = pluggy.HookspecMarker("adapter")
+
+
+class Framework:
+    """Tensors in, tensors out. Give `name`, `takes`, `view` and `allocate`; the rest is optional."""
+
+    name: str
+
+    def takes(self, cls: type) -> bool:
+        """Whether objects of this type are this framework's tensors. Asked once per type; import nothing."""
+        raise NotImplementedError
+
+    def view(self, obj: Any, layout: FormatTag | None) -> Tensor:
+        """The object's own memory, by way of `view_memory`."""
+        raise NotImplementedError
+
+    def allocate(self, shape: tuple[int, ...], dtype: DataType, engine: str, order: tuple[int, ...] | None) -> Any:
+        """A new dense tensor. `order`, which may be ignored, asks for its axes in that order in memory."""
+        raise NotImplementedError
+
+    def layout(self, obj: Any) -> FormatTag | None:
+        """The order of axes that the object itself declares."""
+        return None
+
+    def retain(self, obj: Any) -> object:
+        """Something that keeps today's memory alive, if the object can let go of it."""
+        return obj
+
+    def share(self, tensor: Tensor) -> Any:
+        """A tensor over the same memory, which has strides; None if the framework cannot hold it."""
+        return None
+
+    def deliver(self, obj: Any, layout: FormatTag | None, quant: Quant | None, like: Any) -> Any:
+        """Finish what `allocate` or `share` made, once it is filled. `like` is the caller's input, or None."""
+        return obj
+
+    def tracks(self, obj: Any) -> bool:
+        """Whether a gradient must flow back to this tensor."""
+        return False
+
+    def differentiate(
+        self,
+        forward: Callable[[Sequence[Any]], tuple[Any, ...]],
+        backward: Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], tuple[Any, ...]],
+        inputs: Sequence[Any],
+    ) -> tuple[Any, ...]:
+        """Return `forward(inputs)`, such that `backward(inputs, outputs, their gradients)` gives the inputs'."""
+        raise NotImplementedError
+
+
+class Engine:
+    """A kind of device and its memory. `device` is the full name, such as "cuda:1"."""
+
+    kind: str
+
+    def unavailable(self, device: str) -> str | None:
+        """Why the device cannot be used, and what would mend that; None if it can."""
+        return None
+
+    def default_device(self) -> str:
+        return self.kind
+
+    def describe(self) -> str:
+        """One line for `adapter info`."""
+        return "available"
+
+    def allocate(self, nbytes: int, device: str, zeroed: bool) -> tuple[int, object]:
+        """A 64-byte aligned address, and the object that owns it."""
+        raise NotImplementedError
+
+    def copy(self, dst: Tensor, src: Tensor) -> None:
+        """Copy `src.desc.nbytes` bytes. One side is on this engine, and the other on it or on the CPU."""
+        raise NotImplementedError
+
+    def array(self, tensor: Tensor) -> Any:
+        """What `tensor.data` returns."""
+        raise Unimplemented(f"engine {self.kind} has no array type: use .numpy()")
+
+    def synchronize(self, device: str) -> None:
+        """Wait for the work queued so far."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The descriptors that a kernel wants, and the call that runs it on tensors that have them."""
+
+    descs: Mapping[str, MemoryDesc]
+    run: Callable[[Mapping[str, Tensor]], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Implementation:
+    """One way to solve a type of problem. `plan` refuses by raising Unimplemented with the reason."""
+
+    problem: type[Problem]
+    directions: tuple[str, ...]
+    engine: str
+    name: str
+    priority: int  # the highest goes first; built-in kernels have 1 to 99, and `ref` has 0
+    plan: Callable[[Any, Direction], Plan]
+
+
+def require(condition: object, reason: str) -> None:
+    """Refuse a problem unless the condition holds."""
+    if not condition:
+        raise Unimplemented(reason)
+
+
+class Hooks:
+    @_hookspec
+    def adapter_frameworks(self) -> Iterable[Framework]:
+        return ()
+
+    @_hookspec
+    def adapter_engines(self) -> Iterable[Engine]:
+        return ()
+
+    @_hookspec
+    def adapter_implementations(self) -> Iterable[Implementation]:
+        return ()

@@ -1,0 +1,61 @@
+"""Any DLPack producer. Results go back through its array namespace if it has one, and are Tensors otherwise."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from adapter.core import dlpack
+from adapter.core.memory import allocate
+from adapter.core.protocols import Framework, hookimpl
+from adapter.core.quant import Quant
+from adapter.core.tensor import Tensor, view_memory
+from adapter.errors import InvalidArgument
+from adapter.layout import DataType, FormatTag, MemoryDesc
+
+
+class DLPack(Framework):
+    name = "dlpack"
+
+    def takes(self, cls: type) -> bool:
+        return hasattr(cls, "__dlpack__")
+
+    def view(self, obj: Any, layout: FormatTag | None) -> Tensor:
+        try:
+            try:
+                capsule = obj.__dlpack__(max_version=(1, 0))
+            except TypeError:  # a producer from before version 1
+                capsule = obj.__dlpack__()
+        except BufferError as error:
+            raise InvalidArgument(f"{type(obj).__name__} cannot be exported through DLPack: {error}") from error
+        inner, writable = dlpack.open_capsule(capsule)
+        shape = tuple(inner.shape[: inner.ndim]) if inner.ndim else ()
+        strides = inner.strides[: inner.ndim] if inner.strides else [prod(shape[i + 1 :]) for i in range(inner.ndim)]
+        dtype = f"{dlpack.TYPE_NAMES.get(inner.code, 'unknown')}{inner.bits}" + f"x{inner.lanes}" * (inner.lanes != 1)
+        engine = dlpack.device_name(inner.device_type, inner.device_id)
+        pointer = inner.data + inner.byte_offset
+        return view_memory(pointer, shape, tuple(strides), dtype, layout, capsule, writable, engine)
+
+    def allocate(self, shape: tuple[int, ...], dtype: DataType, engine: str, order: tuple[int, ...] | None) -> Any:
+        return _Array(allocate(MemoryDesc(shape, dtype), engine))
+
+    def deliver(self, obj: Any, layout: FormatTag | None, quant: Quant | None, like: Any) -> Any:
+        return like.__array_namespace__().from_dlpack(obj) if hasattr(like, "__array_namespace__") else obj.tensor
+
+
+class _Array:
+    """A Tensor seen as a bare array, so that a layout can name its axes."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.tensor.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.tensor.__dlpack_device__()
+
+
+@hookimpl
+def adapter_frameworks() -> list[Framework]:
+    return [DLPack()]

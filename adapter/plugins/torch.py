@@ -1,0 +1,93 @@
+"""PyTorch tensors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from adapter.core.protocols import Framework, hookimpl
+from adapter.core.tensor import Tensor, view_memory
+from adapter.errors import InvalidArgument
+from adapter.layout import DataType, FormatTag
+from adapter.layout.data_type import COMMON_NAMES
+from adapter.plugins import load_framework
+
+
+@cache
+def _torch() -> Any:
+    return load_framework("torch", "torch")
+
+
+@cache
+def _function() -> Any:
+    class Adapter(_torch().autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(context: Any, forward: Any, backward: Any, *inputs: Any) -> Any:
+            outputs = forward(inputs)
+            context.mark_non_differentiable(*(each for each in outputs if not each.is_floating_point()))
+            context.save_for_backward(*inputs, *outputs)
+            context.gradient_of, context.count = backward, len(inputs)
+            return outputs
+
+        @staticmethod
+        @_torch().autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+        def backward(context: Any, *gradients: Any) -> Any:
+            saved = context.saved_tensors
+            resolved = [each.resolve_neg() for each in gradients]
+            return None, None, *context.gradient_of(saved[: context.count], saved[context.count :], resolved)
+
+    return Adapter
+
+
+class Torch(Framework):
+    name = "torch"
+
+    def takes(self, cls: type) -> bool:
+        return "torch" in sys.modules and issubclass(cls, _torch().Tensor)
+
+    def view(self, obj: Any, layout: FormatTag | None) -> Tensor:
+        if obj.layout is not _torch().strided or obj.is_nested or obj.is_quantized:
+            raise InvalidArgument("the tensor is sparse, mkldnn, nested or quantised: make it a plain one first")
+        if obj.is_neg():
+            raise InvalidArgument("the tensor is a lazily negated view: call resolve_neg() first")
+        if not (obj.is_cpu or obj.is_cuda):
+            raise InvalidArgument(f"device {obj.device} has no engine: move the tensor to the CPU")
+        engine = "cpu" if obj.is_cpu else str(obj.device)
+        tensor = view_memory(obj.data_ptr(), tuple(obj.shape), obj.stride(), obj.dtype, layout, obj, True, engine)
+        end = obj.storage_offset() * obj.element_size() + tensor._desc._span[1]
+        if tensor._desc.size and end > obj.untyped_storage().nbytes():
+            raise InvalidArgument("the tensor's storage has been shrunk below its shape")
+        return tensor
+
+    def retain(self, obj: Any) -> object:
+        # Lending a storage to NumPy pins it: resize_() then raises rather than frees what we point to.
+        if obj.is_cpu:
+            _torch().empty(0, dtype=_torch().uint8, device="cpu").set_(obj.untyped_storage()).numpy()
+        return obj.untyped_storage()
+
+    def allocate(self, shape: tuple[int, ...], dtype: DataType, engine: str, order: tuple[int, ...] | None) -> Any:
+        torch = _torch()
+        device = engine if engine.startswith("cuda") and torch.cuda.is_available() else "cpu"
+        options = {"dtype": getattr(torch, COMMON_NAMES[dtype]), "device": device}
+        return torch.empty(shape, **options) if order is None else torch.empty_permuted(shape, order, **options)
+
+    def share(self, tensor: Tensor) -> Any:
+        # PyTorch ignores DLPack's read-only flag, and aborts on a negative stride.
+        reachable = tensor.engine == "cpu" or (tensor.engine.startswith("cuda") and _torch().cuda.is_available())
+        shareable = reachable and tensor._writable and min(tensor.desc.strides or (0,)) >= 0
+        return _torch().from_dlpack(tensor) if shareable else None
+
+    def tracks(self, obj: Any) -> bool:
+        return isinstance(obj, _torch().Tensor) and obj.requires_grad and _torch().is_grad_enabled()
+
+    def differentiate(
+        self, forward: Callable[..., tuple[Any, ...]], backward: Callable[..., tuple[Any, ...]], inputs: Sequence[Any]
+    ) -> tuple[Any, ...]:
+        return tuple(_function().apply(forward, backward, *inputs))
+
+
+@hookimpl
+def adapter_frameworks() -> list[Framework]:
+    return [Torch()]

@@ -1,0 +1,1 @@
+"""The engines and their implementations. The core reaches them only through the registry."""

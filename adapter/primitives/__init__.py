@@ -1,0 +1,1 @@
+"""One file per primitive: its problem, and its functions in `ops`."""

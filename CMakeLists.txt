@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.20)
+project(adapter C)
+
+option(ADAPTER_WERROR "Treat warnings as errors" OFF)
+set(ADAPTER_SANITIZE "" CACHE STRING "The value of -fsanitize=, if any")
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_C_FLAGS_RELEASE "-O3")
+include_directories(include backends/cpu)
+add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fno-tree-vectorize)
+if(CMAKE_C_COMPILER_ID STREQUAL GNU)
+  # The first three only grow the code. The last would reorder unrolled loops, and spill their registers.
+  add_compile_options(-fno-unswitch-loops -fno-split-loops -fno-version-loops-for-strides -fno-tree-ter)
+endif()
+if(ADAPTER_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(ADAPTER_SANITIZE)
+  add_compile_options(-fsanitize=${ADAPTER_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${ADAPTER_SANITIZE})
+endif()
+
+file(GLOB kernels CONFIGURE_DEPENDS backends/cpu/*.c)
+set(common ${CMAKE_SOURCE_DIR}/backends/cpu/features.c ${CMAKE_SOURCE_DIR}/backends/cpu/threads.c)
+list(REMOVE_ITEM kernels ${common})
+
+find_package(Threads REQUIRED)
+add_library(kernels SHARED ${common})
+set_target_properties(kernels PROPERTIES SUFFIX .so)
+target_link_libraries(kernels PRIVATE Threads::Threads m)
+
+# One source per kernel, compiled once per instruction set.
+function(add_isa isa)
+  add_library(${isa} OBJECT ${kernels})
+  target_compile_definitions(${isa} PRIVATE ISA_${isa})
+  target_compile_options(${isa} PRIVATE ${ARGN})
+  target_link_libraries(kernels PRIVATE ${isa})
+endfunction()
+
+add_isa(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_isa(avx2 -mavx2 -mfma -mf16c -mpopcnt)
+  add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mpopcnt)
+endif()
+
+install(TARGETS kernels LIBRARY DESTINATION adapter/engines/cpu)
+install(FILES include/adapter.h DESTINATION adapter/engines/cpu)

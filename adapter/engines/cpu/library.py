@@ -1,0 +1,121 @@
+"""Loads the C library, and binds its kernels to plans."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from sys import modules
+from typing import Any, NamedTuple, TypeVar
+
+from adapter.core.config import ISAS, current
+from adapter.core.problem import Direction, Problem
+from adapter.core.protocols import Implementation, Plan, require
+from adapter.core.tensor import Tensor
+from adapter.errors import EngineUnavailable
+from adapter.layout import DataType
+
+Run = Callable[[Mapping[str, Tensor]], None]
+IMPLEMENTATIONS: list[Implementation] = []
+_Planner = TypeVar("_Planner", bound=Callable[..., Plan])
+_WORK_PER_THREAD = 16_000  # elements touched, below which waking another thread costs more than it saves
+
+
+class Isa(NamedTuple):
+    name: str
+    lanes: int
+
+
+_ISAS = dict(zip(ISAS, map(Isa, ISAS, (16, 8, 4)), strict=True))
+
+
+@cache
+def _load() -> tuple[Any, Any]:
+    from cffi import FFI
+
+    for folder in map(Path, modules["adapter.engines.cpu"].__path__):  # an editable install has two
+        if (folder / "libkernels.so").exists():
+            ffi, header = FFI(), (folder / "adapter.h").read_text()
+            kernels = [f"adapter_{name}_{isa}" for name in re.findall(r"struct (\w+)_plan \{", header) for isa in ISAS]
+            declarations = f"typedef int kernel(void *, uintptr_t *, int); kernel {', '.join(kernels)};"
+            ffi.cdef(re.sub(r"(?m)^#.*", "", header) + declarations)
+            return ffi, ffi.dlopen(str(folder / "libkernels.so"))
+    raise EngineUnavailable(
+        "the C library is not built: run `pip install .`, and import adapter from outside its sources"
+    )
+
+
+def constant(name: str) -> int:
+    """The value of an enumerator in adapter.h."""
+    return int(getattr(_load()[1], name.upper()))
+
+
+def type_code(dtype: DataType | None) -> int:
+    return constant(dtype or "none")
+
+
+def has(feature: str) -> bool:
+    return bool(_load()[1].adapter_cpu_features() & constant(f"has_{feature}"))
+
+
+def supported_isas() -> list[str]:
+    return [name for name in ISAS if name == "portable" or has(name)]
+
+
+def chosen_isa() -> Isa:
+    """The widest that the settings allow."""
+    name, supported = current().isa, supported_isas()
+    if name != "any" and name not in supported:
+        raise EngineUnavailable(f"isa {name} is unavailable: this processor runs {', '.join(supported)}")
+    return _ISAS[supported[0] if name == "any" else name]
+
+
+def implements(
+    problem_type: type[Problem], name: str, priority: int, directions: Sequence[Direction] = tuple(Direction)
+) -> Callable[[_Planner], _Planner]:
+    """Register `planner(problem, direction, isa)` once for each instruction set."""
+
+    def register(planner: _Planner) -> _Planner:
+        for isa in _ISAS.values():
+            plan = partial(_plan_for, planner, isa)
+            IMPLEMENTATIONS.append(
+                Implementation(problem_type, tuple(directions), "cpu", f"{name}:{isa.name}", priority, plan)
+            )
+        return planner
+
+    return register
+
+
+def _plan_for(planner: Callable[..., Plan], isa: Isa, problem: Problem, direction: Direction) -> Plan:
+    widest = chosen_isa()
+    require(isa.name in supported_isas(), f"this processor lacks {isa.name}")
+    require(isa.lanes <= widest.lanes, f"the isa setting is {widest.name}")
+    return planner(problem, direction, isa)
+
+
+class Kernel:
+    """A C function with its plan filled in. `work` is roughly how many elements it touches."""
+
+    def __init__(self, name: str, isa: Isa, work: float) -> None:
+        self._ffi, library = _load()
+        self._name, self._function = name, getattr(library, f"adapter_{name}_{isa.name}")
+        self._most_threads = 1 + int(work // _WORK_PER_THREAD)
+        self._tables: list[Any] = []  # the plan points into these
+
+    def table(self, ctype: str, items: Sequence[Any]) -> Any:
+        self._tables.append(self._ffi.new(f"{ctype}[]", list(items)))
+        return self._tables[-1]
+
+    def fill(self, **fields: Any) -> Kernel:
+        self._plan = self._ffi.new(f"struct {self._name}_plan *", fields)
+        return self
+
+    def __call__(self, pointers: list[int]) -> None:
+        threads = current().threads
+        if self._function(self._plan, pointers, threads if threads < self._most_threads else self._most_threads):
+            raise MemoryError(f"no memory for the scratch of the {self._name} kernel")
+
+    def on(self, *names: str | None) -> Run:
+        """The call that passes these tensors; None passes a null pointer."""
+        return lambda tensors: self([tensors[name]._pointer if name else 0 for name in names])

@@ -1,0 +1,93 @@
+"""Local response normalisation: say what the kernel's lines, segments and lanes are in each layout."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from adapter.core.problem import Direction
+from adapter.core.protocols import Plan, require
+from adapter.engines.cpu.library import Isa, Kernel, implements, type_code
+from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, outgrows_cache, round_up
+from adapter.primitives.lrn import LRN
+
+_LINE = 4096  # floats in a line that has no ring
+_RING_LINE = 2048
+_ONE = (1, 0, 1)  # an axis is (extent, stride, tile)
+_FEW_TASKS = 16
+
+
+@implements(LRN, "across", 50)
+def across_channels(problem: LRN, direction: Direction, isa: Isa) -> Plan:
+    require(not problem.within_channel, "the window is spatial")
+    batch, channels, *spatial = problem.src.shape
+    pixels, block, reach = prod(spatial), _block(problem, isa), problem._reach(1)
+    padded = round_up(channels, block)
+    if block == 1:  # each channel is a line
+        piece = even_piece(pixels, _RING_LINE, 16)
+        lines = _lines(channels, pixels, batch * ceil_div(pixels, piece), reach)
+        shape = {"images": (batch, channels * pixels, 1), "lines": lines, "segments": _ONE, "lanes": (pixels, 0, piece)}
+        return _plan(problem, direction, isa, **shape, block=piece, tail=pixels, pitch=piece, across=reach)
+    pitch = max(padded, channels + max(reach))  # each pixel is a segment
+    if block < channels or channels >= 4 * isa.lanes:
+        pitch = round_up(max(pitch, padded - block + round_up(block, isa.lanes)), isa.lanes)
+    images, count = (batch, pixels) if block < padded else (1, batch * pixels)
+    segments = (count, block, even_piece(count, max(_LINE // pitch, 1 if block == padded else 128 // block)))
+    shape = {"images": (images, padded * pixels, 1), "lines": _ONE, "lanes": (padded, pixels * block, padded)}
+    return _plan(
+        problem, direction, isa, **shape, segments=segments, block=block, tail=channels, pitch=pitch, along=reach
+    )
+
+
+@implements(LRN, "within", 50)
+def within_channel(problem: LRN, direction: Direction, isa: Isa) -> Plan:
+    require(problem.within_channel, "the window runs across channels")
+    require(problem.src.ndim < 5, "the window has three axes")
+    batch, channels, *_, width = problem.src.shape
+    height, across = (problem.src.shape[2], problem._reach(2)) if problem.src.ndim == 4 else (1, (0, 0))
+    block, along = _block(problem, isa), problem._reach(problem.src.ndim - 1)
+    blocks = ceil_div(channels, block)
+    shape: dict[str, Any]
+    if block == 1:  # each plane's row is a segment
+        pitch, planes = width + max(along), batch * channels
+        piece = even_piece(planes, _RING_LINE // pitch)
+        shape = {"images": _ONE, "segments": (planes, height * width, piece), "lanes": (width, 0, width)}
+        shape |= {"block": width, "tail": width, "pitch": pitch}
+        tasks = ceil_div(planes, piece)
+    else:  # each pixel is a segment
+        piece = even_piece(block, 2 * _RING_LINE // width, 16)
+        shape = {"images": (batch * blocks, height * width * block, 1), "segments": (width, block, width)}
+        shape |= {"lanes": (block, 0, piece), "block": block, "pitch": piece, "step": piece}
+        shape |= {"image_blocks": blocks, "tail": channels - (blocks - 1) * block}
+        tasks = batch * blocks * ceil_div(block, piece)
+    lines = _lines(height, width * block, tasks, across)
+    return _plan(problem, direction, isa, **shape, lines=lines, across=across, along=along)
+
+
+def _block(problem: LRN, isa: Isa) -> int:
+    return channel_block(problem.src, max(isa.lanes, 8))[1]
+
+
+def _lines(count: int, stride: int, tasks: int, reach: tuple[int, int]) -> tuple[int, int, int]:
+    """Bands repeat the lines at their edges, so cut only where there would be too few tasks."""
+    return count, stride, even_piece(count, max(count * tasks // _FEW_TASKS, 16 * sum(reach), 1))
+
+
+def _plan(problem: LRN, direction: Direction, isa: Isa, **shape: Any) -> Plan:
+    require(min(problem.k, problem.alpha) >= 0, "a negative k or alpha can make the base negative")
+    tag = channel_block(problem.src, max(isa.lanes, 8))[0]
+    inputs, outputs = problem.arguments(direction)
+    descs = {name: desc.replace(format=tag) for name, desc in (inputs | outputs).items() if name != "workspace"}
+    kernel = Kernel("lrn", isa, 6 * problem.src.size).fill(
+        type=type_code(problem.src.dtype),
+        backward=not direction.is_forward,
+        three_quarters=problem.beta == 0.75 and problem.k > 1e-20,  # the estimate of a root needs a normal base
+        stream=outgrows_cache(descs["src"]),
+        alpha=problem._scaled_alpha,
+        beta=problem.beta,
+        k=problem.k,
+        **{"image_blocks": 1, "step": 1} | shape,
+    )
+    return Plan(
+        descs, kernel.on("src", None, "dst") if direction.is_forward else kernel.on("src", "diff_dst", "diff_src")
+    )

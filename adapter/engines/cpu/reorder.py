@@ -1,0 +1,185 @@
+"""Reorder: cut each nest of loops into tiles that are long in both the source and the destination."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from adapter.core.arrays import host_array, raw_bytes
+from adapter.core.problem import Direction
+from adapter.core.protocols import Plan, require
+from adapter.core.reorder import Reorder
+from adapter.core.tensor import Tensor
+from adapter.engines.cpu.library import Isa, Kernel, Run, constant, implements, type_code
+from adapter.engines.cpu.tiling import ceil_div, even_piece, outgrows_cache
+from adapter.layout import DataType, MemoryDesc
+from adapter.layout.loops import Loop, Nest, plan_loops
+
+_TILE = 8192  # elements; as 32-bit lanes they fill a first-level cache
+_ROW = 128  # elements in a row of a transpose
+_SAME_BITS = {DataType.f32: DataType.s32, DataType.bf16: DataType.s16, DataType.f16: DataType.s16}
+
+
+@dataclass
+class _Side:
+    """The loops inside one side of a tile, innermost first."""
+
+    name: str
+    loops: list[Loop] = field(default_factory=list)
+    steps: list[dict[str, Any]] = field(default_factory=list)  # the loop from tile to tile, if the last one is cut
+
+    @property
+    def size(self) -> int:
+        return prod(loop.extent for loop in self.loops)
+
+    def take(self, loop: Loop, most: int) -> None:
+        room = max(most // self.size, 1)
+        piece = loop.extent if loop.extent <= room * 1.5 else even_piece(loop.extent, room, 16 if room >= 32 else 1)
+        if piece < loop.extent:
+            step = (ceil_div(loop.extent, piece), *(stride * piece for stride in loop[1:]))
+            last = ((loop.extent - 1) % piece + 1) * self.size
+            self.steps.append({"step": step, "cuts": constant(self.name), "last": last})
+        self.loops.append(loop._replace(extent=piece))
+
+    def grow(self, free: list[Loop], most: int, stride: str = "", unit: int = 1) -> None:
+        """Take loops from `free`: those that keep one `stride` contiguous, or without one, any."""
+        while not self.steps and self.size * 2 <= most:
+            loop = next((each for each in free if not stride or getattr(each, stride) == self.size * unit), None)
+            if loop is None:
+                return
+            free.remove(loop)
+            self.take(loop, most)
+
+    def offsets(self, stride: str) -> list[int]:
+        offsets = [0]
+        for loop in self.loops:
+            offsets = [i * getattr(loop, stride) + offset for i in range(loop.extent) for offset in offsets]
+        return offsets
+
+
+def _contiguous(loops: list[Loop]) -> int:
+    side = _Side("rows")
+    side.grow(list(loops), _TILE, "src")
+    return side.size
+
+
+def _tile(nest: Nest, kernel: Kernel, src: DataType, dst: DataType, quantized: bool) -> dict[str, Any]:
+    first, *free = nest.loops
+    run, columns, rows = _Side("run"), _Side("columns"), _Side("rows")
+    free.sort(key=lambda loop: abs(loop.src))
+    along_source = _contiguous(free)
+    if first.dst == 1 and first.src != 1 and along_source > 1 and src is not DataType.bin:
+        gather, pitch = "transpose", 1
+        most = max(_ROW * 32 // max(dst.bits, 16), _TILE // along_source)
+        columns.take(first, _TILE if nest.padding else most)
+        if not nest.padding:
+            beyond = [loop for loop in free if not 0 < loop.src < min(along_source, _ROW)]  # the rows need the others
+            free = [loop for loop in free if loop not in beyond]
+            columns.grow(beyond, most, "dst")
+            free = sorted(free + beyond, key=lambda loop: abs(loop.src))
+        row = columns.size + nest.padding
+        rows.grow(free, max(_TILE // max(row, 4), 16), "src")
+        if 2 <= row <= 4 and not nest.padding and not columns.steps:
+            gather = "interleave"
+        elif rows.size <= 4 and not nest.padding and not rows.steps and columns.loops[0].src == rows.size:
+            gather = "deinterleave" if len(columns.loops) == 1 else gather
+    else:
+        is_copy = src is dst is not DataType.bin and first.src == first.dst == 1 and not quantized and not nest.padding
+        gather = "zeros" if nest.zeros else "copy" if is_copy else "runs"
+        tile = _TILE * 32 // src.bits if gather == "copy" else _TILE
+        run.take(first, tile)
+        pitch = run.size + nest.padding
+        if first.dst == 1 and not run.steps:
+            columns.grow(free, max(tile // 16 // pitch, 16 if pitch * 16 <= tile else 1), "dst", pitch)
+        row = columns.size * pitch
+        if not run.steps:
+            rows.grow(free, tile // row)
+    row_dst, row_scale = rows.offsets("dst"), rows.offsets("scale")
+    whole_rows = not run.steps and not columns.steps and first.dst == 1
+    dense = whole_rows and row_dst == list(range(0, row * rows.size, row))
+    outer = [*run.steps, *columns.steps, *rows.steps, *({"step": loop, "cuts": constant("whole")} for loop in free)]
+    outer.sort(key=lambda loop: abs(loop["step"][2 if nest.zeros else 1]))
+    inner = run.loops[0] if run.loops else Loop(1, 1, 1)
+    tables = {"column_src": columns.offsets("src"), "column_scale": columns.offsets("scale")}
+    tables |= {"row_src": rows.offsets("src"), "row_dst": row_dst, "row_scale": row_scale}
+    return {
+        "gather": constant(gather),
+        "dense": dense,
+        "rows_on_lines": not any(offset % 16 for offset in row_dst),
+        "scale_varies": bool(inner.scale or any(tables["column_scale"]) or (dense and any(row_scale))),
+        "start": (0, nest.src, nest.dst, nest.scale),
+        "run": inner,
+        "padding": nest.padding,
+        "columns": columns.size,
+        "rows": rows.size,
+        "depth": len(outer),
+        "loops": kernel.table("struct tile_loop", outer),
+        **{name: kernel.table("int64_t", offsets) for name, offsets in tables.items()},
+    }
+
+
+def _fitting(nests: list[Nest]) -> list[Nest]:
+    """Padding goes out with its run only where both fit in a tile."""
+    fitting = []
+    for nest in nests:
+        first, *rest = nest.loops
+        if nest.padding and first.extent + nest.padding > _TILE // 16:
+            fitting.append(Nest((Loop(nest.padding, 0, 1), *rest), dst=nest.dst + first.extent, zeros=True))
+            nest = nest._replace(padding=0)
+        fitting.append(nest)
+    return fitting
+
+
+def _weight_sums(desc: MemoryDesc, isa: Isa) -> Run:
+    sizes = {axis: desc.padded_shape[axis] for axis in desc._sums_axes}
+    steps = {axis: prod(size for other, size in sizes.items() if other > axis) for axis in sizes}
+    loops = [Loop(dim.extent, dim.stride, dim.weight * steps.get(dim.axis, 0)) for dim in reversed(desc._dims)]
+    inner = _Side("run", [loops.pop(0)])
+    while loops and inner.size * loops[0].extent <= 256:
+        inner.loops.append(loops.pop(0))
+    kernel = Kernel("weight_sums", isa, desc.size / 4)
+    targets = kernel.table("int64_t", inner.offsets("dst"))
+    table = kernel.table("struct loop", sorted(loops, key=lambda loop: loop.dst != 0))
+    kernel.fill(count=prod(sizes.values()), width=inner.size, targets=targets, depth=len(loops), loops=table)
+
+    def run(tensors: Mapping[str, Tensor]) -> None:
+        dst = tensors["dst"]
+        host_array(raw_bytes(dst))[prod(desc._stored_shape) : desc._sums_offset] = 0
+        kernel([dst._pointer, dst._pointer + desc._sums_offset])
+
+    return run
+
+
+@implements(Reorder, "tiled", 50)
+def tiled(problem: Reorder, direction: Direction, isa: Isa) -> Plan:
+    src, dst, quantized = problem.src, problem.dst, problem.quantized
+    if src._packing and src._memory == dst._memory:
+        src = dst = MemoryDesc((src.nbytes,), DataType.u8)
+    require(not src._packing and not dst._packing, "an opaque format has a reorder of its own")
+    types = [src.dtype, dst.dtype]
+    if src.dtype is dst.dtype:  # move the bits, so that not even a NaN changes
+        types = [_SAME_BITS.get(src.dtype, src.dtype)] * 2
+    kernel = Kernel("reorder", isa, 2 * dst.size)
+    nests = [
+        _tile(nest, kernel, types[0], types[1], quantized) for nest in _fitting(plan_loops(src, dst, problem.axis))
+    ]
+    kernel.fill(
+        src_type=type_code(types[0]),
+        dst_type=type_code(types[1]),
+        quantized=quantized,
+        stream=outgrows_cache(dst),
+        count=len(nests),
+        nests=kernel.table("struct reorder_nest", nests),
+    )
+    move = kernel.on("src", "dst", *(("scale", "zero_point") if quantized else (None, None)))
+    if not dst._sums_axes:
+        return Plan({}, move)
+    add_sums = _weight_sums(dst, isa)
+
+    def run(tensors: Mapping[str, Tensor]) -> None:
+        move(tensors)
+        add_sums(tensors)
+
+    return Plan({}, run)

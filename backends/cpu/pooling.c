@@ -1,0 +1,334 @@
+#include "pooling.h"
+
+enum { D, H, W };
+
+struct job {
+    const struct pooling_plan *plan;
+    const void *source;
+    void *target, *record;
+    bool forward;
+    int64_t source_size[3], target_size[3];
+    int64_t tap_step[3], period[3]; /* between one position's taps, and between positions whose taps lie alike */
+};
+
+/* The source positions along one axis that reach a target position. */
+struct span {
+    int64_t start, count, divisor;
+};
+
+/* A tile's runs along one axis, which a thread keeps from tile to tile. */
+struct cut {
+    int64_t end, run_count, source_first, source_end;
+};
+
+struct scratch {
+    struct cut *cuts; /* these three by axis */
+    struct run *runs[3];
+    float *weights[3];
+    struct line *lines;
+    int32_t *source, *record, *target, *planes;
+};
+
+struct tile {
+    int64_t block, blocks, lane, lanes;
+    int64_t first[3], end[3], source_first[3], source_end[3];
+};
+
+static struct span window_span(const struct pooling_plan *plan, int axis, int64_t out) {
+    const struct window_axis *a = &plan->axes[axis];
+    if (plan->adaptive) {
+        const int64_t start = out * a->size / a->out, count = ceil_div((out + 1) * a->size, a->out) - start;
+        return (struct span){start, count, count};
+    }
+    const int64_t origin = out * a->stride - a->before, last = origin + (a->kernel - 1) * a->dilation;
+    if (origin >= 0 && last < a->size) return (struct span){origin, a->kernel, a->kernel};
+    const int64_t skipped = ceil_div(max(0, -origin), a->dilation);
+    const int64_t count = max(0, min(a->kernel, ceil_div(a->size - origin, a->dilation)) - skipped);
+    const int64_t padded = max(0, min(a->kernel, ceil_div(a->size + a->after - origin, a->dilation)));
+    const int64_t divisor = plan->divisor == VALID_TAPS ? count : plan->divisor == PADDED_TAPS ? padded : a->kernel;
+    return (struct span){origin + skipped * a->dilation, count, divisor};
+}
+
+static struct span span_at(const struct job *job, int axis, int64_t position) {
+    if (job->forward) return window_span(job->plan, axis, position);
+    const struct window_axis *a = &job->plan->axes[axis];
+    if (job->plan->adaptive) {
+        const int64_t start = position * a->out / a->size;
+        return (struct span){start, ceil_div((position + 1) * a->out, a->size) - start, 1};
+    }
+    const int64_t padded = position + a->before, last = min(padded / a->stride, a->out - 1);
+    int64_t start = ceil_div(max(0, padded - (a->kernel - 1) * a->dilation), a->stride);
+    if (a->dilation == 1) return (struct span){start, max(0, last - start + 1), 1};
+    while (start <= last && (padded - start * a->stride) % a->dilation) start++;
+    return (struct span){start, start <= last ? (last - start) / job->tap_step[axis] + 1 : 0, 1};
+}
+
+/* The part of the source that target positions first..end read; all of it if that costs little more. */
+static void source_range(const struct job *job, int axis, int64_t first, int64_t end, int64_t *low, int64_t *high) {
+    *low = INT64_MAX, *high = 0;
+    for (int64_t position = first; position < end; position++) {
+        const struct span span = span_at(job, axis, position);
+        if (!span.count) continue;
+        *low = min(*low, span.start);
+        *high = max(*high, span.start + (span.count - 1) * job->tap_step[axis] + 1);
+    }
+    *low = min(*low, *high);
+    if (axis == W && job->plan->box[W] == job->source_size[W]) *low = 0, *high = job->source_size[W];
+}
+
+static bool same_weights(const float *a, const float *b, int64_t count, int64_t step) {
+    for (int64_t i = 0; i < count; i++)
+        if (a[i * step] != b[i * step]) return false;
+    return true;
+}
+
+static void find_runs(const struct job *job, const struct scratch *scratch, int axis, int64_t first, int64_t end) {
+    struct cut *cut = &scratch->cuts[axis];
+    *cut = (struct cut){.end = end};
+    source_range(job, axis, first, end, &cut->source_first, &cut->source_end);
+    const bool weighted = job->plan->op == MEAN_BACKWARD;
+    float *weights = scratch->weights[axis];
+    for (int64_t i = cut->source_first; weighted && i < cut->source_end; i++)
+        weights[i - cut->source_first] = 1.0f / max(1, window_span(job->plan, axis, i).divisor);
+    for (int64_t phase = first; phase < min(first + job->period[axis], end); phase++) {
+        struct run *run = NULL;
+        for (int64_t position = phase; position < end; position += job->period[axis]) {
+            const struct span span = span_at(job, axis, position);
+            const bool continues =
+                run && span.count == run->taps && span.divisor == run->divisor &&
+                (run->count == 1 || span.start == run->start + run->count * run->advance) &&
+                (!weighted || !span.count ||
+                 same_weights(weights + (run->start - cut->source_first), weights + (span.start - cut->source_first),
+                              span.count, job->tap_step[axis]));
+            if (!continues) {
+                run = &scratch->runs[axis][cut->run_count++];
+                *run = (struct run){position, 1, span.start, 0, span.count, span.divisor};
+            } else if (run->count++ == 1) {
+                run->advance = span.start - run->start;
+            }
+        }
+    }
+}
+
+static struct scratch carve(const struct pooling_plan *plan, struct arena *arena) {
+    const bool staged = plan->method == PLANES;
+    const int64_t lanes = round_up(staged ? plan->tile_blocks : plan->tile_blocks * plan->tile_lanes, VL);
+    const int64_t source = staged ? 4 * (plan->box[D] * plan->box[H] * plan->box[W] * lanes + VL) : 0;
+    const int64_t target = staged || plan->stream ? 4 * (plan->tile[H] * plan->tile[W] * lanes + VL) : 0;
+    struct scratch scratch;
+    scratch.cuts = take(arena, 3 * sizeof *scratch.cuts);
+    for (int axis = D; axis <= W; axis++) {
+        scratch.runs[axis] = take(arena, plan->tile[axis] * sizeof(struct run));
+        scratch.weights[axis] = take(arena, plan->op == MEAN_BACKWARD ? plan->box[axis] * sizeof(float) : 0);
+    }
+    scratch.lines = take(arena, (plan->max_lines + 1) * sizeof *scratch.lines);
+    scratch.source = take(arena, source);
+    scratch.record = take(arena, !staged ? 0 : plan->op == MAX_BACKWARD ? source : plan->op == MAX_RECORD ? target : 0);
+    scratch.target = take(arena, target);
+    scratch.planes = take(arena, staged ? target : 0);
+    return scratch;
+}
+
+static int64_t volume(const int64_t size[3]) { return size[D] * size[H] * size[W]; }
+
+static int64_t offset_of(const int64_t size[3], int64_t block, int64_t d, int64_t h, int64_t w) {
+    return ((block * size[D] + d) * size[H] + h) * size[W] + w;
+}
+
+/* What the next tile reads and this one does not: the rows that follow, or the blocks that do. */
+static struct prefetcher next_source(const struct job *job, const struct tile *tile, const struct run *deep) {
+    const struct pooling_plan *plan = job->plan;
+    const int64_t *size = job->source_size, pixel = plan->block * size_of(plan->type), plane = volume(size) * pixel;
+    const char *first = (const char *)job->source + tile->block * plane;
+    if (!plan->prefetch || plan->tile[W] < job->target_size[W] || plan->tile_lanes < plan->block)
+        return prefetcher(first, 0, 0, 0);
+    if (size[D] == 1 && plan->tile[H] == job->target_size[H])
+        return prefetcher(first + tile->blocks * plane, tile->blocks * plane, 0, 1);
+    const struct span high = span_at(job, H, tile->end[H] - 1);
+    const int64_t length = ceil_div(plan->tile[H] * size[H], job->target_size[H]) * size[W] * pixel;
+    if (size[D] == 1 && tile->end[H] == job->target_size[H])
+        return prefetcher(first + tile->blocks * plane, length + size[W] * pixel, plane, tile->blocks);
+    first += offset_of(size, 0, deep->start, high.start + high.count, 0) * pixel;
+    return tile->blocks > 1 ? prefetcher(first, length, plane, tile->blocks)
+                            : prefetcher(first, length, size[H] * size[W] * pixel, deep->taps);
+}
+
+/* Run each row of the tile. The source is a box of `size` from the tile's source_first; target rows are `pitch` apart.
+ */
+static void pool_rows(const struct job *job, const struct tile *tile, const struct scratch *scratch, struct row row,
+                      const int64_t size[3], int64_t pitch) {
+    const struct pooling_plan *plan = job->plan;
+    row.plan = plan, row.lines = scratch->lines, row.runs = scratch->runs[W], row.weights = scratch->weights[W];
+    row.run_count = scratch->cuts[W].run_count, row.period = job->period[W], row.tap_step = job->tap_step[W];
+    row.first_column = tile->first[W], row.first_source_column = tile->source_first[W];
+    const struct run *deep = scratch->runs[D];
+    struct prefetcher next = next_source(job, tile, deep);
+    const int64_t vectors =
+        (tile->end[H] - tile->first[H]) * (tile->end[W] - tile->first[W]) * row.repeats * ceil_div(row.lanes, VL);
+    row.next = &next, row.prefetches = ceil_div((next.left + 1) * ceil_div(next.length, 64) * TOGETHER, vectors);
+    const bool by_rows = row.repeats == 1; /* with one block, rows that lie alike take the blocks' place */
+    for (const struct run *high = scratch->runs[H]; high < scratch->runs[H] + scratch->cuts[H].run_count; high++) {
+        if (by_rows) {
+            row.repeats = high->count;
+            row.repeat = (struct place){high->advance * size[W] * row.pixel, job->period[H] * pitch,
+                                        (uint32_t)(job->forward ? high->advance : job->period[H]) * plan->code[H]};
+        }
+        for (int64_t n = 0; n < (by_rows ? 1 : high->count); n++) {
+            const int64_t h = high->first + n * job->period[H];
+            struct line *line = scratch->lines;
+            *line = (struct line){0};
+            for (int64_t i = 0, z = deep->start; i < deep->taps; i++, z += job->tap_step[D])
+                for (int64_t k = 0, y = high->start + n * high->advance; k < high->taps;
+                     k++, y += job->tap_step[H], line++) {
+                    const int64_t plane = z - tile->source_first[D], above = y - tile->source_first[H];
+                    line->offset = offset_of(size, 0, plane, above, 0) * row.pixel;
+                    line->code = (uint32_t)z * plan->code[D] + (uint32_t)y * plan->code[H];
+                    if (plan->op == MEAN_BACKWARD)
+                        line->weight = scratch->weights[D][plane] * scratch->weights[H][above];
+                }
+            row.line_count = line - scratch->lines, row.divisor = deep->divisor * high->divisor;
+            row.target_offset = (h - tile->first[H]) * pitch;
+            row.code = (uint32_t)tile->first[D] * plan->code[D] + (uint32_t)h * plan->code[H];
+            pool_row(&row);
+        }
+    }
+}
+
+static void zero_padding(const struct pooling_plan *plan, const struct tile *tile, void *target, int type,
+                         int64_t block_pitch, int64_t row_pitch) {
+    const int64_t real = max(0, plan->tail - tile->lane), size = size_of(type);
+    for (int64_t block = 0; real < tile->lanes && block < tile->blocks; block++) {
+        if ((tile->block + block + 1) % plan->image_blocks) continue;
+        for (int64_t h = 0; h < tile->end[H] - tile->first[H]; h++)
+            zero_runs(element(target, block * block_pitch + h * row_pitch + real, type), tile->end[W] - tile->first[W],
+                      plan->block * size, (tile->lanes - real) * size);
+    }
+}
+
+/* The channels are innermost already, or the windows are wide: read the tensor where it lies. */
+static void pool_in_place(const struct job *job, const struct tile *tile, const struct scratch *scratch) {
+    const struct pooling_plan *plan = job->plan;
+    const int type = plan->type;
+    const int64_t from =
+        offset_of(job->source_size, tile->block, tile->source_first[D], tile->source_first[H], tile->source_first[W]) *
+            plan->block +
+        tile->lane;
+    const int64_t to =
+        offset_of(job->target_size, tile->block, tile->first[D], tile->first[H], tile->first[W]) * plan->block +
+        tile->lane;
+    const int64_t rows = tile->end[H] - tile->first[H], pitch = job->target_size[W] * plan->block;
+    /* A streamed tile is one piece of the target, so its offsets hold in scratch too. */
+    const struct row row = {
+        .source = element(job->source, from, type),
+        .target = plan->stream ? scratch->target : element(job->target, to, type),
+        .record = element(job->record, job->forward ? to : from, plan->record_type),
+        .type = type,
+        .record_type = plan->record_type,
+        .lanes = tile->lanes,
+        .pixel = plan->block,
+        .repeats = tile->blocks,
+        .repeat = {volume(job->source_size) * plan->block, volume(job->target_size) * plan->block, 0}};
+    pool_rows(job, tile, scratch, row, job->source_size, pitch);
+    zero_padding(plan, tile, row.target, type, row.repeat.target, pitch);
+    if (plan->op == MAX_RECORD) zero_padding(plan, tile, row.record, plan->record_type, row.repeat.target, pitch);
+    const int64_t count = tile->blocks * rows * (tile->end[W] - tile->first[W]) * plan->block;
+    if (plan->stream) write_bytes(element(job->target, to, type), row.target, count * size_of(type), true);
+}
+
+static void read_planes(const struct job *job, const struct tile *tile, const int64_t box[3], int64_t lanes,
+                        int32_t *to, const void *tensor, int type) {
+    const int64_t *size = job->source_size, *first = tile->source_first;
+    const int64_t together = box[W] == size[W] ? box[H] : 1, length = together * box[W];
+    for (int64_t d = 0; d < box[D]; d++)
+        for (int64_t h = 0; h < box[H]; h += together)
+            for (int64_t i = 0; i < length; i += LONGEST_RUN) {
+                const void *from =
+                    element(tensor, offset_of(size, tile->block, first[D] + d, first[H] + h, first[W] + i), type);
+                transpose_runs(
+                    &(struct rows){.base = to + offset_of(box, 0, d, h, i) * lanes, .stride = lanes, .width = lanes},
+                    &(struct runs){from, NULL, volume(size), tile->blocks, min(length - i, LONGEST_RUN), type, 0});
+            }
+}
+
+static void write_planes(const struct job *job, const struct tile *tile, const struct scratch *scratch, int64_t lanes,
+                         const int32_t *from, void *tensor, int type) {
+    /* A tile of more than one row spans the width, so it is one piece of each plane. */
+    const int64_t pixels = (tile->end[H] - tile->first[H]) * (tile->end[W] - tile->first[W]),
+                  plane = volume(job->target_size);
+    void *to =
+        element(tensor, offset_of(job->target_size, tile->block, tile->first[D], tile->first[H], tile->first[W]), type);
+    const struct runs runs = {from, NULL, lanes, pixels, tile->blocks, S32, 0};
+    const bool stream = job->plan->stream;
+    if (size_of(type) == 4 && (!stream || ((uintptr_t)to / 4 | pixels | plane) % LINE == 0)) {
+        transpose_runs(&(struct rows){.base = to, .stride = plane, .width = pixels, .stream = stream}, &runs);
+        return;
+    }
+    transpose_runs(&(struct rows){.base = scratch->planes, .stride = pixels, .width = pixels}, &runs);
+    const int64_t together = pixels == plane ? tile->blocks : 1;
+    for (int64_t i = 0; i < tile->blocks; i += together)
+        write_row(element(to, i * plane, type), type, scratch->planes + i * pixels, is_float(type), together * pixels,
+                  stream);
+}
+
+/* Plane by plane: transpose some planes' tiles so that they are the lanes, and the result back. */
+static void pool_planes(const struct job *job, const struct tile *tile, const struct scratch *scratch) {
+    const struct pooling_plan *plan = job->plan;
+    const int64_t lanes = round_up(tile->blocks, VL);
+    int64_t box[3];
+    for (int axis = D; axis <= W; axis++) box[axis] = tile->source_end[axis] - tile->source_first[axis];
+    if (volume(box)) {
+        read_planes(job, tile, box, lanes, scratch->source, job->source, plan->type);
+        if (plan->op == MAX_BACKWARD)
+            read_planes(job, tile, box, lanes, scratch->record, job->record, plan->record_type);
+    }
+    const struct row row = {.source = scratch->source,
+                            .target = scratch->target,
+                            .record = scratch->record,
+                            .type = is_float(plan->type) ? F32 : S32,
+                            .record_type = S32,
+                            .lanes = lanes,
+                            .pixel = lanes,
+                            .repeats = 1};
+    pool_rows(job, tile, scratch, row, box, (tile->end[W] - tile->first[W]) * lanes);
+    write_planes(job, tile, scratch, lanes, scratch->target, job->target, plan->type);
+    if (plan->op == MAX_RECORD)
+        write_planes(job, tile, scratch, lanes, scratch->record, job->record, plan->record_type);
+}
+
+static void pool_tile(const void *context, void *memory, int64_t task) {
+    const struct job *job = context;
+    const struct pooling_plan *plan = job->plan;
+    const struct scratch scratch = carve(plan, &(struct arena){memory, 0});
+    struct tile tile;
+    tile.lane = next_digit(&task, ceil_div(plan->block, plan->tile_lanes)) * plan->tile_lanes;
+    for (int axis = W; axis >= D; axis--) {
+        tile.first[axis] = next_digit(&task, ceil_div(job->target_size[axis], plan->tile[axis])) * plan->tile[axis];
+        tile.end[axis] = min(tile.first[axis] + plan->tile[axis], job->target_size[axis]);
+        if (scratch.cuts[axis].end != tile.end[axis]) find_runs(job, &scratch, axis, tile.first[axis], tile.end[axis]);
+        tile.source_first[axis] = scratch.cuts[axis].source_first,
+        tile.source_end[axis] = scratch.cuts[axis].source_end;
+    }
+    tile.block = task * plan->tile_blocks;
+    tile.blocks = min(plan->tile_blocks, plan->blocks - tile.block),
+    tile.lanes = min(plan->tile_lanes, plan->block - tile.lane);
+    (plan->method == PLANES ? pool_planes : pool_in_place)(job, &tile, &scratch);
+}
+
+static int64_t gcd(int64_t a, int64_t b) { return b ? gcd(b, a % b) : a; }
+
+KERNEL(pooling) {
+    struct job job = {.plan = plan, .source = (void *)args[0], .target = (void *)args[1], .record = (void *)args[2]};
+    job.forward = plan->op < MAX_BACKWARD;
+    for (int axis = D; axis <= W; axis++) {
+        const struct window_axis *a = &plan->axes[axis];
+        job.source_size[axis] = job.forward ? a->size : a->out, job.target_size[axis] = job.forward ? a->out : a->size;
+        job.tap_step[axis] = job.forward ? a->dilation : a->dilation / gcd(a->dilation, a->stride);
+        job.period[axis] = job.forward || a->out == 1 ? 1 : a->stride;
+    }
+    struct arena needed = {0};
+    carve(plan, &needed);
+    const int64_t tiles = ceil_div(plan->blocks, plan->tile_blocks) * ceil_div(plan->block, plan->tile_lanes) *
+                          job.target_size[D] * ceil_div(job.target_size[H], plan->tile[H]) *
+                          ceil_div(job.target_size[W], plan->tile[W]);
+    return parallel(threads, (struct work){pool_tile, &job, tiles, needed.used, 3 * sizeof(struct cut)});
+}

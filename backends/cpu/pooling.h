@@ -1,0 +1,49 @@
+/* Pooling, in either direction, is a gather: each target position reduces the source positions that reach it.
+ * pooling.c cuts the target into tiles and finds those positions; pooling_rows.c does the arithmetic. */
+#pragma once
+#include "rows.h"
+
+#define pool_row PER_ISA(pool_row)
+
+enum { TOGETHER = 4 }; /* vectors reduced at once, to hide latency and share the loops over taps */
+
+/* Target positions `period` apart along the width whose taps lie alike. */
+struct run {
+    int64_t first, count;
+    int64_t start, advance, taps; /* in the source: the first one's first tap, and the step to the next one's */
+    int64_t divisor;
+};
+
+/* A row of the source that reaches the target's row. */
+struct line {
+    int64_t offset;
+    uint32_t code;
+    float weight;
+};
+
+struct place {
+    int64_t source, target;
+    uint32_t code;
+};
+
+/* One row of a tile, or several that lie alike. The offset of a source or target element is that of its record too. */
+struct row {
+    const struct pooling_plan *plan;
+    const void *source;
+    void *target, *record;
+    int type, record_type;
+    const struct line *lines;
+    const struct run *runs;
+    const float *weights; /* of the source's columns, for a mean's gradient */
+    int64_t line_count, run_count, divisor;
+    int64_t first_column, first_source_column, period, tap_step;
+    int64_t target_offset;
+    uint32_t code;
+    struct prefetcher *next;
+    int64_t prefetches;   /* lines, for each TOGETHER vectors of the target */
+    int64_t lanes, pixel; /* how many to reduce, and how many lie between pixels */
+    int64_t repeats;      /* in other blocks or rows */
+    struct place repeat;
+};
+
+void pool_row(const struct row *row);

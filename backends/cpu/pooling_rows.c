@@ -1,0 +1,264 @@
+#include "pooling.h"
+
+INLINE struct place moved(struct place from, struct place step, int64_t count) {
+    return (struct place){from.source + count * step.source, from.target + count * step.target,
+                          from.code + (uint32_t)count * step.code};
+}
+
+INLINE vi lowest(int type) { return is_float(type) ? (vi)vf_splat(-INFINITY) : vi_splat(INT32_MIN); }
+
+/* NaN wins, and a tie goes to `best`. */
+INLINE vi larger(int type, vi x, vi best) {
+    if (!is_float(type)) return vi_max(x, best);
+    return (vi)vf_max((vf)x, (vf)best) | vi_where(vf_is_nan((vf)x), vi_splat(-1));
+}
+
+INLINE vmask beats(int type, vi x, vi best) {
+    return is_float(type) ? vf_not_at_most((vf)x, (vf)best) & vf_equal((vf)best, (vf)best) : vi_less(best, x);
+}
+
+#define TO_DOUBLES(type, v) (is_float(type) ? __builtin_convertvector((vf)(v), vd) : __builtin_convertvector(v, vd))
+
+/* Padding that counts holds the zero point. Adding 1.5 * 2^52 rounds half to even. */
+#define EXACT_MEAN(type, total, row, run, divisor) \
+    (is_float(type) ? (total) / (double)(divisor) \
+                    : ((total) + (double)(row)->plan->zero_point * ((divisor) - (row)->line_count * (run)->taps)) / \
+                              (double)(divisor) + \
+                          0x1.8p52 - 0x1.8p52)
+
+/* What the windows of one run share. */
+struct window {
+    const struct line *lines;
+    const float *weights;
+    int64_t line_count, taps, weight_step, divisor;
+    uint32_t mask;
+    int record_type;
+};
+
+INLINE void reduce(int op, int type, int count, int lanes, const struct window *window, const struct row *row,
+                   const struct run *run, struct place at, struct place step) {
+    const int64_t lines = window->line_count, taps = window->taps, divisor = window->divisor;
+    const bool is_max = op == MAX || op == MAX_RECORD;
+    const int64_t tap_step = row->tap_step * row->pixel;
+    const uint32_t mask = window->mask;
+    vi value[2 * TOGETHER], code[2 * TOGETHER];
+    vd total[2 * TOGETHER];
+    UNROLLED (int u = 0; u < count; u++) {
+        value[u] = is_max ? lowest(type) : (vi){0}, total[u] = (vd){0};
+        code[u] = vi_splat(op == MAX_BACKWARD ? (row->code + at.code + u * step.code) & mask : window->lines->code);
+    }
+    for (int64_t l = 0; l < lines; l++) {
+        const struct line *line = &window->lines[l];
+        const char *from = element(row->source, at.source + line->offset, type);
+        const char *record = element(row->record, at.source + line->offset, window->record_type);
+        for (int64_t tap = 0; tap < taps; tap++) {
+            from = opaque(element(from, tap ? tap_step : 0, type));
+            if (op == MAX_BACKWARD) record = opaque(element(record, tap ? tap_step : 0, window->record_type));
+            UNROLLED (int u = 0; u < count; u++) {
+                const vi x = load_lanes(element(from, u * step.source, type), type, lanes);
+                if (op == MAX) {
+                    value[u] = larger(type, x, value[u]);
+                } else if (op == MAX_RECORD) {
+                    const vmask wins = beats(type, x, value[u]);
+                    value[u] = vi_select(wins, x, value[u]);
+                    code[u] = vi_select(wins, vi_splat(line->code + (uint32_t)(tap * row->tap_step)), code[u]);
+                } else if (op == MEAN) {
+                    value[u] = (vi)((vf)value[u] + (vf)x);
+                } else if (op == MEAN_EXACT) {
+                    total[u] += TO_DOUBLES(type, x);
+                } else if (op == MAX_BACKWARD) {
+                    const vi recorded =
+                        load_lanes(element(record, u * step.source, window->record_type), window->record_type, lanes);
+                    value[u] = (vi)((vf)value[u] + vf_where(vi_equal(recorded, code[u]), (vf)x));
+                } else {
+                    const float weight = window->weights[tap * window->weight_step];
+                    value[u] = (vi)((vf)value[u] + (vf)x * (line->weight * weight));
+                }
+            }
+        }
+    }
+    UNROLLED (int u = 0; u < count; u++) {
+        const struct place to = moved(at, step, u);
+        if (op == MEAN) value[u] = (vi)((vf)value[u] / (float)divisor);
+        if (op == MEAN_EXACT) {
+            const vd mean = EXACT_MEAN(type, total[u], row, run, divisor);
+            value[u] = is_float(type) ? (vi) __builtin_convertvector(mean, vf) : __builtin_convertvector(mean, vi);
+        }
+        store_lanes(element(row->target, to.target, type), value[u], type, lanes);
+        if (op != MAX_RECORD) continue;
+        const vi winner = (vi)((taps && lines ? (vu)code[u] + to.code : ~(vu){0}) & mask);
+        if (row->record_type == U8) store_lanes(element(row->record, to.target, U8), winner, U8, lanes);
+        else store_lanes(element(row->record, to.target, S32), winner, S32, lanes);
+    }
+}
+
+/* The maximum or mean of small f32 windows. If `sliding`, each is one tap on from the last, and they share columns.
+ * A plain maximum drops NaN. Rather than test each tap, look at the sums: false if one of them is NaN. */
+INLINE bool reduce_small(int op, bool sliding, const struct window *window, const struct row *row, struct place at,
+                         struct place step) {
+    const int taps = (int)window->taps, reads = sliding ? 1 : taps, columns = TOGETHER + taps - reads;
+    vf best[TOGETHER + 2], sum[TOGETHER + 2];
+    UNROLLED (int l = 0; l < window->line_count; l++) {
+        const char *from = element(row->source, at.source + window->lines[l].offset, F32);
+        UNROLLED (int tap = 0; tap < reads; tap++, from += 4 * row->tap_step * row->pixel) {
+            from = opaque(from);
+            UNROLLED (int u = 0; u < columns; u++) {
+                const vf x = vf_load(element(from, u * step.source, F32));
+                best[u] = l || tap ? vf_max(x, best[u]) : x, sum[u] = l || tap ? sum[u] + x : x;
+            }
+        }
+    }
+    vf all = sum[0];
+    UNROLLED (int u = 1; u < columns; u++) all += sum[u];
+    UNROLLED (int u = 0; u < TOGETHER; u++) {
+        UNROLLED (int tap = reads; tap < taps; tap++) best[u] = vf_max(best[u + tap], best[u]), sum[u] += sum[u + tap];
+        vf_store(element(row->target, at.target + u * step.target, F32),
+                 op == MAX ? best[u] : sum[u] / (float)window->divisor);
+    }
+    return op != MAX || !mask_bits(vf_is_nan(all));
+}
+
+/* The last group overlaps the one before it. */
+INLINE void sweep_window(int op, int type, int together, int lanes, bool small, int64_t lines, int64_t taps,
+                         const struct row *row, const struct run *run, struct place at, struct place step,
+                         int64_t count) {
+    const float *weights = element(row->weights, run->start - row->first_source_column, F32);
+    struct window window = {
+        row->lines,           weights,         lines, taps, row->tap_step, max(1, row->divisor * run->divisor),
+        row->plan->code_mask, row->record_type};
+    struct line near_lines[3]; /* copies that can stay in registers */
+    float near_weights[3];
+    if (small) {
+        UNROLLED (int i = 0; i < lines; i++) near_lines[i] = row->lines[i];
+        UNROLLED (int i = 0; i < taps; i++) near_weights[i] = op == MEAN_BACKWARD ? weights[i * row->tap_step] : 0;
+        window.lines = near_lines, window.weights = near_weights, window.weight_step = 1;
+    }
+    for (int64_t i = 0; i < count; i += together) {
+        if (together > 1 && row->prefetches) prefetch_lines(row->next, row->prefetches * together / TOGETHER);
+        const struct place group = moved(at, step, min(i, count - together));
+        if (small && (op == MAX || op == MEAN)) {
+            const bool done = taps == 3 && step.source == row->tap_step * row->pixel
+                                  ? reduce_small(op, true, &window, row, group, step)
+                                  : reduce_small(op, false, &window, row, group, step);
+            if (__builtin_expect(done, 1)) continue;
+        }
+        reduce(op, type, together, lanes, &window, row, run, group, step);
+    }
+}
+
+/* Small windows spend more on counting their taps than on reading them, so the usual ones get loops of their own. */
+INLINE void sweep(int op, int type, int lanes, const struct row *row, const struct run *run, struct place at,
+                  struct place step, int64_t count) {
+    const int64_t lines = row->line_count, taps = run->taps;
+    const bool usual = type == F32 && __builtin_constant_p(lanes) && op != MEAN_EXACT;
+#define SWEEP(together, small, lines, taps) \
+    sweep_window(op, type, together, lanes, small, lines, taps, row, run, at, step, count)
+    if (count < TOGETHER) SWEEP(1, false, lines, taps);
+    else if (usual && op >= MAX_BACKWARD && lines == 1 && taps == 1) SWEEP(TOGETHER, true, 1, 1);
+    else if (usual && op >= MAX_BACKWARD && lines == 2 && taps == 1) SWEEP(TOGETHER, true, 2, 1);
+    else if (usual && op >= MAX_BACKWARD && lines == 1 && taps == 2) SWEEP(TOGETHER, true, 1, 2);
+    else if (usual && lines == 2 && taps == 2) SWEEP(TOGETHER, true, 2, 2);
+    else if (usual && lines == 3 && taps == 3) SWEEP(TOGETHER, true, 3, 3);
+    else if (usual && taps == 2) SWEEP(TOGETHER, false, lines, 2);
+    else if (usual && (op == MAX || op == MEAN) && count >= 4 * TOGETHER) SWEEP(2 * TOGETHER, false, lines, taps);
+    else SWEEP(TOGETHER, false, lines, taps);
+}
+
+/* One window of one plane, with the vectors along its rows. */
+INLINE void reduce_wide(int op, int type, const struct row *row, const struct run *run, struct place at) {
+    const int64_t taps = run->taps, whole = taps / VL * VL;
+    const int rest = (int)(taps - whole);
+    const struct line *end = row->lines + row->line_count;
+    vi value = op == MAX || op == MAX_RECORD ? lowest(type) : (vi){0};
+    vd total = {0};
+    for (const struct line *line = row->lines; line < end; line++) {
+        const void *from = element(row->source, at.source + line->offset, type);
+        for (int64_t i = 0; i < taps; i += VL) {
+            const vi x = i < whole ? load_lanes(element(from, i, type), type, VL)
+                                   : load_lanes(element(from, i, type), type, rest);
+            if (op == MEAN) value = (vi)((vf)value + (vf)x);
+            else if (op == MEAN_EXACT) total += TO_DOUBLES(type, x);
+            else value = larger(type, i < whole ? x : vi_select(first_lanes(rest), x, lowest(type)), value);
+        }
+    }
+    UNROLLED (int half = VL / 2; half; half /= 2) {
+        const vi other = vi_permute(value, lane_numbers() ^ half);
+        value = op == MEAN ? (vi)((vf)value + (vf)other) : larger(type, other, value);
+    }
+    const int64_t divisor = max(1, row->divisor * run->divisor);
+    if (op == MEAN) value = (vi)((vf)value / (float)divisor);
+    if (op == MEAN_EXACT) {
+        double sum = 0;
+        UNROLLED (int k = 0; k < VL; k++) sum += total[k];
+        const double mean = EXACT_MEAN(type, sum, row, run, divisor);
+        value = is_float(type) ? (vi)vf_splat((float)mean) : vi_splat((int32_t)mean);
+    }
+    store_lanes(element(row->target, at.target, type), value, type, 1);
+    if (op != MAX_RECORD) return;
+    uint32_t winner = UINT32_MAX;
+    bool found = false;
+    for (const struct line *line = row->lines; line < end && !found; line++)
+        for (int64_t i = 0; i < taps && !found; i += VL) {
+            const int n = (int)min(VL, taps - i);
+            const vi x = load_lanes(element(row->source, at.source + line->offset + i, type), type, n);
+            const unsigned ties = ~mask_bits(beats(type, value, x)) & ((1u << n) - 1);
+            if ((found = ties)) winner = at.code + line->code + (uint32_t)i + __builtin_ctz(ties);
+        }
+    store_lanes(element(row->record, at.target, row->record_type), vi_splat(winner & row->plan->code_mask),
+                row->record_type, 1);
+}
+
+INLINE void reduce_row(int type, int op, int record_type, const struct row *shared) {
+    struct row copy = *shared, *row = &copy; /* a local, so that stores cannot be thought to change it */
+    if (op == MAX_BACKWARD) copy.record_type = record_type;
+    const bool forward = op < MAX_BACKWARD;
+    const int64_t vectors = row->lanes / VL;
+    const struct place lane = {VL, VL, 0}, block = row->repeat;
+    for (int64_t r = 0; r < row->run_count; r++) {
+        const struct run one = row->runs[r], *run = &one;
+        const struct place pixel = {run->advance * row->pixel, row->period * row->pixel,
+                                    forward ? run->advance : row->period};
+        const struct place start = {(run->start - row->first_source_column) * row->pixel,
+                                    row->target_offset + (run->first - row->first_column) * row->pixel,
+                                    forward ? run->start : run->first};
+        /* Reduce together along whichever axis is long enough, the innermost by choice. */
+        const bool by_pixels = run->count >= TOGETHER || row->repeats < TOGETHER, by_lanes = vectors >= TOGETHER;
+        const struct place inner = by_pixels ? pixel : block, outer = by_pixels ? block : pixel;
+        const int64_t inners = by_pixels ? run->count : row->repeats, outers = by_pixels ? row->repeats : run->count;
+        for (int64_t i = 0; i < outers; i++) {
+            const struct place at = moved(start, outer, i);
+            if (forward && row->plan->method == WIDE) {
+                for (int64_t k = 0; k < inners; k++) reduce_wide(op, type, row, run, moved(at, inner, k));
+                continue;
+            }
+            for (int64_t k = 0; k < (by_lanes ? inners : vectors); k++)
+                sweep(op, type, VL, row, run, moved(at, by_lanes ? inner : lane, k), by_lanes ? lane : inner,
+                      by_lanes ? vectors : inners);
+            if (row->lanes % VL) sweep(op, type, row->lanes % VL, row, run, moved(at, lane, vectors), inner, inners);
+        }
+    }
+}
+
+#define POOLED_CASES(...) FLOAT_CASES(__VA_ARGS__) BYTE_CASES(__VA_ARGS__) TYPE_CASE(S32, __VA_ARGS__)
+#define ROW_FUNCTION(name, op, record_type, cases) \
+    static __attribute__((noinline)) void name(const struct row *row) { \
+        FOR_TYPE(row->type, cases, reduce_row, op, record_type, row) \
+    }
+ROW_FUNCTION(max_row, MAX, NONE, POOLED_CASES)
+ROW_FUNCTION(recorded_max_row, MAX_RECORD, NONE, POOLED_CASES)
+ROW_FUNCTION(mean_row, MEAN, NONE, FLOAT_CASES)
+ROW_FUNCTION(exact_mean_row, MEAN_EXACT, NONE, POOLED_CASES)
+ROW_FUNCTION(max_gradient_row, MAX_BACKWARD, S32, FLOAT_CASES)
+ROW_FUNCTION(max_gradient_row_from_bytes, MAX_BACKWARD, U8, FLOAT_CASES)
+ROW_FUNCTION(mean_gradient_row, MEAN_BACKWARD, NONE, FLOAT_CASES)
+
+void pool_row(const struct row *row) {
+    switch (row->plan->op) {
+    case MAX: max_row(row); break;
+    case MAX_RECORD: recorded_max_row(row); break;
+    case MEAN: mean_row(row); break;
+    case MEAN_EXACT: exact_mean_row(row); break;
+    case MAX_BACKWARD: (row->record_type == U8 ? max_gradient_row_from_bytes : max_gradient_row)(row); break;
+    default: mean_gradient_row(row);
+    }
+}

@@ -1,0 +1,386 @@
+/* Reorder. Each tile is gathered into scratch in the destination's order, scaled, and written out in whole rows. */
+#include "rows.h"
+
+struct job {
+    const struct reorder_plan *plan;
+    const struct reorder_nest *nest;
+    const void *src;
+    void *dst;
+    const float *scale;
+    const int32_t *zero_point;
+};
+
+struct tile {
+    int64_t src, dst, scale; /* where it starts */
+    int64_t size[WHOLE + 1]; /* by enum tile_side */
+    int64_t run_pitch, row_pitch, ahead;
+};
+
+struct scratch {
+    int64_t *scales_from, *scales_count; /* which scales are laid out below */
+    int32_t *lanes, *zero_points;
+    float *scales;
+};
+
+static struct scratch carve(const struct job *job, struct arena *arena) {
+    const struct reorder_nest *nest = job->nest;
+    const size_t bytes =
+        4 *
+        (nest->rows * (nest->columns * nest->run.extent + nest->padding * (nest->gather == RUNS ? nest->columns : 1)) +
+         4 * VL);
+    int64_t *key = take(arena, 4 * sizeof *key);
+    int32_t *lanes = take(arena, bytes), *zero_points = take(arena, nest->scale_varies * bytes);
+    return (struct scratch){key, key + 1, lanes, zero_points, take(arena, nest->scale_varies * bytes)};
+}
+
+static struct tile locate(const struct reorder_nest *nest, int64_t task) {
+    struct tile tile = {.src = nest->start.src,
+                        .dst = nest->start.dst,
+                        .scale = nest->start.scale,
+                        .size = {nest->run.extent, nest->columns, nest->rows}};
+    bool carry = true; /* into the number of the next tile */
+    for (const struct tile_loop *loop = nest->loops; loop < nest->loops + nest->depth; loop++) {
+        const int64_t i = next_digit(&task, loop->step.extent);
+        const bool last = i == loop->step.extent - 1;
+        tile.src += i * loop->step.src, tile.dst += i * loop->step.dst, tile.scale += i * loop->step.scale;
+        if (last) tile.size[loop->cuts] = loop->last;
+        if (carry) tile.ahead += last ? -i * loop->step.src : loop->step.src;
+        carry &= last;
+    }
+    tile.run_pitch = tile.size[RUN] + (nest->gather == RUNS ? nest->padding : 0);
+    tile.row_pitch = tile.size[COLUMNS] * tile.run_pitch + (nest->gather == RUNS ? 0 : nest->padding);
+    return tile;
+}
+
+/* Between `ways` vectors of one channel each, and the same values with the channels innermost. */
+INLINE void shuffle_ways(vi v[4], int ways, bool interleave) {
+    const vi lane = lane_numbers();
+    vi in[4];
+    UNROLLED (int k = 0; k < ways; k++) in[k] = v[k];
+    if (ways == 3) { /* 3 and VL share no factor, so a channel has each lane in just one vector: one permute will do */
+        UNROLLED (int k = 0; k < 3 && interleave; k++) {
+            const vi holder = (k + 3 - lane % 3) * (VL % 3) % 3;
+            in[k] = vi_permute(in[k], (holder * VL + lane) / 3);
+        }
+        UNROLLED (int k = 0; k < 3; k++) {
+            const vi choice = interleave ? (k * VL + lane) % 3 : (k + 3 - lane % 3) * (VL % 3) % 3;
+            v[k] =
+                vi_select(vi_equal(choice, vi_splat(0)), in[0], vi_select(vi_equal(choice, vi_splat(1)), in[1], in[2]));
+            if (!interleave) v[k] = vi_permute(v[k], (lane * 3 + k) % VL);
+        }
+        return;
+    }
+    UNROLLED (int k = 0; k < ways; k++) {
+        const vi place = interleave ? lane + k * VL : lane * ways + k;
+        const vi vector = interleave ? place % ways : place / VL, index = interleave ? place / ways : place % VL;
+        v[k] = vi_permute(in[0], index);
+        UNROLLED (int i = 1; i < ways; i++)
+            v[k] = vi_select(vi_equal(vector, vi_splat(i)), vi_permute(in[i], index), v[k]);
+    }
+}
+
+/* There are at least VL pixels, and the last vector overlaps the one before. */
+INLINE void shuffle_pixels(int type, int ways, bool interleave, const struct rows rows, const struct runs runs) {
+    const int64_t pixels = interleave ? runs.length : runs.count;
+    const void *from[4];
+    int32_t *to[4];
+    UNROLLED (int k = 0; k < ways; k++) {
+        from[k] = element(runs.base, interleave ? runs.offsets[k] : k * VL, type);
+        to[k] = interleave ? rows.base + k * VL : row_start(&rows, k);
+    }
+    const int64_t step = !interleave && rows.stream ? LINE : VL; /* a streamed line's parts must go out together */
+    for (int64_t next = 0; next < pixels; next += step) {
+        const int64_t i = min(next, pixels - VL), read = interleave ? i : i * ways, written = interleave ? i * ways : i;
+        vi v[LINE / VL][4] = {0};
+        UNROLLED (int g = 0; g < LINE / VL; g++) {
+            if (g * VL >= step) break;
+            UNROLLED (int k = 0; k < ways; k++)
+                v[g][k] = load_lanes(element(from[k], read + g * VL * ways, type), type, VL);
+            shuffle_ways(v[g], ways, interleave);
+        }
+        UNROLLED (int k = 0; k < ways; k++) {
+            UNROLLED (int g = 0; g < LINE / VL; g++) {
+                if (g * VL < step)
+                    put_lanes(to[k] + written + g * VL, v[g][k], !is_float(type) && rows.to_float, rows.stream);
+            }
+        }
+    }
+}
+
+INLINE void shuffle_tile(int type, bool interleave, const struct rows *rows, const struct runs *runs) {
+    const int64_t ways = interleave ? runs->count : runs->length;
+    if (ways == 2) shuffle_pixels(type, 2, interleave, *rows, *runs);
+    else if (ways == 3) shuffle_pixels(type, 3, interleave, *rows, *runs);
+    else shuffle_pixels(type, 4, interleave, *rows, *runs);
+}
+
+static void transpose_tile(const struct job *job, const struct tile *tile, struct rows rows) {
+    const int type = job->plan->src_type, gather = job->nest->gather;
+    const struct runs runs = {element(job->src, tile->src, type),
+                              job->nest->column_src,
+                              0,
+                              tile->size[COLUMNS],
+                              tile->size[ROWS],
+                              type,
+                              tile->ahead};
+    if (gather == INTERLEAVE && runs.length >= VL) FOR_TYPE(type, NUMBER_CASES, shuffle_tile, true, &rows, &runs)
+    else if (gather == DEINTERLEAVE && runs.count >= VL) FOR_TYPE(type, NUMBER_CASES, shuffle_tile, false, &rows, &runs)
+    else transpose_runs(&rows, &runs);
+}
+
+/* A transpose into a 32-bit type needs no scratch, unless that is the only way to stream whole lines. */
+static bool transpose_directly(const struct job *job, const struct tile *tile) {
+    const struct reorder_plan *plan = job->plan;
+    const struct reorder_nest *nest = job->nest;
+    const bool converts = plan->dst_type == F32 || (plan->dst_type == S32 && !is_float(plan->src_type));
+    if (!converts || plan->quantized || nest->gather < TRANSPOSE || (nest->gather == INTERLEAVE && !nest->dense))
+        return false;
+    int32_t *dst = element(job->dst, tile->dst, S32);
+    const bool in_order =
+        nest->dense && (nest->gather == INTERLEAVE ? tile->size[ROWS] % VL == 0 : tile->row_pitch == VL);
+    const bool whole_lines = nest->rows_on_lines && tile->row_pitch % LINE == 0 && (uintptr_t)dst % 64 == 0;
+    if (plan->stream && !whole_lines && !(in_order && (uintptr_t)dst % (4 * VL) == 0)) return false;
+    const bool to_floats = plan->dst_type == F32 && !is_float(plan->src_type);
+    transpose_tile(job, tile, (struct rows){dst, nest->row_dst, 0, tile->row_pitch, to_floats, plan->stream});
+    return true;
+}
+
+/* A run whose elements are not adjacent. Steps of 0 and -1 are common enough to load whole. */
+INLINE void read_strided(int type, int32_t *lanes, const void *src, int64_t step, int64_t count) {
+    const int size = size_of(type);
+    for (int64_t i = 0; i < count; i += VL) {
+        const int n = (int)min(VL, count - i);
+        vi v;
+        if (step == 0) {
+            v = vi_permute(load_lanes(src, type, 1), (vi){0});
+        } else if (step == -1) {
+            v = vi_permute(load_lanes(element(src, 1 - i - n, type), type, n), n - 1 - lane_numbers());
+        } else {
+            char packed[4 * VL];
+            for (int k = 0; k < VL; k++)
+                memcpy(packed + k * size, element(src, (i + min(k, n - 1)) * step, type), size);
+            v = load_lanes(packed, type, VL);
+        }
+        vi_store(lanes + i, v);
+    }
+}
+
+static void read_bits(int32_t *lanes, const uint8_t *bits, int64_t first, int64_t step, int64_t count) {
+    for (int64_t i = 0; i < count; i += VL) {
+        const int64_t at = first + i * step, n = min(VL, count - i);
+        uint32_t word = 0;
+        if (step == 1) {
+            for (int64_t byte = (at + n - 1) / 8; byte >= at / 8; byte--) word = word << 8 | bits[byte];
+            word >>= at % 8;
+        } else {
+            for (int k = 0; k < n; k++) word |= (bits[(at + k * step) / 8] >> (at + k * step) % 8 & 1) << k;
+        }
+        vi_store(lanes + i, (vi_splat((int32_t)word) >> lane_numbers() & 1) * 2 - 1);
+    }
+}
+
+static void gather(const struct job *job, const struct tile *tile, int32_t *lanes) {
+    const struct reorder_nest *nest = job->nest;
+    const int type = job->plan->src_type;
+    const int64_t rows = tile->size[ROWS], columns = tile->size[COLUMNS], length = tile->size[RUN];
+    const void *src = element(job->src, tile->src, type);
+    struct runs runs = {src, nest->column_src, 0, columns, length, type, tile->ahead};
+    if (nest->gather == ZEROS) {
+        memset(lanes, 0, 4 * rows * tile->row_pitch);
+    } else if (nest->gather != RUNS) {
+        transpose_tile(job, tile, (struct rows){.base = lanes, .stride = tile->row_pitch, .width = tile->row_pitch});
+    } else {
+        for (int64_t row = 0; row < rows; row++, lanes += tile->row_pitch) {
+            runs.base = element(src, nest->row_src[row], type);
+            if (type != BIN && nest->run.src == 1) {
+                read_runs(lanes, tile->run_pitch, &runs);
+                continue;
+            }
+            for (int64_t column = 0; column < columns; column++) {
+                const int64_t at = tile->src + nest->row_src[row] + nest->column_src[column];
+                int32_t *to = lanes + column * tile->run_pitch;
+                if (type == BIN) read_bits(to, job->src, at, nest->run.src, length);
+                FOR_TYPE(type, NUMBER_CASES, read_strided, to, element(job->src, at, type), nest->run.src, length)
+            }
+        }
+    }
+}
+
+/* Give each of `rows` rows' lanes its scale and zero point, unless the last tile left the same ones. */
+static void lay_out_scales(const struct job *job, const struct tile *tile, const struct scratch *scratch, int64_t first,
+                           int64_t rows) {
+    const struct reorder_nest *nest = job->nest;
+    if (*scratch->scales_from == first && *scratch->scales_count == rows * tile->row_pitch) return;
+    *scratch->scales_from = first, *scratch->scales_count = rows * tile->row_pitch;
+    for (int64_t i = 0; i < rows * tile->row_pitch + VL; i++) scratch->scales[i] = 1, scratch->zero_points[i] = 0;
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t column = 0; column < tile->size[COLUMNS]; column++)
+            for (int64_t i = 0; i < tile->size[RUN]; i++) {
+                const int64_t from = first + nest->row_scale[row] + nest->column_scale[column] + i * nest->run.scale;
+                const int64_t to = row * tile->row_pitch + column * tile->run_pitch + i;
+                scratch->scales[to] = job->scale[from], scratch->zero_points[to] = job->zero_point[from];
+            }
+}
+
+/* `wide` integers, with their zero point, need more bits than f32 or s32 has. */
+INLINE vi apply_scale(vi v, vf scale, vi zero_point, bool from_float, bool to_floats, bool wide) {
+    const vd offset = __builtin_convertvector(zero_point, vd);
+    if (to_floats) {
+        const vf centred =
+            wide ? __builtin_convertvector(__builtin_convertvector(v, vd) - offset, vf) : to_float(v - zero_point);
+        return (vi)(centred * scale);
+    }
+    const vf steps = (from_float ? (vf)v : to_float(v)) / scale, number = vf_where(vf_equal(steps, steps), steps);
+    if (!wide)
+        return (vi)(vf_min(vf_max(number, vf_splat(-131072)), vf_splat(131072)) + 0x1.8p23f) - 0x4b400000 + zero_point;
+    const vd sum = __builtin_convertvector(vf_round(number), vd) + offset;
+    vi result;
+    for (int k = 0; k < VL; k++)
+        result[k] = sum[k] < INT32_MIN ? INT32_MIN : sum[k] > INT32_MAX ? INT32_MAX : (int32_t)sum[k];
+    return result;
+}
+
+INLINE void scale_lanes(int32_t *lanes, int64_t count, const float *scales, const int32_t *zero_points, bool varies,
+                        bool from_float, bool to_floats, bool wide) {
+    vf scale = vf_splat(*scales);
+    vi zero_point = vi_splat(*zero_points);
+    for (int64_t i = 0; i < count; i += VL) {
+        if (varies) scale = vf_load(scales + i), zero_point = vi_load(zero_points + i);
+        if (i + VL <= count) {
+            vi_store(lanes + i, apply_scale(vi_load(lanes + i), scale, zero_point, from_float, to_floats, wide));
+        } else {
+            const int bytes = 4 * (int)(count - i);
+            store_bytes(lanes + i,
+                        apply_scale(load_bytes(lanes + i, bytes), scale, zero_point, from_float, to_floats, wide),
+                        bytes);
+        }
+    }
+}
+
+static void rescale(const struct job *job, const struct tile *tile, const struct scratch *scratch, int64_t row,
+                    int64_t rows) {
+    const int src_type = job->plan->src_type, dst_type = job->plan->dst_type;
+    const int64_t first = tile->scale + job->nest->row_scale[row], count = rows * tile->row_pitch;
+    const bool varies = job->nest->scale_varies;
+    if (varies) lay_out_scales(job, tile, scratch, first, rows);
+    const float *scales = varies ? scratch->scales : job->scale + first;
+    const int32_t *zeros = varies ? scratch->zero_points : job->zero_point + first;
+    int32_t *lanes = scratch->lanes + row * tile->row_pitch;
+    if (!is_float(dst_type) && dst_type != S32)
+        scale_lanes(lanes, count, scales, zeros, varies, is_float(src_type), false, false);
+    else if (is_float(dst_type) && src_type != S32)
+        scale_lanes(lanes, count, scales, zeros, varies, false, true, false);
+    else scale_lanes(lanes, count, scales, zeros, varies, is_float(src_type), is_float(dst_type), true);
+}
+
+/* Another thread may own the other bits of a byte that is only partly ours. */
+static void merge_bits(uint8_t *byte, unsigned bits, unsigned mask) {
+    __atomic_fetch_and(byte, (uint8_t)~mask, __ATOMIC_RELAXED);
+    __atomic_fetch_or(byte, (uint8_t)(bits & mask), __ATOMIC_RELAXED);
+}
+
+static void write_bits(uint8_t *bits, int64_t first, const int32_t *lanes, bool floats, int64_t count) {
+    uint8_t *to = bits + first / 8;
+    unsigned held = first % 8, pending = 0, ours = 0xff << held & 0xff;
+    for (int64_t i = 0; i < count; i += VL) {
+        const int n = (int)min(VL, count - i);
+        const vi v = vi_load(lanes + i);
+        pending |= (mask_bits(floats ? vf_less((vf){0}, (vf)v) : vi_less((vi){0}, v)) & ((1u << n) - 1)) << held;
+        for (held += n; held >= 8; held -= 8, pending >>= 8, ours = 0xff, to++) {
+            if (ours == 0xff) *to = (uint8_t)pending;
+            else merge_bits(to, pending, ours);
+        }
+    }
+    if (held) merge_bits(to, pending, ours & ((1u << held) - 1));
+}
+
+INLINE void scatter(int type, void *dst, int64_t step, const void *packed, int64_t count) {
+    for (int64_t i = 0; i < count; i++) memcpy(element(dst, i * step, type), element(packed, i, type), size_of(type));
+}
+
+static void write_piece(const struct job *job, int64_t at, int32_t *lanes, int64_t count) {
+    const struct reorder_plan *plan = job->plan;
+    const int type = plan->dst_type;
+    const bool floats = is_float(plan->quantized ? type : plan->src_type);
+    const int64_t step = job->nest->run.dst;
+    if (type == BIN && step == 1) {
+        write_bits(job->dst, at, lanes, floats, count);
+    } else if (type == BIN) {
+        for (int64_t i = 0; i < count; i++) write_bits(job->dst, at + i * step, lanes + i, floats, 1);
+    } else if (step == 1) {
+        write_row(element(job->dst, at, type), type, lanes, floats, count, plan->stream);
+    } else {
+        write_row(lanes, type, lanes, floats, count, false);
+        FOR_TYPE(type, NUMBER_CASES, scatter, element(job->dst, at, type), step, lanes, count)
+    }
+}
+
+INLINE void copy_runs(char *to, const char *src, const int64_t *offsets, int64_t count, int size, int64_t bytes,
+                      int64_t ahead, bool stream) {
+    for (int64_t column = 0; column < count; column++, to += bytes) {
+        const char *from = src + offsets[column] * size;
+        int64_t i = 0;
+        for (; i + 4 * VL <= bytes; i += 4 * VL)
+            prefetch(from + i, ahead), put_lanes((int32_t *)(to + i), vi_load(from + i), false, stream);
+        if (i < bytes) store_bytes(to + i, load_bytes(from + i, (int)(bytes - i)), (int)(bytes - i));
+    }
+}
+
+/* Runs of one type need no lanes. To stream short, unaligned ones, join them in scratch first. */
+static void copy_tile(const struct job *job, const struct tile *tile, char *scratch) {
+    const struct reorder_nest *nest = job->nest;
+    const int size = size_of(job->plan->src_type);
+    const int64_t bytes = tile->size[RUN] * size, columns = tile->size[COLUMNS], ahead = tile->ahead * size;
+    const int64_t together = nest->dense ? tile->size[ROWS] : 1;
+    const bool stream = job->plan->stream;
+    for (int64_t first = 0; first < tile->size[ROWS]; first += together) {
+        char *dst = (char *)job->dst + (tile->dst + nest->row_dst[first]) * size;
+        const bool join = stream && bytes < 1024 && ((uintptr_t)dst | bytes) % (4 * VL);
+        for (int64_t row = 0; row < together; row++) {
+            const char *src = (const char *)job->src + (tile->src + nest->row_src[first + row]) * size;
+            char *to = (join ? scratch : dst) + row * columns * bytes;
+            if (bytes >= 1024)
+                for (int64_t i = 0; i < columns; i++)
+                    write_bytes(to + i * bytes, src + nest->column_src[i] * size, bytes, stream);
+            else if (bytes == 4 * VL)
+                copy_runs(to, src, nest->column_src, columns, size, 4 * VL, ahead, stream && !join);
+            else copy_runs(to, src, nest->column_src, columns, size, bytes, ahead, stream && !join);
+        }
+        if (join) write_bytes(dst, scratch, together * columns * bytes, true);
+    }
+}
+
+static void reorder_tile(const void *context, void *memory, int64_t task) {
+    const struct job *job = context;
+    const struct reorder_nest *nest = job->nest;
+    const struct scratch scratch = carve(job, &(struct arena){memory, 0});
+    const struct tile tile = locate(nest, task);
+    if (nest->gather == COPY) {
+        copy_tile(job, &tile, (char *)scratch.lanes);
+        return;
+    }
+    if (transpose_directly(job, &tile)) return;
+    gather(job, &tile, scratch.lanes);
+    const int64_t together = nest->dense ? tile.size[ROWS] : 1;
+    for (int64_t row = 0; row < tile.size[ROWS]; row += together) {
+        int32_t *lanes = scratch.lanes + row * tile.row_pitch;
+        if (job->plan->quantized && nest->gather != ZEROS) rescale(job, &tile, &scratch, row, together);
+        if (nest->padding && (nest->gather == RUNS || job->plan->quantized)) {
+            const int64_t pitch = nest->gather == RUNS ? tile.run_pitch : tile.row_pitch;
+            zero_runs(lanes + pitch - nest->padding, together * tile.row_pitch / pitch, 4 * pitch, 4 * nest->padding);
+        }
+        write_piece(job, tile.dst + nest->row_dst[row], lanes, together * tile.row_pitch);
+    }
+}
+
+KERNEL(reorder) {
+    for (const struct reorder_nest *nest = plan->nests; nest < plan->nests + plan->count; nest++) {
+        const struct job job = {plan, nest, (void *)args[0], (void *)args[1], (void *)args[2], (void *)args[3]};
+        struct arena needed = {0};
+        carve(&job, &needed);
+        int64_t tiles = 1;
+        for (int64_t i = 0; i < nest->depth; i++) tiles *= nest->loops[i].step.extent;
+        if (parallel(threads, (struct work){reorder_tile, &job, tiles, needed.used, 64})) return 1;
+    }
+    return 0;
+}

@@ -1,0 +1,73 @@
+/* Move rows of any type between a tensor and lanes in scratch (see load_lanes). Kernels stage their tiles with these.
+ */
+#pragma once
+#include "simd/simd.h"
+
+#define read_runs PER_ISA(read_runs)
+#define transpose_runs PER_ISA(transpose_runs)
+#define write_row PER_ISA(write_row)
+#define write_bytes PER_ISA(write_bytes)
+
+/* Where some runs start: at `offsets`, or if that is null, `stride` apart. */
+struct runs {
+    const void *base;
+    const int64_t *offsets;
+    int64_t stride, count, length;
+    int type;
+    int64_t ahead; /* how far on the same runs are read next, for prefetching; 0 if unknown */
+};
+
+/* lanes[r * pitch + i] = run r's element i. Zeroes the rest of each run's last vector. */
+void read_runs(int32_t *lanes, int64_t pitch, const struct runs *runs);
+
+/* Rows of lanes, in scratch or in an f32 or s32 tensor. They start as runs do. */
+struct rows {
+    int32_t *base;
+    const int64_t *offsets;
+    int64_t stride, width;
+    bool to_float, stream; /* to stream, the rows must be whole cache lines, or adjacent whole vectors */
+};
+
+INLINE int32_t *row_start(const struct rows *rows, int64_t i) {
+    return rows->base + (rows->offsets ? rows->offsets[i] : i * rows->stride);
+}
+
+INLINE void put_lanes(int32_t *to, vi v, bool to_floats, bool stream) {
+    if (to_floats) v = (vi)to_float(v);
+    if (stream) stream_vector(to, v);
+    else vi_store(to, v);
+}
+
+/* Row i's lane r = run r's element i, or 0 past the last run. A run is at most LONGEST_RUN long if any is 0. */
+enum { LINE = 16, LONGEST_RUN = 8192 };
+void transpose_runs(const struct rows *rows, const struct runs *runs);
+
+/* Walks over runs that will be read soon, so that loops that only compute can keep the memory busy. */
+struct prefetcher {
+    uintptr_t at, end;
+    int64_t length, stride, left; /* in bytes; `left` runs follow this one */
+};
+
+INLINE struct prefetcher prefetcher(const void *first, int64_t length, int64_t stride, int64_t count) {
+    return (struct prefetcher){(uintptr_t)first & ~(uintptr_t)63, (uintptr_t)first + length, length, stride, count - 1};
+}
+
+INLINE void prefetch_lines(struct prefetcher *p, int64_t count) {
+    for (; count > 0; count--, p->at += 64) {
+        if (p->at >= p->end) {
+            if (p->left <= 0) return;
+            p->left--, p->end += p->stride, p->at = (p->end - p->length) & ~(uintptr_t)63;
+        }
+        __builtin_prefetch((const void *)p->at, 0, 2);
+    }
+}
+
+/* Store lanes, f32 or s32, as elements of `type`. Streaming bypasses the cache, and may overwrite the lanes. */
+void write_row(void *to, int type, int32_t *lanes, bool floats, int64_t count, bool stream);
+void write_bytes(void *to, const void *from, int64_t count, bool stream);
+
+/* Zero `count` bytes in each of some places `pitch` bytes apart. */
+INLINE void zero_runs(void *first, int64_t places, int64_t pitch, int64_t count) {
+    for (char *at = first; places--; at += pitch)
+        for (int64_t i = 0; i < count; i += 4 * VL) store_bytes(at + i, (vi){0}, (int)min(count - i, 4 * VL));
+}

@@ -1,0 +1,95 @@
+/* Eight lanes: AVX2, FMA and F16C. */
+#define VL 8
+#include <immintrin.h>
+
+#include "types.h"
+
+typedef vi vmask;
+#define M(v) ((__m256i)(v))
+
+INLINE vmask vf_less(vf a, vf b) { return a < b; }
+INLINE vmask vf_equal(vf a, vf b) { return a == b; }
+INLINE vmask vf_not_at_most(vf a, vf b) { return (vi)_mm256_cmp_ps(a, b, _CMP_NLE_UQ); }
+INLINE vmask vf_is_nan(vf a) { return (vi)_mm256_cmp_ps(a, a, _CMP_UNORD_Q); }
+INLINE vmask vi_less(vi a, vi b) { return a < b; }
+INLINE vmask vi_equal(vi a, vi b) { return a == b; }
+INLINE vi vi_select(vmask m, vi yes, vi no) {
+    vi chosen; /* GCC would compare the mask with zero again before the intrinsic */
+    __asm__("vblendvps %3, %2, %1, %0" : "=x"(chosen) : "x"(no), "xm"(yes), "x"(m));
+    return chosen;
+}
+INLINE vi vi_where(vmask m, vi yes) { return yes & m; }
+INLINE unsigned mask_bits(vmask m) { return _mm256_movemask_ps((vf)m); }
+
+INLINE vf vf_max(vf a, vf b) { return _mm256_max_ps(a, b); }
+INLINE vf vf_min(vf a, vf b) { return _mm256_min_ps(a, b); }
+INLINE vi vi_max(vi a, vi b) { return (vi)_mm256_max_epi32(M(a), M(b)); }
+INLINE vi vi_min(vi a, vi b) { return (vi)_mm256_min_epi32(M(a), M(b)); }
+INLINE vf vf_sqrt(vf a) { return _mm256_sqrt_ps(a); }
+INLINE vf vf_rough_rsqrt(vf a) { return _mm256_rsqrt_ps(a); }
+INLINE vf vf_round(vf a) { return _mm256_round_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+
+INLINE __m128i low(vi v) { return _mm256_castsi256_si128(M(v)); }
+INLINE __m128i high(vi v) { return _mm256_extracti128_si256(M(v), 1); }
+INLINE vi from_low(__m128i v) { return (vi)_mm256_castsi128_si256(v); }
+
+INLINE vi load_bytes(const void *from, int count) {
+    if (count == 32) return (vi)_mm256_loadu_si256(from);
+    if (__builtin_constant_p(count) && count == 16) return (vi)_mm256_zextsi128_si256(_mm_loadu_si128(from));
+    if (__builtin_constant_p(count) && count == 8) return (vi)_mm256_zextsi128_si256(_mm_loadl_epi64(from));
+    const vi lanes = {0, 1, 2, 3, 4, 5, 6, 7}, words = (vi)_mm256_maskload_epi32(from, M(lanes < count / 4));
+    if (!(count & 3)) return words;
+    const uint8_t *rest = (const uint8_t *)from + (count & ~3);
+    const int32_t last = rest[0] | (count & 2 ? rest[1] << 8 : 0) | ((count & 3) == 3 ? rest[2] << 16 : 0);
+    return words | ((lanes == count / 4) & last);
+}
+
+/* Piece by piece, since a masked store takes tens of cycles on AMD processors. */
+INLINE void store_bytes(void *destination, vi v, int count) {
+    if (count == 32) {
+        _mm256_storeu_si256(destination, M(v));
+        return;
+    }
+    char *to = destination;
+    __m128i rest = low(v);
+    if (count & 16) _mm_storeu_si128(destination, rest), rest = high(v), to += 16;
+    if (count & 8) memcpy(to, &rest, 8), rest = _mm_srli_si128(rest, 8), to += 8;
+    uint64_t word = _mm_cvtsi128_si64(rest);
+    if (count & 4) memcpy(to, &word, 4), word >>= 32, to += 4;
+    if (count & 2) memcpy(to, &word, 2), word >>= 16, to += 2;
+    if (count & 1) *to = (char)word;
+}
+
+INLINE void stream_16_bytes(void *to, const void *from) { _mm_stream_si128(to, _mm_loadu_si128(from)); }
+INLINE void stream_vector(void *to, vi v) { _mm256_stream_si256(to, M(v)); }
+
+INLINE vi widen_u8(vi v) { return (vi)_mm256_cvtepu8_epi32(low(v)); }
+INLINE vi widen_s8(vi v) { return (vi)_mm256_cvtepi8_epi32(low(v)); }
+INLINE vi widen_u16(vi v) { return (vi)_mm256_cvtepu16_epi32(low(v)); }
+INLINE vi widen_s16(vi v) { return (vi)_mm256_cvtepi16_epi32(low(v)); }
+INLINE vf widen_f16(vi v) { return _mm256_cvtph_ps(low(v)); }
+
+INLINE vi narrow_u16(vi v) { return from_low(_mm_packus_epi32(low(v), high(v))); }
+INLINE vi narrow_s16(vi v) { return from_low(_mm_packs_epi32(low(v), high(v))); }
+INLINE vi narrow_s8(vi v) { return from_low(_mm_packs_epi16(low(narrow_s16(v)), _mm_setzero_si128())); }
+INLINE vi narrow_u8(vi v) { return from_low(_mm_packus_epi16(low(narrow_s16(v)), _mm_setzero_si128())); }
+INLINE vi narrow_f16(vf v) { return from_low(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+INLINE vi vi_permute(vi v, vi index) { return (vi)_mm256_permutevar8x32_epi32(M(v), M(index)); }
+
+INLINE void transpose(vi r[VL]) {
+    __m256i pairs[8], fours[8];
+    UNROLLED (int i = 0; i < 8; i += 2) {
+        pairs[i] = _mm256_unpacklo_epi32(M(r[i]), M(r[i + 1]));
+        pairs[i + 1] = _mm256_unpackhi_epi32(M(r[i]), M(r[i + 1]));
+    }
+    UNROLLED (int i = 0; i < 4; i++) {
+        const int first = i / 2 * 4 + i % 2;
+        fours[2 * i] = _mm256_unpacklo_epi64(pairs[first], pairs[first + 2]);
+        fours[2 * i + 1] = _mm256_unpackhi_epi64(pairs[first], pairs[first + 2]);
+    }
+    UNROLLED (int i = 0; i < 4; i++) {
+        r[i] = (vi)_mm256_inserti128_si256(fours[i], _mm256_castsi256_si128(fours[i + 4]), 1);
+        r[i + 4] = (vi)_mm256_permute2x128_si256(fours[i], fours[i + 4], 0x31);
+    }
+}

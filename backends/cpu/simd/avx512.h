@@ -1,0 +1,82 @@
+/* Sixteen lanes: AVX-512 F, BW, DQ and VL. */
+#define VL 16
+#include <immintrin.h>
+
+#include "types.h"
+
+typedef __mmask16 vmask;
+#define M(v) ((__m512i)(v))
+
+INLINE vmask vf_less(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
+INLINE vmask vf_equal(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }
+INLINE vmask vf_not_at_most(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_NLE_UQ); }
+INLINE vmask vf_is_nan(vf a) { return _mm512_cmp_ps_mask(a, a, _CMP_UNORD_Q); }
+INLINE vmask vi_less(vi a, vi b) { return _mm512_cmplt_epi32_mask(M(a), M(b)); }
+INLINE vmask vi_equal(vi a, vi b) { return _mm512_cmpeq_epi32_mask(M(a), M(b)); }
+INLINE vi vi_select(vmask m, vi yes, vi no) { return (vi)_mm512_mask_mov_epi32(M(no), m, M(yes)); }
+INLINE vi vi_where(vmask m, vi yes) { return (vi)_mm512_maskz_mov_epi32(m, M(yes)); }
+INLINE unsigned mask_bits(vmask m) { return m; }
+
+INLINE vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); }
+INLINE vf vf_min(vf a, vf b) { return _mm512_min_ps(a, b); }
+INLINE vi vi_max(vi a, vi b) { return (vi)_mm512_max_epi32(M(a), M(b)); }
+INLINE vi vi_min(vi a, vi b) { return (vi)_mm512_min_epi32(M(a), M(b)); }
+INLINE vf vf_sqrt(vf a) { return _mm512_sqrt_ps(a); }
+INLINE vf vf_rough_rsqrt(vf a) { return _mm512_rsqrt14_ps(a); }
+INLINE vf vf_round(vf a) { return _mm512_roundscale_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+
+INLINE __m128i quarter(vi v) { return _mm512_castsi512_si128(M(v)); }
+INLINE __m256i half(vi v) { return _mm512_castsi512_si256(M(v)); }
+INLINE __mmask64 first_bytes(int count) { return count < 64 ? (UINT64_C(1) << count) - 1 : UINT64_MAX; }
+
+INLINE vi load_bytes(const void *from, int count) {
+    if (__builtin_constant_p(count) && count == 64) return (vi)_mm512_loadu_si512(from);
+    if (__builtin_constant_p(count) && count == 32) return (vi)_mm512_zextsi256_si512(_mm256_loadu_si256(from));
+    if (__builtin_constant_p(count) && count == 16) return (vi)_mm512_zextsi128_si512(_mm_loadu_si128(from));
+    return (vi)_mm512_maskz_loadu_epi8(first_bytes(count), from);
+}
+
+INLINE void store_bytes(void *to, vi v, int count) {
+    if (__builtin_constant_p(count) && count == 64) _mm512_storeu_si512(to, M(v));
+    else if (__builtin_constant_p(count) && count == 32) _mm256_storeu_si256(to, half(v));
+    else if (__builtin_constant_p(count) && count == 16) _mm_storeu_si128(to, quarter(v));
+    else _mm512_mask_storeu_epi8(to, first_bytes(count), M(v));
+}
+
+INLINE void stream_16_bytes(void *to, const void *from) { _mm_stream_si128(to, _mm_loadu_si128(from)); }
+INLINE void stream_vector(void *to, vi v) { _mm512_stream_si512(to, M(v)); }
+
+INLINE vi widen_u8(vi v) { return (vi)_mm512_cvtepu8_epi32(quarter(v)); }
+INLINE vi widen_s8(vi v) { return (vi)_mm512_cvtepi8_epi32(quarter(v)); }
+INLINE vi widen_u16(vi v) { return (vi)_mm512_cvtepu16_epi32(half(v)); }
+INLINE vi widen_s16(vi v) { return (vi)_mm512_cvtepi16_epi32(half(v)); }
+INLINE vf widen_f16(vi v) { return _mm512_cvtph_ps(half(v)); }
+
+INLINE vi narrow_u16(vi v) { return (vi)_mm512_castsi256_si512(_mm512_cvtepi32_epi16(M(v))); }
+INLINE vi narrow_s16(vi v) { return (vi)_mm512_castsi256_si512(_mm512_cvtsepi32_epi16(M(v))); }
+INLINE vi narrow_s8(vi v) { return (vi)_mm512_castsi128_si512(_mm512_cvtsepi32_epi8(M(v))); }
+INLINE vi narrow_u8(vi v) { return (vi)_mm512_castsi128_si512(_mm512_cvtusepi32_epi8(M(vi_max(v, (vi){0})))); }
+INLINE vi narrow_f16(vf v) { return (vi)_mm512_castsi256_si512(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+INLINE vi vi_permute(vi v, vi index) { return (vi)_mm512_permutexvar_epi32(M(index), M(v)); }
+
+INLINE void transpose(vi r[VL]) {
+    __m512i pairs[16], fours[16];
+    UNROLLED (int i = 0; i < 16; i += 2) {
+        pairs[i] = _mm512_unpacklo_epi32(M(r[i]), M(r[i + 1]));
+        pairs[i + 1] = _mm512_unpackhi_epi32(M(r[i]), M(r[i + 1]));
+    }
+    UNROLLED (int i = 0; i < 8; i++) {
+        const int first = i / 2 * 4 + i % 2;
+        fours[2 * i] = _mm512_unpacklo_epi64(pairs[first], pairs[first + 2]);
+        fours[2 * i + 1] = _mm512_unpackhi_epi64(pairs[first], pairs[first + 2]);
+    }
+    UNROLLED (int i = 0; i < 4; i++) { /* what is left is a 4x4 transpose of 128-bit quarters */
+        const __m512i a = _mm512_shuffle_i32x4(fours[i], fours[i + 4], 0x88);
+        const __m512i b = _mm512_shuffle_i32x4(fours[i], fours[i + 4], 0xdd);
+        const __m512i c = _mm512_shuffle_i32x4(fours[i + 8], fours[i + 12], 0x88);
+        const __m512i d = _mm512_shuffle_i32x4(fours[i + 8], fours[i + 12], 0xdd);
+        r[i] = (vi)_mm512_shuffle_i32x4(a, c, 0x88), r[i + 8] = (vi)_mm512_shuffle_i32x4(a, c, 0xdd);
+        r[i + 4] = (vi)_mm512_shuffle_i32x4(b, d, 0x88), r[i + 12] = (vi)_mm512_shuffle_i32x4(b, d, 0xdd);
+    }
+}

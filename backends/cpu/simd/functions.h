@@ -1,0 +1,40 @@
+/* Elementary functions, within a few ulp, and right at infinities, NaN and subnormals. */
+#pragma once
+#include "simd.h"
+
+#define LN2_HIGH 0.693359375f /* few bits, so its product with an exponent is exact */
+#define LN2_LOW -2.12194440e-4f
+
+/* exp(r) - 1 for |r| <= ln 2 / 2, by its Taylor series. */
+INLINE vf expm1_small(vf r) {
+    const vf tail = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
+    return r + r * r * (0.5f + r * (1.0f / 6 + r * tail));
+}
+
+/* Split x as n ln 2 + r. Adding 1.5 * 2^23 rounds to a whole number, which the low bits then hold. */
+INLINE vf reduce_by_ln2(vf x, vi *n) {
+    const vf shifted = x * 1.44269504f + 0x1.8p23f, whole = shifted - 0x1.8p23f;
+    *n = (vi)((vu)shifted - 0x4b400000);
+    return x - whole * LN2_HIGH - whole * LN2_LOW;
+}
+
+INLINE vf two_to_the(vi n) { return (vf)(((vu)n + 127) << 23); }
+
+INLINE vf vf_exp(vf x) {
+    vi n;
+    const vf r = reduce_by_ln2(vf_min(vf_splat(89), vf_max(vf_splat(-104), x)), &n);
+    return (expm1_small(r) + 1.0f) * two_to_the(n >> 1) * two_to_the(n - (n >> 1)); /* two steps reach subnormals */
+}
+
+INLINE vf vf_log(vf x) {
+    const vmask tiny = vf_less(x, vf_splat(0x1p-126f));
+    const vu bits = (vu)vf_select(tiny, x * 0x1p23f, x) - 0x3f3504f3; /* less the bits of sqrt(1/2) */
+    const vf exponent = to_float((vi)bits >> 23) - vf_where(tiny, vf_splat(23));
+    const vf f = (vf)((bits & 0x7fffff) + 0x3f3504f3) - 1.0f, s = f / (f + 2.0f), z = s * s;
+    /* log(1 + f) = 2 atanh(s), and 2 s = f - s f */
+    const vf series = z * (2.0f / 3 + z * (2.0f / 5 + z * (2.0f / 7 + z * (2.0f / 9))));
+    const vf usual = exponent * LN2_HIGH + (f - (s * (f - series) - exponent * LN2_LOW));
+    const vf edge =
+        vf_select(vf_equal(x, (vf){0}), vf_splat(-INFINITY), vf_select(vf_less(x, (vf){0}), vf_splat(NAN), x));
+    return vf_select(vf_less((vf){0}, x) & vf_less(x, vf_splat(INFINITY)), usual, edge);
+}

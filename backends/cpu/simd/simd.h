@@ -1,0 +1,121 @@
+/* What every kernel is written in. The build compiles each kernel once per ISA, and this picks that ISA's header.
+ *
+ * In all three headers, vf_max and vf_min return their second operand if either is NaN; load_bytes zeroes the bytes
+ * past its count and touches no memory there; widen_* and narrow_* use the low bytes, and narrow_* saturates. */
+#pragma once
+#include "adapter.h"
+#include "threads.h"
+
+#if defined(ISA_avx512)
+#include "avx512.h"
+#define PER_ISA(name) name##_avx512
+#elif defined(ISA_avx2)
+#include "avx2.h"
+#define PER_ISA(name) name##_avx2
+#else
+#include "portable.h"
+#define PER_ISA(name) name##_portable
+#endif
+
+#define KERNEL(name) \
+    __attribute__((visibility("default"))) int PER_ISA(adapter_##name)(const struct name##_plan *plan, \
+                                                                       const uintptr_t *args, int threads)
+
+/* Call an INLINE function with the type as a constant first argument, so that each type gets its own loop. */
+#define TYPE_CASE(type, function, ...) \
+    case type: function(type, __VA_ARGS__); break;
+#define FLOAT_CASES(...) TYPE_CASE(F32, __VA_ARGS__) TYPE_CASE(BF16, __VA_ARGS__) TYPE_CASE(F16, __VA_ARGS__)
+#define BYTE_CASES(...) TYPE_CASE(S8, __VA_ARGS__) TYPE_CASE(U8, __VA_ARGS__)
+#define NUMBER_CASES(...) \
+    FLOAT_CASES(__VA_ARGS__) BYTE_CASES(__VA_ARGS__) TYPE_CASE(S32, __VA_ARGS__) TYPE_CASE(S16, __VA_ARGS__)
+#define FOR_TYPE(type, cases, ...) \
+    switch (type) { cases(__VA_ARGS__) default : break; }
+
+INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+/* Take the next digit of a task's number. */
+INLINE int64_t next_digit(int64_t *number, int64_t base) {
+    const int64_t digit = *number % base;
+    *number /= base;
+    return digit;
+}
+
+/* Hand out the next 64-byte aligned piece of scratch. With a null base, `used` just adds up what is needed. */
+struct arena {
+    void *base;
+    size_t used;
+};
+INLINE void *take(struct arena *arena, size_t bytes) {
+    void *piece = (void *)((uintptr_t)arena->base + arena->used);
+    arena->used += round_up(bytes, 64);
+    return piece;
+}
+
+INLINE bool is_float(int type) { return type == F32 || type == BF16 || type == F16; }
+INLINE int size_of(int type) { return type == F32 || type == S32 ? 4 : type == S8 || type == U8 ? 1 : 2; }
+INLINE void *element(const void *base, int64_t index, int type) {
+    return (void *)((uintptr_t)base + index * size_of(type));
+}
+/* Hide where a pointer came from. The compiler would work out each address of an unrolled loop early, and spill them.
+ */
+INLINE const char *opaque(const void *pointer) {
+    __asm__ volatile("" : "+r"(pointer));
+    return pointer;
+}
+INLINE void prefetch(const void *base, int64_t bytes) { __builtin_prefetch((const void *)((uintptr_t)base + bytes)); }
+
+INLINE vf vf_splat(float x) { return x - (vf){0}; }
+INLINE vi vi_splat(int32_t x) { return x + (vi){0}; }
+INLINE vf vf_select(vmask m, vf yes, vf no) { return (vf)vi_select(m, (vi)yes, (vi)no); }
+INLINE vf vf_where(vmask m, vf yes) { return (vf)vi_where(m, (vi)yes); }
+INLINE vf to_float(vi v) { return __builtin_convertvector(v, vf); }
+INLINE vi vi_load(const void *from) { return load_bytes(from, 4 * VL); }
+INLINE vf vf_load(const void *from) { return (vf)vi_load(from); }
+INLINE void vi_store(void *to, vi v) { store_bytes(to, v, 4 * VL); }
+INLINE void vf_store(void *to, vf v) { vi_store(to, (vi)v); }
+
+INLINE vi lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return vi_load(numbers);
+}
+INLINE vmask first_lanes(int count) { return vi_less(lane_numbers(), vi_splat(count)); }
+
+/* Round half to even and saturate; NaN gives 0. */
+INLINE vi to_integer(vf v) {
+    const vf safe = vf_max(vf_select(vf_is_nan(v), (vf){0}, v), vf_splat(-0x1p31f));
+    const vi whole = __builtin_convertvector(vf_round(vf_min(safe, vf_splat(0x1.fffffep30f))), vi);
+    return vi_select(vf_less(safe, vf_splat(0x1p31f)), whole, vi_splat(INT32_MAX));
+}
+
+/* The first `count` elements as lanes, which are f32 for a float type and s32 for an integer one. The rest are 0. */
+INLINE vi load_lanes(const void *from, int type, int count) {
+    const vi raw = load_bytes(from, count * size_of(type));
+    switch (type) {
+    case BF16: return (vi)((vu)widen_u16(raw) << 16);
+    case F16: return (vi)widen_f16(raw);
+    case S16: return widen_s16(raw);
+    case S8: return widen_s8(raw);
+    case U8: return widen_u8(raw);
+    default: return raw;
+    }
+}
+
+INLINE vi narrow_bf16(vf v) {
+    const vu bits = (vu)v, rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return narrow_u16((vi)((vu)vi_select(vf_is_nan(v), (vi)(bits | 0x400000), (vi)rounded) >> 16));
+}
+
+INLINE void store_lanes(void *to, vi v, int type, int count) {
+    switch (type) {
+    case BF16: v = narrow_bf16((vf)v); break;
+    case F16: v = narrow_f16((vf)v); break;
+    case S16: v = narrow_s16(v); break;
+    case S8: v = narrow_s8(v); break;
+    case U8: v = narrow_u8(v); break;
+    default: break;
+    }
+    store_bytes(to, v, count * size_of(type));
+}

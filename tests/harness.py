@@ -1,0 +1,120 @@
+"""Runs a problem on every implementation that takes it, and compares each with the reference."""
+
+import ctypes
+import mmap
+import os
+
+import numpy as np
+import pytest
+
+import adapter
+from adapter import MemoryDesc
+from adapter.core.arrays import host_array, raw_bytes
+from adapter.engines.cpu.library import supported_isas
+from adapter.engines.reference.definition import cast
+from adapter.engines.reference.reorder import read, write
+
+# An emulated run names the instruction set that it is for, and fails if that did not run.
+ONLY_ISA = os.environ.get("ONLY_ISA")
+ISAS = [ONLY_ISA] if ONLY_ISA else supported_isas()
+TOLERANCE = {"f32": 2e-5, "bf16": 2**-7, "f16": 2**-10}
+_protect = ctypes.CDLL(None).mprotect
+_protect.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
+
+every_backend = pytest.mark.parametrize("backend", [*ISAS, "ref"])
+
+
+def using(backend):
+    return adapter.config(impl="ref") if backend == "ref" else adapter.config(isa=backend)
+
+
+def guarded(desc, at_end=True):
+    """A tensor full of NaN bytes that ends, or starts, against a page that cannot be touched."""
+    page, size = mmap.PAGESIZE, desc.nbytes
+    inner = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    for start in (0, page + inner):
+        assert _protect(memory.ctypes.data + start, page, 0) == 0
+    data = memory[page + (inner - size) * at_end :][:size]
+    data[:] = 0xFF
+    return adapter.from_buffer(data, desc)
+
+
+def random_values(desc, rng):
+    if desc.dtype == "bin":
+        return rng.random(desc.shape) < 0.5
+    if desc.dtype.is_float:
+        return cast(np.asarray(rng.normal(size=desc.shape)), desc.dtype)
+    bound = 2 ** (desc.dtype.bits - 1)
+    return cast(np.asarray(rng.integers(-bound, bound, desc.shape) + bound * (desc.dtype == "u8")), desc.dtype)
+
+
+def holding(desc, values, at_end=True):
+    """A guarded tensor with these values. Its padding stays dirty, as a caller's may be."""
+    tensor = guarded(desc, at_end)
+    if desc._packing:
+        return adapter.reorder(np.asarray(values).reshape(desc.shape), out=tensor)
+    values = np.asarray(values).reshape(desc.shape)
+    write(tensor, values > 0 if desc.dtype == "bin" else cast(values, desc.dtype))
+    if desc.padded_shape != desc.shape and desc.dtype != "bin" and not desc._sums_axes:
+        marks = guarded(desc.replace(dtype="u8"))
+        write(marks, np.ones(desc.shape, np.uint8))
+        host_array(tensor).view(f"i{desc.dtype.bits // 8}")[host_array(marks) == 0] = -1
+    return tensor
+
+
+def implementations(problem, direction):
+    """The kernels that take a problem. There must be one for each instruction set under test."""
+    names = [name for name, refusal in adapter.explain(problem, direction) if refusal is None]
+    kernels = [name for name in names if name.partition(":")[2] in ISAS]
+    assert {name.partition(":")[2] for name in kernels} == set(ISAS), adapter.explain(problem, direction)
+    return kernels
+
+
+def run(problem, direction, impl, inputs, at_end=True):
+    primitive = adapter.primitive(problem, direction, impl=impl)
+    assert primitive.impl == impl
+    arguments = {name: guarded(desc, at_end) for name, desc in primitive.descs.items() if name in primitive.outputs}
+    arguments |= {name: holding(primitive.descs[name], inputs[name], at_end) for name in primitive.inputs}
+    results = primitive(**arguments)
+    for name, tensor in results.items():
+        if tensor.desc.padded_shape != tensor.shape:
+            clean = guarded(tensor.desc)
+            write(clean, read(tensor) > 0 if tensor.dtype == "bin" else read(tensor))
+            assert host_array(raw_bytes(clean)).tobytes() == host_array(raw_bytes(tensor)).tobytes(), f"{name}: padding"
+    return {name: read(tensor).copy() for name, tensor in results.items()}
+
+
+def assert_close(actual, expected, dtype="f32", tolerance=None, label=""):
+    actual, expected = (np.asarray(each).astype(float) for each in (actual, expected))
+    assert actual.shape == expected.shape, label
+    tolerance = max(tolerance or 0, TOLERANCE.get(dtype, 0))
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * largest, err_msg=label)
+
+
+def check(problem, tolerance=None, directions=None, seed=0, **given):
+    """Compare every kernel with the reference in every direction. Inputs that are not given are random."""
+    rng, known = np.random.default_rng(seed), dict(given)
+    for direction in directions or problem.directions:
+        inputs, outputs = problem.arguments(adapter.Direction(direction))
+        known |= {name: random_values(desc, rng) for name, desc in inputs.items() if name not in known}
+        expected = run(problem, direction, "ref", known)
+        for impl in implementations(problem, direction):
+            for name, actual in run(problem, direction, impl, known, at_end=seed % 4 != 3).items():
+                label = f"{name} of {direction} on {impl}: {problem}"
+                dtype = outputs[name].dtype
+                loose = tolerance(impl) if callable(tolerance) else tolerance
+                assert_close(actual.reshape(expected[name].shape), expected[name], dtype, loose, label)
+        known |= expected
+    return known
+
+
+def activation_tags(rank):
+    spatial = "dhw"[5 - rank :]
+    return [f"nc{spatial}", f"n{spatial}c", *(f"nC{spatial}{block}c" for block in (8, 16, 4, 3)), f"c{spatial}n", "any"]
+
+
+def desc(shape, spec="f32"):
+    dtype, _, tag = spec.partition(":")
+    return MemoryDesc(shape, dtype, tag or None)

@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+from harness import activation_tags, check, desc, every_backend, using
+from hypothesis import given
+from hypothesis import strategies as st
+
+import adapter
+from adapter import LRN, ops
+from adapter.engines.cpu import tiling
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("within", [False, True])
+@pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw16c"])
+@pytest.mark.parametrize(
+    ("dtype", "size", "beta"), [("f32", 5, 0.75), ("f32", 4, 0.6), ("bf16", 3, 0.75), ("f16", 2, 2)]
+)
+def test_small_problems(dtype, size, beta, tag, within):
+    check(LRN(desc((1, 19, 4, 5), f"{dtype}:{tag}"), size, 2.0, beta, 1.5, within_channel=within))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("within", [False, True])
+@pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c", "nChw16c"])
+@pytest.mark.parametrize("shape", [(2, 21, 47, 49), (1, 300, 7, 9), (1, 3, 200, 30), (1, 70, 2, 90)])
+def test_more_than_one_tile(shape, tag, within, stream, monkeypatch, fresh_plans):
+    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
+    check(LRN(desc(shape, f"f32:{tag}"), 4, 2.0, within_channel=within))
+
+
+@given(st.data(), st.integers(2, 5), st.integers(0, 999))
+def test_random_problems(data, rank, seed):
+    draw = data.draw
+    shape = (draw(st.integers(0, 3)), draw(st.integers(1, 70)), *(draw(st.integers(1, 9)) for _ in range(rank - 2)))
+    spec = f"{draw(st.sampled_from(['f32', 'f32', 'bf16', 'f16']))}:{draw(st.sampled_from(activation_tags(rank)))}"
+    size, beta = (
+        draw(st.integers(1, 7) | st.integers(1, 200)),
+        draw(st.sampled_from([0.75, 0.75, 0, 0.5, 1, -0.3, 1.7])),
+    )
+    options = {"within_channel": rank in (3, 4) and draw(st.booleans()), "extra_before": draw(st.booleans())}
+    check(LRN(desc(shape, spec), size, draw(st.sampled_from([0, 1e-4, 3])), beta, 0.7, **options), seed=seed)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("within", [False, True])
+@pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c"])
+def test_nan_stays_in_its_own_windows(tag, within):
+    src = np.ones((1, 8, 4, 7))
+    src[0, 7, 1, 6] = np.nan
+    check(LRN(desc(src.shape, f"f32:{tag}"), 3, 1.0, within_channel=within), src=src)
+
+
+@pytest.mark.kernels
+@every_backend
+@pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c"])
+def test_known_values(tag, backend):
+    def normalised(channels, *options):
+        x = np.broadcast_to(np.float32(channels)[:, None, None], (1, len(channels), 1, 2))
+        return ops.lrn(adapter.reorder(x, tag), *options).numpy()[0, :, 0, 1]
+
+    with using(backend):
+        np.testing.assert_allclose(normalised([1, 2, 3, 4], 3, 1, 1, 1), [0.375, 0.3529, 0.2812, 0.4286], atol=1e-4)
+        np.testing.assert_allclose(normalised([1, 2], 2, 2, 1, 0), [1 / 5, 2 / 4], rtol=1e-6)
+        # A running sum would have lost the small values after the large one.
+        np.testing.assert_allclose(normalised([1e15, 1, 1, 1, 1], 3, 3, 0.75, 1)[2:4], 4**-0.75, rtol=1e-6)
+        np.testing.assert_array_equal(normalised([np.inf, 1, 1], 3, 1, 0.75, 1)[:2], [np.nan, 0])
+
+
+def test_what_the_kernels_refuse_still_has_an_answer():
+    x = np.ones((1, 1, 3, 3, 3), np.float32)
+    assert ops.lrn(x, 3, 1, 1, 0, within_channel=True)[0, 0, 1, 1, 1] == 1
+    assert ops.lrn(x, 1, 1, 1, -3).ravel()[0] == -0.5

@@ -1,0 +1,138 @@
+import numpy as np
+import pytest
+from harness import activation_tags, check, desc, every_backend, using
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import adapter
+from adapter import Pooling, ops
+from adapter.engines.cpu import tiling
+from adapter.primitives.pooling import ALGORITHMS
+
+SMALL = [
+    ((1, 19, 7, 9), {"kernel": 3, "stride": 2, "padding": 1}),
+    ((1, 70, 3, 4), {"kernel": 2, "stride": 1, "padding": ((0, 1), (1, 0))}),
+    ((2, 5, 6, 6), {}),
+    ((1, 3, 5, 7), {"output_size": (3, 4)}),
+]
+LARGER = [
+    ((2, 40, 57, 61), {"kernel": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
+    ((1, 9, 3, 9000), {"kernel": (2, 3), "stride": (1, 2), "padding": (0, 1), "dilation": (1, 3)}),
+    ((1, 8, 9, 20, 21), {"kernel": 3, "stride": (1, 2, 2), "padding": 1}),
+    ((3, 1100, 3, 3), {}),
+    ((1, 5, 70, 75), {"output_size": (2, 2)}),
+    ((1, 5, 40, 41), {"kernel": (3, 41), "stride": 2, "padding": (1, 0)}),
+    ((70, 33, 4, 5), {"kernel": 2, "stride": 1}),
+    ((1, 2, 300, 130), {"kernel": (2, 2), "dilation": (290, 120), "stride": 1}),
+]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("algorithm", ["max", "avg_exclude_padding"])
+@pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw16c"])
+@pytest.mark.parametrize(("shape", "options"), SMALL)
+def test_small_problems(shape, options, tag, algorithm):
+    check(Pooling(desc(shape, f"f32:{tag}"), algorithm, **options))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", ["bf16", "f16", "s32", "s16", "s8", "u8"])
+@pytest.mark.parametrize("tag", ["ncw", "nwc"])
+def test_types(dtype, tag):
+    for algorithm, kernel in [("max", 3), ("avg_include_padding", 2), ("max", 33), ("avg_include_padding", 33)]:
+        check(Pooling(desc((1, 19, 35), f"{dtype}:{tag}"), algorithm, kernel, 8, 1))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("layout", [0, 1, 2])
+@pytest.mark.parametrize(("shape", "options"), LARGER)
+def test_more_than_one_tile(shape, options, layout, stream, monkeypatch, fresh_plans):
+    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
+    for algorithm in ALGORITHMS[:2]:
+        check(Pooling(desc(shape, f"f32:{activation_tags(len(shape))[layout]}"), algorithm, **options))
+
+
+@st.composite
+def problems(draw):
+    rank = draw(st.integers(1, 3))
+
+    def per_axis(low, high):
+        return tuple(draw(st.integers(low, high)) for _ in range(rank))
+
+    shape = (draw(st.integers(0, 3)), draw(st.integers(1, 70)), *per_axis(1, (60, 20, 7)[rank - 1]))
+    dtype = draw(st.sampled_from(["f32", "f32", "bf16", "f16", "s32", "s8", "u8"]))
+    src = desc(shape, f"{dtype}:{draw(st.sampled_from(activation_tags(rank + 2)))}")
+    algorithm = draw(st.sampled_from(ALGORITHMS))
+    options = {"return_indices": algorithm == "max" and draw(st.booleans())}
+    if draw(st.integers(0, 4)) == 0:
+        return Pooling(src, algorithm, output_size=per_axis(1, 8), **options)
+    kernel = per_axis(1, (40, 5, 3)[rank - 1])
+    options |= {name: draw(st.booleans()) for name in ("ceil_mode", "keep_last_window", "divide_by_kernel")}
+    options |= {"dilation": per_axis(1, draw(st.sampled_from([1, 3]))), "zero_point": 7 * src.dtype.is_integer}
+    padding = [(draw(st.integers(0, k - 1)), draw(st.integers(0, k - 1))) for k in kernel]
+    try:
+        return Pooling(src, algorithm, kernel, per_axis(1, 4), padding, **options)
+    except adapter.InvalidArgument:
+        assume(False)
+
+
+@given(problems(), st.integers(0, 999))
+def test_random_problems(problem, seed):
+    given_inputs = {}
+    if seed % 2 and problem.algorithm == "max":  # ties, and where they exist, NaN and -inf
+        choices = [0, 1, 1, 2, *([np.nan, -np.inf, -np.inf] if problem.src.dtype.is_float else [])]
+        given_inputs["src"] = np.random.default_rng(seed).choice(choices, problem.src.shape)
+    check(problem, seed=seed, **given_inputs)
+
+
+@pytest.mark.kernels
+@every_backend
+@pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c"])
+def test_known_values(tag, backend):
+    def tensor(values, dtype=np.float32):
+        planes = np.broadcast_to(np.array(values, dtype), (1, 2, *np.shape(values)))
+        return adapter.reorder(planes, tag)
+
+    with using(backend):
+        assert ops.max_pool(tensor(np.ones((6, 7))), 1, 2, ceil_mode=True).shape == (1, 2, 3, 4)
+        values, indices = ops.max_pool(tensor([[1, np.nan, -np.inf, -np.inf]] * 2), 2, return_indices=True)
+        np.testing.assert_array_equal(values.numpy()[0, 1], [[np.nan, -np.inf]])
+        assert indices.numpy()[0, 1].tolist() == [[1, 2]]
+        pooled = ops.max_pool(tensor(np.arange(24).reshape(4, 6) - 12, np.int8), 2)
+        assert pooled.numpy()[0, 1].ravel().tolist() == [-5, -3, -1, 7, 9, 11]
+        assert ops.avg_pool(tensor([[1, 2, 2, 3]], np.uint8), (1, 2)).numpy()[0, 1].tolist() == [[2, 2]]
+        assert ops.avg_pool(tensor([[2**31 - 1] * 2], np.int32), None).numpy()[0, 1].item() == 2**31 - 1
+
+        source = tensor(np.arange(289).reshape(17, 17))
+        problem = Pooling(source.desc, "max", kernel=17)
+        workspace = adapter.primitive(problem, "forward_training")(src=source)["workspace"]
+        gradient = adapter.primitive(problem, "backward")(diff_dst=tensor([[1]]), workspace=workspace)["diff_src"]
+        assert np.flatnonzero(gradient.numpy()[0, 1]).tolist() == [288]
+
+
+@every_backend
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_a_mean_of_a_million_values_stays_accurate(layout, backend):
+    size = 60 if backend == "ref" else 1000
+    x = np.full((1, 2, size, size) if layout == "NCHW" else (1, size, size, 2), 0.1, np.float32)
+    with using(backend):
+        np.testing.assert_array_equal(ops.avg_pool(x, None, layout=layout).ravel(), np.float32([0.1, 0.1]))
+
+
+def test_same_padding_puts_the_odd_one_after():
+    x = np.arange(6, dtype=np.float32).reshape(1, 1, 6)
+    assert ops.max_pool(x, 3, 2, "same").ravel().tolist() == [2, 4, 5]
+    assert ops.max_pool(x, 3, 2, "valid").ravel().tolist() == [2, 4]
+
+
+def test_each_convention_for_the_last_window():
+    x = np.ones((1, 1, 4), np.float32)
+
+    def pooled(kernel, stride, **options):
+        problem = Pooling(desc(x.shape), "avg_include_padding", kernel, stride, ceil_mode=True, **options)
+        return adapter.primitive(problem)(src=x)["dst"].numpy().ravel().tolist()
+
+    assert pooled(3, 2) == [1, 1]
+    assert pooled(3, 2, divide_by_kernel=True) == pytest.approx([1, 2 / 3])
+    assert len(pooled(1, 2)) == 2
+    assert len(pooled(1, 2, keep_last_window=True)) == 3

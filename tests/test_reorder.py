@@ -1,0 +1,206 @@
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import desc, every_backend, guarded, holding, implementations, random_values, using
+from hypothesis import given
+from hypothesis import strategies as st
+
+import adapter
+from adapter import MemoryDesc
+from adapter.core.arrays import host_array, raw_bytes
+from adapter.engines.cpu import tiling
+from adapter.layout.tag import plain_tag, spell
+
+TYPES = ["f32", "bf16", "f16", "s32", "s16", "s8", "u8", "bin"]
+TAGS = [tag for tag in (Path(__file__).parent / "format-tags.txt").read_text().split() if adapter.FormatTag(tag).rank]
+SPECIAL = [np.nan, np.inf, -np.inf, -0.0, 0.5, 1.5, 2.5, -2.5, 65504, 65520, 1e-5, 5e-8, 1e-40, 2**31, -(2**31), 3e38]
+
+
+def compare(src, dst, axis=None, quantized=False, seed=0):
+    """Every kernel writes the very bytes that the reference does, padding included."""
+    rng = np.random.default_rng(seed)
+    values = np.array(random_values(src, rng))
+    if src.dtype.is_float:
+        with np.errstate(over="ignore"):
+            values = np.asarray(values.astype(np.float32) * 100)
+            values.reshape(-1)[::3] = rng.choice(SPECIAL, values.reshape(-1)[::3].size)
+            values = values.astype(random_values(src, rng).dtype)
+    problem = adapter.Reorder(src, dst, quantized, axis)
+    arguments = {"src": holding(src, values, seed % 4 != 3)}
+    if quantized:
+        count = 1 if axis is None else src.shape[axis]
+        arguments["scale"] = rng.uniform(0.1, 3, count).astype(np.float32)
+        arguments["zero_point"] = rng.integers(0, 100, count, np.int32)
+    results = {}
+    for impl in ["ref", *implementations(problem, "forward_inference")]:
+        out = adapter.primitive(problem, impl=impl)(**arguments, dst=guarded(dst, seed % 4 != 3))["dst"]
+        if dst.dtype.is_float:
+            out.data[np.isnan(out.data)] = np.nan  # which NaN is not specified
+        results[impl] = host_array(raw_bytes(out))
+        np.testing.assert_array_equal(results[impl], results["ref"], f"{impl}: {problem}")
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("source", "target"), list(itertools.product(TYPES, TYPES)))
+def test_every_pair_of_types(source, target):
+    compare(desc((1, 19, 3, 7), f"{source}:nchw"), desc((1, 19, 3, 7), f"{target}:nhwc"))
+    compare(desc((77,), source), desc((77,), target))
+    if "bin" not in (source, target) and "s" in (source[0] + target[0]).replace("u", "s"):
+        compare(desc((2, 19, 5), f"{source}:nwc"), desc((2, 19, 5), f"{target}:nCw8c"), 1, True)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("channels", [1, 2, 3, 4, 5, 16, 35])
+@pytest.mark.parametrize("tags", [("nchw", "nhwc"), ("nhwc", "nchw"), ("nchw", "nChw16c"), ("nChw8c", "nhwc")])
+def test_channel_counts(channels, tags):
+    for dtype in ("u8", "f32"):
+        compare(desc((2, channels, 5, 7), f"{dtype}:{tags[0]}"), desc((2, channels, 5, 7), f"f32:{tags[1]}"))
+
+
+@pytest.mark.parametrize("tag", TAGS)
+def test_every_listed_tag(tag):
+    shape = [3, 19, 18, 2, 3, 2][6 - adapter.FormatTag(tag).rank :] if tag[0] in "gG" else [19, 35, 2, 3, 2, 2]
+    blocked = MemoryDesc(shape[: adapter.FormatTag(tag).rank], "s8" if "s8s8" in tag else "f32", tag)
+    compare(MemoryDesc(blocked.shape, "f32"), blocked)
+    compare(blocked, MemoryDesc(blocked.shape, "f32"))
+
+
+@st.composite
+def tags(draw, rank):
+    blocks = st.tuples(st.integers(0, rank - 1), st.sampled_from([1, 2, 3, 4, 5, 8, 16]))
+    order = tuple(draw(st.permutations(range(rank))))
+    return spell(plain_tag(rank), order, tuple(draw(st.lists(blocks, max_size=3))))
+
+
+@given(st.data(), st.lists(st.integers(1, 40), min_size=1, max_size=5), st.integers(0, 999))
+def test_any_two_formats(data, shape, seed):
+    shape = [size if i < 3 else size % 4 + 1 for i, size in enumerate(shape)]
+    src, dst = (MemoryDesc(shape, data.draw(st.sampled_from(TYPES)), data.draw(tags(len(shape)))) for _ in range(2))
+    types = (src.dtype, dst.dtype)
+    quantized = "bin" not in types and any(each.is_integer for each in types) and data.draw(st.booleans())
+    if max(src.nbytes, dst.nbytes) < 1 << 22:
+        compare(src, dst, data.draw(st.none() | st.integers(0, len(shape) - 1)) if quantized else None, quantized, seed)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "source", "target", "axis"),
+    [
+        ((2, 300, 17, 19), "f32:nchw", "f32:nhwc", None),
+        ((2, 300, 17, 19), "f32:nhwc", "s8:nchw", 1),
+        ((2, 300, 17, 19), "f32:nChw8c", "f32:nhwc", None),
+        ((2, 300, 17, 19), "f16:nhwc", "f16:nChw16c", None),
+        ((2, 3, 99, 101), "u8:nhwc", "f32:nchw", 1),
+        ((2, 3, 99, 101), "f32:nchw", "u8:nhwc", 1),
+        ((3, 20001), "f32:nc", "bf16:nc", None),
+        ((3, 20001), "s8:nc", "f32:nc", 1),
+        ((3, 20001), "u8:nc", "u8:nc", None),
+        ((3, 20001), "f32:nc", "bin:nc", None),
+        ((3, 700), "f32:nc", "f32:nC1024c", None),
+        ((130, 70, 3, 3), "f32:oihw", "s8:OIhw4i16o4i_s8s8", 0),
+        ((130, 70, 3, 3), "f32:oihw", "f32:hwio", None),
+    ],
+)
+def test_more_than_one_tile(shape, source, target, axis, stream, monkeypatch, fresh_plans):
+    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
+    compare(desc(shape, source), desc(shape, target), axis, axis is not None)
+
+
+VIEWS = {
+    "offset": lambda x: x[1:, 2:-1, :, 3:],
+    "stepped": lambda x: x[:, ::2, ::3, ::2],
+    "reversed": lambda x: x[::-1, ::-1, :, ::-1],
+    "broadcast": lambda x: np.broadcast_to(x[:, :1, :, :1], x.shape),
+    "transposed": lambda x: x.transpose(3, 1, 0, 2)[:, 1:],
+}
+
+
+@pytest.mark.kernels
+@every_backend
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_view_gives_the_same_as_its_copy(name, backend):
+    for dtype in (np.float32, np.int16, np.uint8):
+        view = VIEWS[name](np.random.default_rng(0).integers(0, 200, (3, 9, 4, 21)).astype(dtype))
+        with using(backend):
+            for tag in ("nchw", "nhwc", "nChw8c"):
+                np.testing.assert_array_equal(adapter.reorder(view, tag).data, adapter.reorder(view.copy(), tag).data)
+                np.testing.assert_array_equal(adapter.reorder(view, tag).numpy(), view)
+
+
+@every_backend
+@pytest.mark.parametrize("name", ["offset", "stepped", "reversed", "transposed"])
+def test_a_strided_out_gets_its_elements_and_nothing_else(name, backend):
+    whole, expected = np.full((2, 3, 9, 4, 21), -1, np.float16)
+    source = np.random.default_rng(0).integers(0, 200, VIEWS[name](whole).shape).astype(np.float32)
+    VIEWS[name](expected)[...] = source
+    with using(backend):
+        adapter.reorder(source, out=VIEWS[name](whole))
+    np.testing.assert_array_equal(whole, expected)
+
+
+@pytest.mark.kernels
+@every_backend
+def test_known_values(backend):
+    def converted(values, dtype, source=np.float32, **options):
+        return adapter.reorder(np.array(values, source), dtype=dtype, **options).data
+
+    with using(backend):
+        assert converted([1e-5, 0.333, 5e-8], "f16").view(np.uint16).tolist() == [0x00A8, 0x3554, 0x0001]
+        assert converted([-129, 2.5, np.inf], "s8").tolist() == [-128, 2, 127]
+        assert converted([2.25], "s8", scale=0.3).tolist() == [7]
+        assert converted([np.nan, 0.5, 1.5], "u8", scale=1, zero_point=3).tolist() == [3, 3, 5]
+        assert converted([2**31, -3e38, 2**31 + 256], "s32").tolist() == [2**31 - 1, -(2**31), 2**31 - 1]
+        assert converted([2**31 + 256], "s32", zero_point=-1000).tolist() == [2**31 - 744]
+        assert converted([2**24 + 1], "s32", np.int32).tolist() == [2**24 + 1]
+        assert converted([70000, -70000], "s16", np.int32).tolist() == [32767, -32768]
+        assert converted([0, 130], "f32", np.uint8, scale=0.5, zero_point=128).tolist() == [-64, 1]
+        assert converted([1, 0, -1, np.nan, 2, 0, 0, 0, 3], "bin").tolist() == [0b10001, 1]
+        assert converted([1 + 2**-8, 1 + 3 * 2**-8], "bf16").astype(float).tolist() == [1, 1 + 2**-6]
+
+
+@every_backend
+def test_every_half_precision_value_survives_a_round_trip(backend):
+    for dtype in ("f16", "bf16"):
+        every = adapter.from_buffer(np.arange(65536, dtype=np.uint16), MemoryDesc((65536,), dtype))
+        with using(backend):
+            wide = adapter.reorder(every, dtype="f32")
+            back = adapter.reorder(wide, dtype=dtype).data
+        numbers = ~np.isnan(wide.data)
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(wide.data, every.data.astype(np.float32))
+        np.testing.assert_array_equal(back.view(np.uint16)[numbers], every.data.view(np.uint16)[numbers])
+
+
+@every_backend
+def test_s8s8_sums_follow_the_weights(backend):
+    weights = np.arange(-7, 8, dtype=np.int8).reshape(5, 3, 1, 1)
+    with using(backend):
+        raw = host_array(raw_bytes(adapter.reorder(weights, "hwio_s8s8")))
+    assert raw[:16].view(np.int8).tolist() == [*weights[:, :, 0, 0].T.ravel(), 0]
+    assert raw[16:].view(np.int32).tolist() == [2304, 1152, 0, -1152, -2304]
+
+
+@every_backend
+def test_empty_and_scalar_tensors(backend):
+    with using(backend):
+        assert adapter.convert(np.ones((0, 4, 5, 3), np.uint8), "NHWC", "NCHW", dtype="f32").shape == (0, 3, 4, 5)
+        assert adapter.reorder(np.ones((0, 3, 4, 5), np.float32), "nChw8c").data.shape == (0, 1, 4, 5, 8)
+        assert adapter.reorder(np.array(2.5, np.float32), dtype="s8").numpy() == 2
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 4, 4), (2, 8, 1, 1)])
+def test_the_layout_is_never_guessed_from_strides(shape):
+    values = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    channels_last = np.ascontiguousarray(values.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+    np.testing.assert_array_equal(adapter.reorder(channels_last, "nChw8c").numpy(), values)
+
+
+def test_past_two_to_the_31_elements():
+    row = np.arange(1, 251, dtype=np.uint8)
+    source = np.broadcast_to(row[:, None], (250, 2**23 + 3))
+    stored = adapter.reorder(source, "Ab16a").data  # only the padding takes it past 2**31
+    assert stored.size > 2**31
+    assert stored[-1, -1].tolist() == [*range(241, 251), *[0] * 6]
+    assert stored[0, 0].tolist() == list(range(1, 17))

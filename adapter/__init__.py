@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
-from adapter import ops
+from adapter import ops, post
 from adapter.core.config import config
 from adapter.core.exchange import convert, reorder
 from adapter.core.memory import as_tensor, empty, from_buffer
@@ -17,6 +17,8 @@ from adapter.core.storage import load, save
 from adapter.core.tensor import Tensor, view_memory
 from adapter.errors import AdapterError, EngineUnavailable, InvalidArgument, Unimplemented
 from adapter.layout import DataLayout, DataType, FormatTag, MemoryDesc, to_data_layout, to_data_type, to_format_tag
+from adapter.primitives.convolution import Convolution, Deconvolution
+from adapter.primitives.inner_product import InnerProduct
 from adapter.primitives.lrn import LRN
 from adapter.primitives.pooling import Pooling
 
@@ -24,14 +26,17 @@ __version__ = "0.1.0"
 __all__ = [
     "LRN",
     "AdapterError",
+    "Convolution",
     "DataLayout",
     "DataType",
+    "Deconvolution",
     "Direction",
     "Engine",
     "EngineUnavailable",
     "FormatTag",
     "Framework",
     "Implementation",
+    "InnerProduct",
     "InvalidArgument",
     "MemoryDesc",
     "Plan",
@@ -51,6 +56,7 @@ __all__ = [
     "hookimpl",
     "load",
     "ops",
+    "post",
     "primitive",
     "register",
     "reorder",

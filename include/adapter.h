@@ -99,4 +99,161 @@ struct lrn_plan {
     int64_t across[2], along[2]; /* taps before and after the centre */
 };
 
+/* ---- chains of pointwise steps, which are also the post-ops ---- */
+
+/* Activations as (N, channels / block, pixels, block). */
+struct image {
+    int32_t type;
+    int64_t channels, block, pixels;
+};
+
+enum eltwise {
+    RELU,
+    TANH,
+    ELU,
+    SQUARE,
+    ABS,
+    SQRT,
+    LINEAR,
+    BOUNDED_RELU,
+    SOFT_RELU,
+    LOGISTIC,
+    CLAMP,
+    EXP,
+    NOT,
+    HARDSWISH,
+    HARDSIGMOID,
+    SWISH,
+    GELU
+};
+
+/* v is the running value, x the step's operand, and a, b and c its parameters. */
+enum step_kind {
+    ELTWISE,          /* f(v), with alpha a and beta b */
+    ELTWISE_GRADIENT, /* v f'(x) */
+    AFFINE,           /* (v - a) b + c */
+    DEQUANTISE,       /* the same, of an integer v */
+    QUANTISE,         /* the integer round(v / a) + b */
+    INTEGER_RELU,     /* of an integer v, with slope a */
+    PRELU,            /* v, times a where v is not positive */
+    PRELU_GRADIENT,   /* v, times a where x is not positive */
+    ADD,              /* v + (x - a) b */
+    MULTIPLY,         /* v x */
+    THRESHOLD         /* 1 where v > a, or else -1 */
+};
+
+/* `value`, or if `arg` is not 0, that argument: one f32 per channel, `image_step` further on for each image. */
+struct parameter {
+    int32_t arg, single; /* a single one stands for all channels */
+    float value;
+    int64_t image_step;
+};
+
+struct step {
+    int32_t kind, algorithm;
+    struct parameter parameters[3];
+    int32_t operand; /* an argument, if not 0 */
+    struct image image;
+};
+
+struct chain {
+    int64_t count;
+    const struct step *steps;
+};
+
+/* ---- pointwise: src, dst, and the chain's arguments ----
+ * ---- channel_sums: src, zeroed f64 sums as (splits, 2, images or 1, channels) and then (splits), and the chain's
+ * arguments ---- */
+
+struct pointwise_plan {
+    struct image src, dst;
+    struct chain chain;
+    int32_t planar; /* the images' pixels are really channels, and their channels pixels */
+    int32_t floats; /* the chain's result */
+    int32_t stream;
+    int64_t images, tile_pixels, tile_channels;
+};
+
+enum second_sum { NO_SECOND, SQUARED_DEVIATIONS, PRODUCTS };
+
+struct channel_sums_plan {
+    struct pointwise_plan values;
+    int32_t second, per_image;
+    struct chain factor; /* for PRODUCTS: it adds the other factor to zero */
+    int64_t splits;
+};
+
+/* ---- convolution: source, target, and the arguments that the plan names ----
+ * The source is read in words of 32 bits, and the weights in panels: (words, a few vectors of outputs). */
+
+enum dot {
+    FLOATS,    /* a word is an f32 */
+    DEPTHWISE, /* likewise, and each output reads its own channel */
+    PAIRS,     /* two s16 */
+    QUADS,     /* four u8, against four s8: VNNI */
+    NIBBLES    /* sixteen bits, four to a byte, and the product counts those that differ */
+};
+
+/* Target position period * j + phase reads the source at stride * j plus its taps' offsets. A tile's patch of the
+ * source is `pieces` ranges: each is `length` long, from stride * (its first j) + one of `starts`. */
+struct patch_axis {
+    int64_t source, target, tile, period, stride;
+    int64_t pieces, length, pitch;
+    const int64_t *starts;
+    int64_t kernel, dilation, before;
+};
+
+struct patch {
+    struct patch_axis axes[4]; /* N, D, H, W */
+    struct image image;
+    int32_t dot, in_place;
+    int32_t offset, fill;  /* added to each integer, and the word that padding holds */
+    int64_t inputs, words; /* of one group, in one pixel */
+};
+
+/* Words that are adjacent in a panel, and `step` apart in the patch. */
+struct segment {
+    int64_t patch, panel, length;
+};
+
+/* The targets that share their taps. Their segments come in chunks that fit the first-level cache. */
+struct phase {
+    int64_t first[4], chunk_count;
+    const int64_t *chunks; /* where each starts among the segments, and where the last ends */
+    const struct segment *segments;
+};
+
+struct convolution_plan {
+    struct patch patch;
+    int64_t groups, outputs, tile_panels; /* outputs of one group */
+    int64_t panel_words, chunk_words, step;
+    int64_t phase_count;
+    const struct phase *phases;
+    int32_t winograd; /* the side of its output tiles, or 0 */
+    int32_t weights, bias, weights_type, weights_zero_point;
+    int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */
+    struct chain chain;
+    int32_t floats;    /* the chain's result */
+    int32_t in_kernel; /* the target is f32 and channels-last, and the chain at most an ADD and then a CLAMP or RELU */
+    struct image target;
+    const struct convolution_plan *producer; /* if any, it makes the source, tile by tile */
+};
+
+/* ---- winograd_weights: f32 (panels, 3, 3, run), and the result (panels, side, side, run) ---- */
+
+struct winograd_weights_plan {
+    int32_t side, type, flip;
+    float zero_point, matrix[6][3];
+    int64_t panels, run;
+};
+
+/* ---- weight_gradient: the convolution's source, its target's gradient, and f32 panels ---- */
+
+struct weight_gradient_plan {
+    struct patch patch;
+    struct image gradient;
+    int64_t groups, outputs, taps, tile_inputs, tile_panels, splits;
+    const int64_t *tap_offsets;
+};
+
 #endif

@@ -93,7 +93,7 @@ def assert_close(actual, expected, dtype="f32", tolerance=None, label=""):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * largest, err_msg=label)
 
 
-def check(problem, tolerance=None, directions=None, seed=0, **given):
+def check(problem, tolerance=None, directions=None, seed=0, rounded=False, **given):
     """Compare every kernel with the reference in every direction. Inputs that are not given are random."""
     rng, known = np.random.default_rng(seed), dict(given)
     for direction in directions or problem.directions:
@@ -104,8 +104,12 @@ def check(problem, tolerance=None, directions=None, seed=0, **given):
             for name, actual in run(problem, direction, impl, known, at_end=seed % 4 != 3).items():
                 label = f"{name} of {direction} on {impl}: {problem}"
                 dtype = outputs[name].dtype
-                loose = tolerance(impl) if callable(tolerance) else tolerance
-                assert_close(actual.reshape(expected[name].shape), expected[name], dtype, loose, label)
+                actual = actual.reshape(expected[name].shape)
+                if rounded and not dtype.is_float:  # f32 and f64 may fall either side of a step
+                    off = np.abs(actual.astype(float) - expected[name])
+                    assert off.max(initial=0) <= 1 + (dtype == "bin") and (off > 0).sum() <= 1 + off.size / 100, label
+                else:
+                    assert_close(actual, expected[name], dtype, tolerance, label)
         known |= expected
     return known
 

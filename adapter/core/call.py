@@ -12,7 +12,7 @@ from adapter.core import registry
 from adapter.core.config import choose_device, current
 from adapter.core.memory import allocate, layout_tag, view
 from adapter.core.primitive import Primitive, device_of, primitive
-from adapter.core.problem import Direction, Problem, check
+from adapter.core.problem import Direction, Problem, check, is_activation
 from adapter.core.protocols import Framework
 from adapter.core.tensor import Tensor
 from adapter.errors import InvalidArgument, Unimplemented
@@ -26,11 +26,6 @@ class Operation:
 
     build: Callable[..., Problem]  # (the inputs' descriptors by name, *options)
     results: tuple[str, ...] = ("dst",)
-
-
-def is_activation(name: str) -> bool:
-    """Whether `layout=` applies to an argument; it never does to weights."""
-    return name.removeprefix("diff_").startswith(("src", "dst", "residual", "indices"))
 
 
 def call(
@@ -85,7 +80,10 @@ def _planned(
     operation: Operation, direction: Direction, device: str, isa: str, impl: str, names: tuple[str, ...], *rest: Any
 ) -> Primitive:
     problem = operation.build(dict(zip(names, rest, strict=False)), *rest[len(names) :])
-    return primitive(problem, direction if direction in problem.directions else Direction.forward_inference, device)
+    planned = primitive(problem, direction if direction in problem.directions else Direction.forward_inference, device)
+    for name in planned.inputs:
+        check(name in names, f"{name} is missing")
+    return planned
 
 
 @registry.cached

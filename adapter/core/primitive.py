@@ -10,8 +10,8 @@ from typing import Any
 from adapter.core import registry
 from adapter.core.config import choose_device, current, implementation_name
 from adapter.core.memory import allocate, check_output, overlap, view
-from adapter.core.problem import Direction, Problem, check, one_of
-from adapter.core.protocols import Implementation, Plan
+from adapter.core.problem import Direction, Problem, check, is_activation, one_of
+from adapter.core.protocols import Implementation, Outranked, Plan
 from adapter.core.reorder import Reorder
 from adapter.core.tensor import Tensor
 from adapter.errors import InvalidArgument, Unimplemented
@@ -28,7 +28,10 @@ class Primitive:
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self._declared = inputs | outputs
         self._wanted = {name: plan.descs.get(name, desc) for name, desc in self._declared.items()}
-        self._descs = {name: _resolve(desc, self._wanted[name]) for name, desc in self._declared.items()}
+        self._descs = {
+            name: _resolve(desc, self._wanted[name], name in inputs and not is_activation(name))
+            for name, desc in self._declared.items()
+        }
         self._run = plan.run if any(desc.size for desc in outputs.values()) else _do_nothing
 
     @property
@@ -126,10 +129,11 @@ def _do_nothing(tensors: Mapping[str, Tensor]) -> None:
     pass
 
 
-def _resolve(declared: MemoryDesc, wanted: MemoryDesc) -> MemoryDesc:
+def _resolve(declared: MemoryDesc, wanted: MemoryDesc, is_parameter: bool) -> MemoryDesc:
+    """Weights are packed once, so theirs is the kernel's type too. Other tensors keep the type that was declared."""
     if declared.format != "any":
         return declared
-    return wanted if wanted.dtype == declared.dtype or wanted._packing else wanted.replace(dtype=declared.dtype)
+    return wanted if wanted.dtype == declared.dtype or is_parameter else wanted.replace(dtype=declared.dtype)
 
 
 def _same_place(a: Tensor, b: Tensor) -> bool:
@@ -217,6 +221,8 @@ def _plan(problem: Problem, direction: Direction, device: str, isa: str, impl: s
         try:
             return Primitive(problem, direction, device, implementation.name, implementation.plan(problem, direction))
         except Unimplemented as refusal:
+            if named and isinstance(refusal, Outranked):
+                return Primitive(problem, direction, device, implementation.name, refusal.plan)
             reasons.append(f"\n  {implementation.name}: {refusal}")
     which = f"no implementation called {impl!r}" if named or strict else "no implementation"
     raise Unimplemented(f"{which} on {device} takes {direction} of {problem}{''.join(reasons)}")

@@ -62,6 +62,11 @@ class Problem:
             object.__setattr__(self, name, value)
 
 
+def is_activation(name: str) -> bool:
+    """Whether `layout=` applies to an argument; it never does to weights."""
+    return name.removeprefix("diff_").startswith(("src", "dst", "residual", "indices"))
+
+
 def check(condition: object, message: str) -> None:
     if not condition:
         raise InvalidArgument(message)

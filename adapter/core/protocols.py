@@ -117,6 +117,14 @@ class Implementation:
     plan: Callable[[Any, Direction], Plan]
 
 
+class Outranked(Unimplemented):
+    """Refuses only because a later implementation should be faster, so a caller who asks by name gets the plan."""
+
+    def __init__(self, reason: str, plan: Plan) -> None:
+        super().__init__(reason)
+        self.plan = plan
+
+
 def require(condition: object, reason: str) -> None:
     """Refuse a problem unless the condition holds."""
     if not condition:

@@ -68,20 +68,6 @@ INLINE struct prefetcher next_line(const struct lrn_plan *plan, const struct til
                       ceil_div(tile->lanes, plan->block));
 }
 
-INLINE void write_runs(int type, void *to, const float *from, int64_t count, int64_t length, int64_t stride,
-                       int64_t pitch) {
-    const int64_t whole = length / VL * VL;
-    if (length == VL) {
-        for (int64_t r = 0; r < count; r++)
-            store_lanes(element(to, r * stride, type), vi_load(from + r * pitch), type, VL);
-        return;
-    }
-    for (; count--; to = element(to, stride, type), from += pitch) {
-        for (int64_t i = 0; i < whole; i += VL) store_lanes(element(to, i, type), vi_load(from + i), type, VL);
-        if (whole < length) store_lanes(element(to, whole, type), vi_load(from + whole), type, (int)(length - whole));
-    }
-}
-
 static void write_line(const struct job *job, const struct tile *tile, const struct scratch *scratch, int64_t line) {
     const struct lrn_plan *plan = job->plan;
     const int type = plan->type;
@@ -94,12 +80,11 @@ static void write_line(const struct job *job, const struct tile *tile, const str
         if (tile->segments == 1) {
             write_row(to, type, (int32_t *)scratch->out + lane, true, length, plan->stream);
         } else if (plan->stream && length == stride && !plan->across[0] && !plan->across[1]) { /* `partial` is free */
-            FOR_TYPE(type, FLOAT_CASES, write_runs, scratch->partial, scratch->out + lane, tile->segments, length,
-                     stride, plan->pitch)
+            write_runs(scratch->partial, type, (int32_t *)scratch->out + lane, true, tile->segments, length, stride,
+                       plan->pitch);
             write_bytes(to, scratch->partial, tile->segments * length * size_of(type), true);
         } else {
-            FOR_TYPE(type, FLOAT_CASES, write_runs, to, scratch->out + lane, tile->segments, length, stride,
-                     plan->pitch)
+            write_runs(to, type, (int32_t *)scratch->out + lane, true, tile->segments, length, stride, plan->pitch);
         }
     }
 }

@@ -165,20 +165,6 @@ INLINE void read_strided(int type, int32_t *lanes, const void *src, int64_t step
     }
 }
 
-static void read_bits(int32_t *lanes, const uint8_t *bits, int64_t first, int64_t step, int64_t count) {
-    for (int64_t i = 0; i < count; i += VL) {
-        const int64_t at = first + i * step, n = min(VL, count - i);
-        uint32_t word = 0;
-        if (step == 1) {
-            for (int64_t byte = (at + n - 1) / 8; byte >= at / 8; byte--) word = word << 8 | bits[byte];
-            word >>= at % 8;
-        } else {
-            for (int k = 0; k < n; k++) word |= (bits[(at + k * step) / 8] >> (at + k * step) % 8 & 1) << k;
-        }
-        vi_store(lanes + i, (vi_splat((int32_t)word) >> lane_numbers() & 1) * 2 - 1);
-    }
-}
-
 static void gather(const struct job *job, const struct tile *tile, int32_t *lanes) {
     const struct reorder_nest *nest = job->nest;
     const int type = job->plan->src_type;
@@ -231,8 +217,7 @@ INLINE vi apply_scale(vi v, vf scale, vi zero_point, bool from_float, bool to_fl
         return (vi)(centred * scale);
     }
     const vf steps = (from_float ? (vf)v : to_float(v)) / scale, number = vf_where(vf_equal(steps, steps), steps);
-    if (!wide)
-        return (vi)(vf_min(vf_max(number, vf_splat(-131072)), vf_splat(131072)) + 0x1.8p23f) - 0x4b400000 + zero_point;
+    if (!wide) return quantise_narrow(steps, zero_point);
     const vd sum = __builtin_convertvector(vf_round(number), vd) + offset;
     vi result;
     for (int k = 0; k < VL; k++)
@@ -271,27 +256,6 @@ static void rescale(const struct job *job, const struct tile *tile, const struct
     else if (is_float(dst_type) && src_type != S32)
         scale_lanes(lanes, count, scales, zeros, varies, false, true, false);
     else scale_lanes(lanes, count, scales, zeros, varies, is_float(src_type), is_float(dst_type), true);
-}
-
-/* Another thread may own the other bits of a byte that is only partly ours. */
-static void merge_bits(uint8_t *byte, unsigned bits, unsigned mask) {
-    __atomic_fetch_and(byte, (uint8_t)~mask, __ATOMIC_RELAXED);
-    __atomic_fetch_or(byte, (uint8_t)(bits & mask), __ATOMIC_RELAXED);
-}
-
-static void write_bits(uint8_t *bits, int64_t first, const int32_t *lanes, bool floats, int64_t count) {
-    uint8_t *to = bits + first / 8;
-    unsigned held = first % 8, pending = 0, ours = 0xff << held & 0xff;
-    for (int64_t i = 0; i < count; i += VL) {
-        const int n = (int)min(VL, count - i);
-        const vi v = vi_load(lanes + i);
-        pending |= (mask_bits(floats ? vf_less((vf){0}, (vf)v) : vi_less((vi){0}, v)) & ((1u << n) - 1)) << held;
-        for (held += n; held >= 8; held -= 8, pending >>= 8, ours = 0xff, to++) {
-            if (ours == 0xff) *to = (uint8_t)pending;
-            else merge_bits(to, pending, ours);
-        }
-    }
-    if (held) merge_bits(to, pending, ours & ((1u << held) - 1));
 }
 
 INLINE void scatter(int type, void *dst, int64_t step, const void *packed, int64_t count) {

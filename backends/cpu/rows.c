@@ -19,8 +19,8 @@ INLINE void read_runs_of(int type, int32_t *lanes, int64_t pitch, const struct r
             prefetch(element(from, i, type), ahead);
             vi_store(lanes + i, load_lanes(element(from, i, type), type, VL));
         }
-        if (whole < runs.length)
-            vi_store(lanes + whole, load_lanes(element(from, whole, type), type, runs.length % VL));
+        const int rest = (int)(runs.length - whole);
+        if (rest) store_bytes(lanes + whole, load_lanes(element(from, whole, type), type, rest), 4 * rest);
     }
 }
 
@@ -113,10 +113,7 @@ void write_bytes(void *destination, const void *source, int64_t count, bool stre
 INLINE vi lanes_for(int type, vi v, bool floats) {
     if (is_float(type) == floats) return v;
     if (!floats) return (vi)to_float(v);
-    if (type == S32) return to_integer((vf)v);
-    /* Within this range, adding 1.5 * 2^23 rounds to even and leaves the result in the low bits. */
-    const vf small = vf_min(vf_max(vf_where(vf_equal((vf)v, (vf)v), (vf)v), vf_splat(-65536)), vf_splat(65536));
-    return (vi)(small + 0x1.8p23f) - 0x4b400000;
+    return type == S32 ? to_integer((vf)v) : quantise_narrow((vf)v, (vi){0});
 }
 
 INLINE void convert_row(int type, void *to, const int32_t *lanes, bool floats, int64_t count) {
@@ -129,12 +126,60 @@ INLINE void convert_row(int type, void *to, const int32_t *lanes, bool floats, i
     }
 }
 
+INLINE void convert_runs(int type, void *to, const int32_t *lanes, bool floats, int64_t count, int64_t length,
+                         int64_t stride, int64_t pitch) {
+    if (length == VL) /* a block of channels */
+        for (; count--; to = element(to, stride, type), lanes += pitch) convert_row(type, to, lanes, floats, VL);
+    else
+        for (; count--; to = element(to, stride, type), lanes += pitch) convert_row(type, to, lanes, floats, length);
+}
+
+void write_runs(void *to, int type, const int32_t *lanes, bool floats, int64_t count, int64_t length, int64_t stride,
+                int64_t pitch) {
+    if (length == stride && length == pitch) length *= count, count = 1;
+    if (floats) FOR_TYPE(type, NUMBER_CASES, convert_runs, to, lanes, true, count, length, stride, pitch)
+    else FOR_TYPE(type, NUMBER_CASES, convert_runs, to, lanes, false, count, length, stride, pitch)
+}
+
 void write_row(void *to, int type, int32_t *lanes, bool floats, int64_t count, bool stream) {
     if (type != (floats ? F32 : S32)) {
-        void *packed = stream ? lanes : to;
-        if (floats) FOR_TYPE(type, NUMBER_CASES, convert_row, packed, lanes, true, count)
-        else FOR_TYPE(type, NUMBER_CASES, convert_row, packed, lanes, false, count)
+        write_runs(stream ? lanes : to, type, lanes, floats, 1, count, 0, 0);
         if (!stream) return;
     }
     write_bytes(to, lanes, count * size_of(type), stream);
+}
+
+void read_bits(int32_t *lanes, const uint8_t *bits, int64_t first, int64_t step, int64_t count) {
+    for (int64_t i = 0; i < count; i += VL) {
+        const int64_t at = first + i * step, n = min(VL, count - i);
+        uint32_t word = 0;
+        if (step == 1) {
+            for (int64_t byte = (at + n - 1) / 8; byte >= at / 8; byte--) word = word << 8 | bits[byte];
+            word >>= at % 8;
+        } else {
+            for (int k = 0; k < n; k++) word |= (bits[(at + k * step) / 8] >> (at + k * step) % 8 & 1) << k;
+        }
+        vi_store(lanes + i, (vi_splat((int32_t)word) >> lane_numbers() & 1) * 2 - 1);
+    }
+}
+
+/* Another thread may own the other bits of a byte that is only partly ours. */
+static void merge_bits(uint8_t *byte, unsigned bits, unsigned mask) {
+    __atomic_fetch_and(byte, (uint8_t)~mask, __ATOMIC_RELAXED);
+    __atomic_fetch_or(byte, (uint8_t)(bits & mask), __ATOMIC_RELAXED);
+}
+
+void write_bits(uint8_t *bits, int64_t first, const int32_t *lanes, bool floats, int64_t count) {
+    uint8_t *to = bits + first / 8;
+    unsigned held = first % 8, pending = 0, ours = 0xff << held & 0xff;
+    for (int64_t i = 0; i < count; i += VL) {
+        const int n = (int)min(VL, count - i);
+        const vi v = vi_load(lanes + i);
+        pending |= (mask_bits(floats ? vf_less((vf){0}, (vf)v) : vi_less((vi){0}, v)) & ((1u << n) - 1)) << held;
+        for (held += n; held >= 8; held -= 8, pending >>= 8, ours = 0xff, to++) {
+            if (ours == 0xff) *to = (uint8_t)pending;
+            else merge_bits(to, pending, ours);
+        }
+    }
+    if (held) merge_bits(to, pending, ours & ((1u << held) - 1));
 }

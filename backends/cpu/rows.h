@@ -5,6 +5,9 @@
 
 #define read_runs PER_ISA(read_runs)
 #define transpose_runs PER_ISA(transpose_runs)
+#define read_bits PER_ISA(read_bits)
+#define write_bits PER_ISA(write_bits)
+#define write_runs PER_ISA(write_runs)
 #define write_row PER_ISA(write_row)
 #define write_bytes PER_ISA(write_bytes)
 
@@ -17,7 +20,7 @@ struct runs {
     int64_t ahead; /* how far on the same runs are read next, for prefetching; 0 if unknown */
 };
 
-/* lanes[r * pitch + i] = run r's element i. Zeroes the rest of each run's last vector. */
+/* lanes[r * pitch + i] = run r's element i. The rest of each run's last vector is left as it is. */
 void read_runs(int32_t *lanes, int64_t pitch, const struct runs *runs);
 
 /* Rows of lanes, in scratch or in an f32 or s32 tensor. They start as runs do. */
@@ -65,6 +68,14 @@ INLINE void prefetch_lines(struct prefetcher *p, int64_t count) {
 /* Store lanes, f32 or s32, as elements of `type`. Streaming bypasses the cache, and may overwrite the lanes. */
 void write_row(void *to, int type, int32_t *lanes, bool floats, int64_t count, bool stream);
 void write_bytes(void *to, const void *from, int64_t count, bool stream);
+
+/* The reverse of read_runs, for runs `stride` apart. */
+void write_runs(void *to, int type, const int32_t *lanes, bool floats, int64_t count, int64_t length, int64_t stride,
+                int64_t pitch);
+
+/* Bits from bit `first` on: read as lanes of +1 and -1, and written as whether each lane is positive. */
+void read_bits(int32_t *lanes, const uint8_t *bits, int64_t first, int64_t step, int64_t count);
+void write_bits(uint8_t *bits, int64_t first, const int32_t *lanes, bool floats, int64_t count);
 
 /* Zero `count` bytes in each of some places `pitch` bytes apart. */
 INLINE void zero_runs(void *first, int64_t places, int64_t pitch, int64_t count) {

@@ -1,11 +1,11 @@
 """The CPU engine: Python plans, and the C library runs."""
 
 from adapter.core.protocols import Engine, Implementation, hookimpl
-from adapter.engines.cpu import lrn, pooling, reorder
+from adapter.engines.cpu import convolution, lrn, pooling, reorder, weight_gradient, winograd
 from adapter.engines.cpu.engine import CPU
 from adapter.engines.cpu.library import IMPLEMENTATIONS
 
-__all__ = ["lrn", "pooling", "reorder"]
+__all__ = ["convolution", "lrn", "pooling", "reorder", "weight_gradient", "winograd"]
 
 
 @hookimpl

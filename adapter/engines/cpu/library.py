@@ -9,6 +9,9 @@ from pathlib import Path
 from sys import modules
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
+from adapter.core.arrays import address
 from adapter.core.config import ISAS, current
 from adapter.core.problem import Direction, Problem
 from adapter.core.protocols import Implementation, Plan, require
@@ -17,6 +20,7 @@ from adapter.errors import EngineUnavailable
 from adapter.layout import DataType
 
 Run = Callable[[Mapping[str, Tensor]], None]
+Argument = str | np.ndarray | None
 IMPLEMENTATIONS: list[Implementation] = []
 _Planner = TypeVar("_Planner", bound=Callable[..., Plan])
 _WORK_PER_THREAD = 16_000  # elements touched, below which waking another thread costs more than it saves
@@ -116,6 +120,8 @@ class Kernel:
         if self._function(self._plan, pointers, threads if threads < self._most_threads else self._most_threads):
             raise MemoryError(f"no memory for the scratch of the {self._name} kernel")
 
-    def on(self, *names: str | None) -> Run:
-        """The call that passes these tensors; None passes a null pointer."""
-        return lambda tensors: self([tensors[name]._pointer if name else 0 for name in names])
+    def on(self, *arguments: Argument) -> Run:
+        """The call that passes these: tensors by name, constant arrays, and for None a null pointer."""
+        self._tables.append(arguments)
+        passed = [each if isinstance(each, str) else 0 if each is None else address(each) for each in arguments]
+        return lambda tensors: self([tensors[each]._pointer if type(each) is str else each for each in passed])  # type: ignore[misc]

@@ -27,11 +27,23 @@ def cast(values: np.ndarray, dtype: DataType) -> np.ndarray:
     return whole.clip(*integer_range(dtype)).astype(numpy_dtype(dtype))
 
 
-def defines(problem_type: type[Problem], *directions: Direction) -> Callable[[_Function], _Function]:
+def by_channel(values: Any, like: np.ndarray) -> np.ndarray:
+    return np.reshape(values, (-1, *[1] * (like.ndim - 2)))
+
+
+def channel_sums(values: np.ndarray) -> np.ndarray:
+    return np.asarray(values.sum((0, *range(2, values.ndim))))
+
+
+def defines(
+    problem_type: type[Problem], *directions: Direction, accepts: Callable[[Any], None] | None = None
+) -> Callable[[_Function], _Function]:
     """The function gets the problem and its inputs as f64 arrays in logical order, and returns the outputs by name."""
 
     def register(function: _Function) -> _Function:
         def plan(problem: Any, direction: Direction) -> Plan:
+            if accepts:
+                accepts(problem)
             inputs, outputs = problem.arguments(direction)
 
             def run(tensors: Mapping[str, Tensor]) -> None:
@@ -39,7 +51,10 @@ def defines(problem_type: type[Problem], *directions: Direction) -> Callable[[_F
                     results = function(problem, **{name: host_array(tensors[name]).astype(float) for name in inputs})
                     for name in outputs:
                         if (array := host_array(tensors[name])).size:
-                            array[...] = cast(results[name], tensors[name].dtype)
+                            values = (
+                                np.where(results[name] > 0, 1, -1) if outputs[name].dtype == "bin" else results[name]
+                            )
+                            array[...] = cast(np.asarray(values), tensors[name].dtype)
 
             return Plan({name: _plain(desc) for name, desc in (inputs | outputs).items()}, run)
 

@@ -93,3 +93,18 @@ INLINE void transpose(vi r[VL]) {
         r[i + 4] = (vi)_mm256_permute2x128_si256(fours[i], fours[i + 4], 0x31);
     }
 }
+
+INLINE vi dot_pairs(vi a, vi b) { return (vi)_mm256_madd_epi16(M(a), M(b)); }
+
+/* The set bits of each byte, which is a nibble; 0 for a byte whose top bit is set. */
+INLINE vi count_nibbles(vi v) {
+    const vi table = {0x02010100, 0x03020201, 0x03020201, 0x04030302, 0x02010100, 0x03020201, 0x03020201, 0x04030302};
+    return (vi)_mm256_shuffle_epi8(M(table), M(v));
+}
+
+/* 2 VL bytes, less their zero point, as s16. */
+INLINE vi widen_to_pairs(const void *from, bool is_signed, int16_t zero_point) {
+    const __m128i bytes = _mm_loadu_si128(from);
+    return (vi)_mm256_sub_epi16(is_signed ? _mm256_cvtepi8_epi16(bytes) : _mm256_cvtepu8_epi16(bytes),
+                                _mm256_set1_epi16(zero_point));
+}

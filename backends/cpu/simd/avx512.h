@@ -80,3 +80,21 @@ INLINE void transpose(vi r[VL]) {
         r[i + 4] = (vi)_mm512_shuffle_i32x4(b, d, 0x88), r[i + 12] = (vi)_mm512_shuffle_i32x4(b, d, 0xdd);
     }
 }
+
+INLINE vi dot_pairs(vi a, vi b) { return (vi)_mm512_madd_epi16(M(a), M(b)); }
+
+/* In assembly, so that the compiler uses VNNI nowhere else: only plans for a processor that has it come here. */
+INLINE vi add_dot_quads(vi sum, vi unsigned_bytes, vi signed_bytes) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+    return sum;
+}
+
+INLINE vi count_nibbles(vi v) {
+    return (vi)_mm512_shuffle_epi8(_mm512_set4_epi32(0x04030302, 0x03020201, 0x03020201, 0x02010100), M(v));
+}
+
+INLINE vi widen_to_pairs(const void *from, bool is_signed, int16_t zero_point) {
+    const __m256i bytes = _mm256_loadu_si256(from);
+    return (vi)_mm512_sub_epi16(is_signed ? _mm512_cvtepi8_epi16(bytes) : _mm512_cvtepu8_epi16(bytes),
+                                _mm512_set1_epi16(zero_point));
+}

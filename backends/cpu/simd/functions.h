@@ -38,3 +38,35 @@ INLINE vf vf_log(vf x) {
         vf_select(vf_equal(x, (vf){0}), vf_splat(-INFINITY), vf_select(vf_less(x, (vf){0}), vf_splat(NAN), x));
     return vf_select(vf_less((vf){0}, x) & vf_less(x, vf_splat(INFINITY)), usual, edge);
 }
+
+INLINE vf vf_abs(vf x) { return (vf)((vi)x & INT32_MAX); }
+INLINE vf vf_clamp(vf x, vf low, vf high) { return vf_min(high, vf_max(low, x)); } /* NaN stays */
+
+/* exp(x) - 1, for x up to 88. */
+INLINE vf vf_expm1(vf x) {
+    vi n;
+    const vf r = reduce_by_ln2(vf_max(vf_splat(-30), x), &n), power = two_to_the(n);
+    return expm1_small(r) * power + (power - 1.0f);
+}
+
+INLINE vf vf_tanh(vf x) {
+    const vf e = vf_expm1(vf_min(vf_splat(20), 2.0f * vf_abs(x)));
+    return (vf)((vi)(e / (e + 2.0f)) | ((vi)x & INT32_MIN));
+}
+
+INLINE vf vf_logistic(vf x) {
+    const vf e = vf_exp(-vf_abs(x));
+    return vf_select(vf_less(x, (vf){0}), e, vf_splat(1)) / (1.0f + e);
+}
+
+/* The standard normal distribution below x, and its density there. */
+INLINE vf vf_normal(vf x, vf *density) {
+    /* A least-squares fit of the tail beyond |x|, over t exp(-x^2 / 2), as a polynomial in t - 1/2. */
+    static const float fit[] = {0.0174865926f, 0.0109072113f, -0.0501913808f, -0.0561147872f, 0.0601870888f,
+                                0.241611068f,  0.373047596f,  0.387136976f,   0.303948287f,   0.188821284f};
+    const vf t = 1.0f / (1.0f + 0.25f * vf_abs(x)), bell = vf_exp(-0.5f * x * x);
+    vf sum = vf_splat(fit[0]);
+    UNROLLED (int i = 1; i < 10; i++) sum = sum * (t - 0.5f) + fit[i];
+    *density = bell * 0.398942280f;
+    return vf_select(vf_less(x, (vf){0}), sum * t * bell, 1.0f - sum * t * bell);
+}

@@ -113,3 +113,23 @@ INLINE void transpose(vi r[VL]) {
     r[0] = SHUFFLE(vi, a, c, 0, 1, 4, 5), r[1] = SHUFFLE(vi, a, c, 2, 3, 6, 7);
     r[2] = SHUFFLE(vi, b, d, 0, 1, 4, 5), r[3] = SHUFFLE(vi, b, d, 2, 3, 6, 7);
 }
+
+INLINE vi dot_pairs(vi a, vi b) {
+#ifdef __SSE2__
+    return (vi)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+    return (vi)((vu)((a >> 16) * (b >> 16)) + (vu)(((vi)((vu)a << 16) >> 16) * ((vi)((vu)b << 16) >> 16)));
+#endif
+}
+
+INLINE vi count_nibbles(vi v) {
+    const vu bits = (vu)((bytes16)v & (bytes16)((bytes16)v < 16)), twos = bits - (bits >> 1 & 0x05050505);
+    return (vi)((twos & 0x03030303) + (twos >> 2 & 0x03030303));
+}
+
+INLINE vi widen_to_pairs(const void *from, bool is_signed, int16_t zero_point) {
+    const uint16_t sign = is_signed ? 0x80 : 0;
+    const vi wide =
+        SHUFFLE(bytes16, load_bytes(from, 8), (vi){0}, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    return (vi)(((halves8)wide ^ sign) - (uint16_t)(sign + zero_point));
+}

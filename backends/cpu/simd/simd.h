@@ -90,6 +90,27 @@ INLINE vi to_integer(vf v) {
     return vi_select(vf_less(safe, vf_splat(0x1p31f)), whole, vi_splat(INT32_MAX));
 }
 
+/* round(steps) + zero_point, for a type of 16 bits or fewer, whose store then saturates. NaN gives the zero point.
+ * Adding 1.5 * 2^23 rounds half to even, and leaves the result in the low bits. */
+INLINE vi quantise_narrow(vf steps, vi zero_point) {
+    const vf small = vf_min(vf_max(vf_where(vf_equal(steps, steps), steps), vf_splat(-131072)), vf_splat(131072));
+    return (vi)(small + 0x1.8p23f) - 0x4b400000 + zero_point;
+}
+
+/* In every lane. */
+INLINE vf sum_lanes(vf v) {
+    UNROLLED (int half = VL / 2; half; half /= 2) v += (vf)vi_permute((vi)v, lane_numbers() ^ half);
+    return v;
+}
+
+/* Have a sum worked out here. The compiler would regroup an unrolled chain of integer sums, and spill them. */
+INLINE vi settled(vi v) {
+#ifdef __x86_64__
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
+
 /* The first `count` elements as lanes, which are f32 for a float type and s32 for an integer one. The rest are 0. */
 INLINE vi load_lanes(const void *from, int type, int count) {
     const vi raw = load_bytes(from, count * size_of(type));

@@ -1,0 +1,197 @@
+"""Direct and depthwise convolution, forward and for the data gradient; deconvolution and inner product too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import product
+from math import prod
+from typing import Any
+
+from adapter.core.problem import Direction
+from adapter.core.protocols import Plan, require
+from adapter.engines.cpu.library import Isa, Kernel, constant, has, implements, type_code
+from adapter.engines.cpu.patch import Patch, Sweep, choose_tile, sweeps
+from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
+from adapter.engines.cpu.weighted import FORWARD_OR_DATA, PER_WORD, Pass, image_of, in_panels
+from adapter.layout import DataType, MemoryDesc
+from adapter.primitives import post
+from adapter.primitives.weighted import Weighted
+
+_CHUNK = 6144  # words of weights, which stay in the first-level cache while a tile's positions pass
+_PATCH = 65536  # words, for the second-level cache
+_FEWEST, _MOST = 48, 256  # positions in a tile: enough to repay fetching the weights
+_TILE_CHANNELS = 64
+_FEW_TASKS = 24
+_MOST_NIBBLE_WORDS = 62
+
+
+def is_depthwise(problem: Weighted) -> bool:
+    return problem.src.dtype.is_float and problem._weights_shape[:2] == (problem.groups, 1) and problem.groups > 1
+
+
+def dot_of(problem: Weighted, isa: Isa) -> str:
+    """How the micro-kernel multiplies: see `enum dot` in adapter.h."""
+    if problem.src.dtype is DataType.bin:
+        return "nibbles"
+    if problem.src.dtype.is_float:
+        return "depthwise" if is_depthwise(problem) else "floats"
+    is_symmetric = problem.weights.dtype is DataType.s8 and not problem._quants.weights.zero_point
+    sums_fit = prod(problem._weights_shape[1:]) < 2**17  # times -128, in s32
+    return "quads" if isa.name == "avx512" and has("vnni") and is_symmetric and sums_fit else "pairs"
+
+
+@implements(Weighted, "depthwise", 70, FORWARD_OR_DATA)
+def depthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
+    require(is_depthwise(problem), "it needs floats, and one input and one output channel in each group")
+    return _plan(Pass(problem, direction, isa))
+
+
+@implements(Weighted, "direct", 50, FORWARD_OR_DATA)
+def direct(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
+    require(not is_depthwise(problem), "the convolution is depthwise")
+    return _plan(Pass(problem, direction, isa))
+
+
+def _phases(kernel: Kernel, patch: Patch, words: int, step: int, most: int, joins: bool) -> list[dict[str, Any]]:
+    """Each phase's taps as segments, joined where they are adjacent and cut into chunks of at most `most` words."""
+    phases = []
+    for firsts in product(*(range(len(axis.phases)) for axis in patch.axes)):
+        runs: list[list[int]] = []
+        for index, offset in patch.taps(firsts):
+            if joins and runs and (runs[-1][0] + runs[-1][2] * step, sum(runs[-1][1:])) == (offset, index * words):
+                runs[-1][2] += words
+            else:
+                runs.append([offset, index * words, words])
+        segments, chunks, filled = [], [0], 0
+        for offset, word, length in runs:
+            piece = even_piece(length, most, 2)
+            for first in range(0, length, piece):
+                segments.append((offset + first * step, word + first, min(piece, length - first)))
+                if (filled := filled + segments[-1][2]) > most:
+                    chunks, filled = [*chunks, len(segments) - 1], segments[-1][2]
+        tables = {"chunks": kernel.table("int64_t", [*chunks, len(segments)]), "chunk_count": len(chunks)}
+        phases.append({"first": firsts, "segments": kernel.table("struct segment", segments), **tables})
+    return phases
+
+
+class _Stage:
+    """One convolution. A fused depthwise post-op is a second, whose source the first produces."""
+
+    def __init__(
+        self, work: Pass, axes: list[Sweep], dot: str, weights: str, groups: int, inputs: int, outputs: int
+    ) -> None:
+        self.work, self.axes, self.dot, self.weights = work, axes, dot, weights
+        self.groups, self.inputs, self.outputs = (1, 1, groups) if dot == "depthwise" else (groups, inputs, outputs)
+        self.words = 2 * ceil_div(self.inputs, 32) if dot == "nibbles" else ceil_div(self.inputs, PER_WORD[dot])
+        self.per_group = ceil_div(self.outputs, work.width)
+        self.panels = self.groups * self.per_group
+
+    def tile_panels(self, channels: int) -> int:
+        """Several groups only if they are whole."""
+        if self.groups > 1 and self.outputs <= channels:
+            return self.per_group * even_piece(self.groups, channels // max(self.outputs, self.inputs))
+        wanted = even_piece(self.per_group, channels // self.work.width)
+        return wanted if self.groups == 1 else max(n for n in range(1, wanted + 1) if self.per_group % n == 0)
+
+    def pitch(self, tile_panels: int) -> int:
+        if self.dot == "depthwise":
+            return round_up(min(tile_panels * self.work.width, self.outputs), self.work.isa.lanes)
+        return self.words * ceil_div(tile_panels, self.per_group)
+
+    def fields(self, cycles: Sequence[int], tile_panels: int, source: dict[str, int]) -> dict[str, Any]:
+        work, dot, kernel = self.work, self.dot, self.work.kernel
+        is_flat = source["type"] == constant("f32") and source["block"] == source["channels"]
+        in_place = dot == "floats" and is_flat and all(axis.stays_inside for axis in self.axes)
+        patch = Patch(self.axes, cycles, source["channels"] if in_place else self.pitch(tile_panels), in_place)
+        step = 1
+        if dot == "depthwise":  # a segment is a row of taps
+            offsets = [offset for _, offset in patch.taps([0] * 4)]
+            step = offsets[1] - offsets[0] if len(offsets) > 1 else 1
+        most = _MOST_NIBBLE_WORDS if dot == "nibbles" else _CHUNK // work.width
+        phases = _phases(kernel, patch, self.words, step, most, dot != "nibbles")
+        weights = work.descs[self.weights]
+        integers = {} if dot in ("floats", "depthwise") else _integer_fields(work.problem, dot)
+        return {
+            "patch": patch.struct(
+                kernel, image=source, dot=constant(dot), inputs=self.inputs, words=self.words, **integers
+            ),
+            "groups": self.groups,
+            "outputs": self.outputs,
+            "tile_panels": tile_panels,
+            "panel_words": self.words * prod(axis.axis.kernel for axis in self.axes),
+            "chunk_words": most,
+            "step": step,
+            "phase_count": len(phases),
+            "phases": kernel.table("struct phase", phases),
+            "weights_type": type_code(weights.dtype),
+            "weights_zero_point": work.problem._quants.weights.zero_point,
+            "bit_block": weights.format._blocks[0][1],
+            "sums_offset": weights._sums_offset,
+        }
+
+
+def _integer_fields(problem: Weighted, dot: str) -> dict[str, int]:
+    if dot == "nibbles":
+        return {"fill": {1: 0x0F0F0F0F, -1: 0, 0: 0x80808080 - 2**32}[getattr(problem, "pad_value", 0)]}
+    zero_point: Any = problem._quants.src.zero_point
+    if dot == "pairs":
+        return {"offset": -zero_point}
+    offset = 128 * (problem.src.dtype is DataType.s8)
+    return {"offset": offset, "fill": int.from_bytes(bytes([zero_point + offset] * 4), "little", signed=True)}
+
+
+def _bit_weights(desc: MemoryDesc, width: int) -> MemoryDesc:
+    """Either block of outputs is read as it is."""
+    window = "dhw"[5 - desc.ndim :]
+    tags = [f"O{window[:-1]}Iw{block}o32i" for block in (8, 16)]
+    return (
+        desc if desc.format in tags and (width > 8 or desc.format == tags[0]) else desc.replace(format=tags[width > 8])
+    )
+
+
+def _plan(work: Pass) -> Plan:
+    problem, descs = work.problem, work.descs
+    require(problem.algorithm != "winograd", problem._winograd_refusal or "the algorithm asked for is winograd")
+    require(not problem.weights._packing, "the weights are packed for Winograd")
+    dot, weights = dot_of(problem, work.isa), problem.weights
+    if dot == "nibbles":
+        descs["weights"] = _bit_weights(weights, work.width)
+    else:
+        descs["weights"] = in_panels(problem._weights_shape, problem.groups, weights.dtype, work.width, work.widen, dot)
+    first = _Stage(
+        work, sweeps(work.batch, work.axes, work.widen), dot, "weights", problem.groups, work.inputs, work.outputs
+    )
+    source, (chain, bias) = image_of(problem, descs[work.source]), work.start_chain()
+    post_ops = list(post.named(problem.post_ops))
+    fused = next((i for i, (each, _) in enumerate(post_ops) if isinstance(each, post.DepthwiseConv)), None)
+    work.add_post_ops(chain, post_ops[:fused])
+    if fused is None:
+        tile_panels = first.tile_panels(_TILE_CHANNELS)
+        phases = prod(len(axis.phases) for axis in first.axes)
+        most = 2 * _MOST if dot == "depthwise" else max(_MOST // phases, _FEWEST if phases <= 16 else 6)
+        cycles = choose_tile(first.axes, min(_FEWEST, most), most, _PATCH // first.pitch(tile_panels))
+        if (
+            prod(ceil_div(axis.cycles, n) for axis, n in zip(first.axes, cycles, strict=True)) * first.panels
+            < _FEW_TASKS * tile_panels
+        ):
+            tile_panels = first.tile_panels(work.width)
+        return work.plan(first.fields(cycles, tile_panels, source) | work.stage(chain, "weights", bias))
+
+    require(not work.widen or all(axis.period == 1 for axis in first.axes), "the deconvolution before it has a stride")
+    (post_op, names), channels = post_ops[fused], problem.groups * work.outputs
+    made = (work.batch, channels, *(axis.target for axis in first.axes[2:]))
+    descs[names["weights"]] = in_panels((channels, 1, 3, 3), 1, post_op.weights.dtype, work.width, False, "depthwise")
+    if post_op.bias:
+        descs[names["bias"]] = MemoryDesc((channels,), DataType.f32)
+    second = _Stage(work, sweeps(work.batch, post_op._axes(made), False), "depthwise", names["weights"], channels, 1, 1)
+    # The second's channels must be whole panels of the first, as they are unless that has groups.
+    panels = [second.tile_panels(_TILE_CHANNELS)] * 2 if first.groups == 1 else [first.panels, second.panels]
+    room = 2 * _PATCH // (first.pitch(panels[0]) + 2 * second.pitch(panels[1]))
+    cycles = choose_tile(second.axes, 4 * _FEWEST, 4 * _MOST, room)
+    reads = [(n - 1) * axis.stride + axis.axis.kernel for axis, n in zip(second.axes, cycles, strict=True)]
+    producer = first.fields(reads, panels[0], source) | work.stage(chain, "weights", bias, is_last=False)
+    chain = work.add_post_ops(work.new_chain(), post_ops[fused + 1 :])
+    fields = second.fields(cycles, panels[1], source) | work.stage(
+        chain, names["weights"], names["bias"] if post_op.bias else None
+    )
+    return work.plan(fields | {"producer": work.kernel.table("struct convolution_plan", [producer])})

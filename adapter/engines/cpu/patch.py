@@ -1,0 +1,114 @@
+"""Cuts a convolution's target into tiles, and lays out the patch of the source that each one reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any
+
+from adapter.engines.cpu.library import Kernel
+from adapter.engines.cpu.tiling import ceil_div, even_piece
+from adapter.primitives.window import Axis, in_three_dimensions
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One axis. Target position period * j + phase reads the source at stride * j plus its taps' offsets."""
+
+    axis: Axis
+    source: int
+    target: int
+    period: int
+    stride: int
+    phases: tuple[tuple[tuple[int, int], ...], ...]  # each one's taps, as (index in the weights, offset)
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        return sorted({offset for taps in self.phases for _, offset in taps}) or [0]
+
+    @property
+    def cycles(self) -> int:
+        return ceil_div(self.target, self.period)
+
+    @property
+    def stays_inside(self) -> bool:
+        return self.offsets[0] >= 0 and (self.cycles - 1) * self.stride + self.offsets[-1] < self.source
+
+    def pieces(self, cycles: int, whole: bool = False) -> tuple[list[int], int]:
+        """The starts and length of the ranges that a tile reads: one, or one per tap if they lie far apart."""
+        span = (cycles - 1) * self.stride + 1
+        together = self.offsets[-1] - self.offsets[0] + span
+        return (self.offsets[:1], together) if whole or together <= len(self.offsets) * span else (self.offsets, span)
+
+
+def sweeps(batch: int, axes: Sequence[Axis], widen: bool) -> list[Sweep]:
+    """For N, D, H and W: from the wide side of the windows to the narrow one, or back."""
+    result = []
+    for axis in (Axis(batch, batch, 1), *in_three_dimensions(axes)):
+        reaches = list(enumerate(range(-axis.before, axis.reach - axis.before, axis.dilation)))
+        if not widen:
+            result.append(Sweep(axis, axis.size, axis.out, 1, axis.stride, (tuple(reaches),)))
+            continue
+        phases: list[list[tuple[int, int]]] = [[] for _ in range(min(axis.stride, axis.size or 1))]
+        for tap, reach in reaches:
+            if reach % axis.stride < len(phases):
+                phases[reach % axis.stride].append((tap, -(reach // axis.stride)))
+        result.append(Sweep(axis, axis.out, axis.size, axis.stride, 1, tuple(map(tuple, phases))))
+    return result
+
+
+def patch_pixels(axes: Sequence[Sweep], cycles: Sequence[int]) -> int:
+    return prod(len(starts) * length for starts, length in map(Sweep.pieces, axes, cycles))
+
+
+def choose_tile(axes: Sequence[Sweep], fewest: int, most: int, pixels: int) -> list[int]:
+    """Cycles on each axis, filled from the width outwards: `most` in all if the patch stays within `pixels`."""
+    cycles = [1] * len(axes)
+    for i in reversed(range(len(axes))):
+        inner, whole = prod(cycles), max(axes[i].cycles, 1)
+        cycles[i] = min(whole, max(most // inner, 1))
+        while cycles[i] > 1 and (cycles[i] - 1) * inner >= fewest and patch_pixels(axes, cycles) > pixels:
+            cycles[i] = min(cycles[i] - 1, cycles[i] * 15 // 16)
+        cycles[i] = even_piece(whole, cycles[i])
+    return cycles
+
+
+@dataclass(frozen=True)
+class Patch:
+    """`pitch` words for each pixel; if `in_place`, they are the source's own."""
+
+    axes: Sequence[Sweep]
+    cycles: Sequence[int]
+    pitch: int
+    in_place: bool = False
+
+    @cached_property
+    def _pieces(self) -> list[tuple[list[int], int]]:
+        return [axis.pieces(count, self.in_place) for axis, count in zip(self.axes, self.cycles, strict=True)]
+
+    @cached_property
+    def _pitches(self) -> list[int]:
+        staged = [len(starts) * length for starts, length in self._pieces]
+        extents = [axis.source for axis in self.axes] if self.in_place else staged
+        return [self.pitch * prod(extents[i + 1 :]) for i in range(len(extents))]
+
+    def taps(self, phases: Sequence[int]) -> list[tuple[int, int]]:
+        """A phase's taps, as (index in the weights, offset in the patch)."""
+        found = [(0, 0)]
+        for axis, phase, (starts, length), pitch in zip(self.axes, phases, self._pieces, self._pitches, strict=True):
+            places = {start: i * length for i, start in enumerate(starts)}
+            along = [(tap, places.get(offset, offset - starts[0]) * pitch) for tap, offset in axis.phases[phase]]
+            found = [(index * axis.axis.kernel + tap, at + place) for index, at in found for tap, place in along]
+        return found
+
+    def struct(self, kernel: Kernel, **fields: Any) -> dict[str, Any]:
+        axes = []
+        for sweep, count, (starts, length), pitch in zip(
+            self.axes, self.cycles, self._pieces, self._pitches, strict=True
+        ):
+            sizes = (sweep.source, sweep.target, count * sweep.period, sweep.period, sweep.stride)
+            window = (sweep.axis.kernel, sweep.axis.dilation, sweep.axis.before)
+            axes.append((*sizes, len(starts), length, pitch, kernel.table("int64_t", starts), *window))
+        return {"axes": axes, "in_place": self.in_place, **fields}

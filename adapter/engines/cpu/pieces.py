@@ -1,0 +1,83 @@
+"""Runs a chain over whole tensors, piece by piece: to store the result, or to sum it by channel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from adapter.core.arrays import view_array
+from adapter.core.tensor import Tensor
+from adapter.engines.cpu.chain import Chain, Image, image
+from adapter.engines.cpu.library import Isa, Kernel, Run, constant
+from adapter.engines.cpu.tiling import ceil_div, even_piece, outgrows_cache, round_up
+from adapter.layout import MemoryDesc
+
+_PIECE = 4096  # elements
+_FEW_TASKS = 32
+
+
+def _cut(
+    kernel: Kernel, isa: Isa, chain: Chain, source: str, others: list[str], widest: int
+) -> tuple[dict[str, Any], dict[str, Image]]:
+    """The fields of a pointwise plan. All the tensors have the same native layout, or if `widest` is 0, any same one."""
+    desc = chain.descs[source]
+    if not widest:
+        flat = {name: MemoryDesc((1, desc.size), chain.descs[name].dtype) for name in (source, *others)}
+        images, count = {name: image(each) | {"block": max(desc.size, 1)} for name, each in flat.items()}, 1
+    else:
+        images = {name: image(chain.descs[name]) for name in (source, *others)}
+        count = 1 if desc.ndim == 2 else desc.shape[0]
+    planar = bool(widest) and all(each["block"] == 1 < each["pixels"] for each in images.values())
+    if planar:
+        for each in images.values():
+            each.update(channels=each["pixels"], block=each["pixels"], pixels=each["channels"])
+    first = images[source]
+    is_blocked = all(1 < each["block"] < each["channels"] for each in images.values())
+    channels = (
+        first["block"] if is_blocked else even_piece(first["channels"], _PIECE if planar else widest or _PIECE, 16)
+    )
+    pixels = even_piece(first["pixels"], _PIECE // round_up(channels, isa.lanes))
+    fields = {"src": first, "planar": planar, "images": count, "tile_pixels": pixels, "tile_channels": channels}
+    return fields | {"chain": chain.struct(kernel, images), "floats": chain.floats}, images
+
+
+def store(isa: Isa, chain: Chain, source: str, target: str, flat: bool = False) -> Run:
+    """target = chain(source). The chain's first two arguments are these."""
+    chain.arguments[:2] = source, target
+    descs = chain.descs
+    kernel = Kernel("pointwise", isa, descs[source].size * (1 + len(chain.steps)))
+    widest = 0 if flat else _PIECE if descs[target].dtype != "bin" else 256
+    fields, images = _cut(kernel, isa, chain, source, [target, *chain.operands], widest)
+    in_cache = not outgrows_cache(descs[target])
+    return kernel.fill(**fields, dst=images[target], stream=not in_cache).on(*chain.arguments)
+
+
+def sums(
+    isa: Isa, chain: Chain, source: str, factor: Chain | None = None, deviations: bool = False, per_image: bool = False
+) -> Callable[[Mapping[str, Tensor]], np.ndarray]:
+    """Two f64 sums for each channel: of chain(source), and of that times `factor` or of its squared deviations."""
+    chain.arguments[:2] = source, "sums"
+    desc, factor = chain.descs[source], factor or Chain(chain.descs, chain.arguments)
+    kernel = Kernel("channel_sums", isa, desc.size * 2)
+    fields, images = _cut(kernel, isa, chain, source, chain.operands + factor.operands, 64)
+    tiles = [ceil_div(fields["src"][axis], fields[f"tile_{axis}"]) for axis in ("pixels", "channels")]
+    across, along = tiles if fields["planar"] else tiles[::-1]
+    results = fields["images"] if per_image else 1
+    splits = max(1, min(ceil_div(_FEW_TASKS, max(across * results, 1)), along * (1 if per_image else fields["images"])))
+    second = constant("squared_deviations" if deviations else "products" if factor.steps else "no_second")
+    kernel.fill(values=fields, second=second, per_image=per_image, factor=factor.struct(kernel, images), splits=splits)
+    run, shape = kernel.on(*chain.arguments), (splits, 2, results * desc.shape[1])
+
+    def add_up(tensors: Mapping[str, Tensor]) -> np.ndarray:
+        buffer = np.zeros(prod(shape) + splits)
+        run({**tensors, "sums": view_array(buffer.view(np.uint8))})
+        parts, counts = buffer[:-splits].reshape(shape), buffer[-splits:, None]
+        totals: np.ndarray = parts.sum(0)
+        if deviations and splits > 1:
+            totals[1] += (counts * (parts[:, 0] / counts - totals[0] / counts.sum()) ** 2).sum(0)
+        return totals
+
+    return add_up

@@ -1,0 +1,71 @@
+"""The gradients of the weights and the bias, for convolution, deconvolution and inner product."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import prod
+
+from adapter.core.arrays import host_array
+from adapter.core.problem import Direction
+from adapter.core.protocols import Plan
+from adapter.core.tensor import Tensor
+from adapter.engines.cpu import pieces
+from adapter.engines.cpu.chain import Chain
+from adapter.engines.cpu.convolution import dot_of
+from adapter.engines.cpu.library import Isa, Kernel, constant, implements
+from adapter.engines.cpu.patch import Patch, choose_tile, sweeps
+from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
+from adapter.engines.cpu.weighted import image_of, in_panels, native_descs, panel_width, window_axes
+from adapter.layout import DataType, MemoryDesc
+from adapter.primitives.weighted import Weighted
+
+_GRADIENT = 3584  # words of one panel of a tile's gradient: half of the first-level cache
+_PATCH = 49152
+_ROWS, _TILE_CHANNELS = 432, 128  # of the weights that one task sums
+_FEW_TASKS = 16
+
+
+@implements(Weighted, "direct", 50, [Direction.backward_weights])
+def weight_gradient(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
+    descs, dot, width, shape = (
+        native_descs(problem, direction),
+        dot_of(problem, isa),
+        panel_width(isa),
+        problem._weights_shape,
+    )
+    descs["diff_weights"] = in_panels(shape, problem.groups, DataType.f32, width, False, dot)
+    wide, narrow = ("diff_dst", "src") if problem._transposed else ("src", "diff_dst")
+    groups = 1 if dot == "depthwise" else problem.groups
+    inputs, outputs, taps = shape[1], shape[0] // groups, prod(shape[2:])
+    tile_inputs = even_piece(inputs, min(max(_ROWS // taps, 24), 192), 24)
+    tile_panels = even_piece(ceil_div(outputs, width), _TILE_CHANNELS // width // (2 if dot == "depthwise" else 1))
+    pitch = round_up(min(tile_panels * width, outputs), isa.lanes) if dot == "depthwise" else tile_inputs
+    pitch += 16 * (pitch % 64 == 0)  # or a column of pixels would share a few cache sets
+    axes = sweeps(*window_axes(problem), False)
+    most = max(_GRADIENT // width, 112)
+    patch = Patch(axes, choose_tile(axes, most // 2, most, _PATCH // pitch), pitch)
+    tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, patch.cycles, strict=True))
+    tasks = groups * ceil_div(inputs, tile_inputs) * ceil_div(outputs, tile_panels * width)
+    kernel = Kernel("weight_gradient", isa, descs[narrow].size * inputs * taps / 4 + problem.weights.size)
+    kernel.fill(
+        patch=patch.struct(kernel, image=image_of(problem, descs[wide]), dot=constant(dot), inputs=inputs),
+        gradient=image_of(problem, descs[narrow]),
+        groups=groups,
+        outputs=outputs,
+        taps=taps,
+        tile_inputs=tile_inputs,
+        tile_panels=tile_panels,
+        splits=max(1, min(ceil_div(_FEW_TASKS, tasks), tiles // 2)),
+        tap_offsets=kernel.table("int64_t", [offset for _, offset in patch.taps([0] * 4)]),
+    )
+    sum_weights = kernel.on(wide, narrow, "diff_weights")
+    if not problem.bias:
+        return Plan(descs, sum_weights)
+    descs["diff_bias"] = MemoryDesc(problem.bias.shape, DataType.f32)
+    sum_bias = pieces.sums(isa, Chain(descs, [None, None]), "diff_dst")
+
+    def run(tensors: Mapping[str, Tensor]) -> None:
+        sum_weights(tensors)
+        host_array(tensors["diff_bias"])[:] = sum_bias(tensors)[0]
+
+    return Plan(descs, run)

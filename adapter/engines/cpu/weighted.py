@@ -1,0 +1,133 @@
+"""What the direct and Winograd planners share: a pass's sides and arguments, its weights' format, and its post-ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from adapter.core.problem import Descs, Direction
+from adapter.core.protocols import Plan
+from adapter.engines.cpu.chain import Chain, image, native
+from adapter.engines.cpu.library import Argument, Isa, Kernel, constant
+from adapter.layout import DataType, FormatTag, MemoryDesc
+from adapter.layout.tag import spell
+from adapter.primitives import post
+from adapter.primitives.weighted import UNIT, Weighted
+from adapter.primitives.window import Axis
+
+FORWARD_OR_DATA = (Direction.forward_inference, Direction.forward_training, Direction.backward_data)
+PER_WORD = {"floats": 1, "depthwise": 1, "pairs": 2, "quads": 4}
+
+
+def panel_width(isa: Isa) -> int:
+    return isa.lanes * (4 if isa.lanes == 16 else 2)
+
+
+def in_panels(shape: tuple[int, ...], groups: int, dtype: DataType, width: int, widen: bool, dot: str) -> MemoryDesc:
+    """Weights as the micro-kernel reads them: (group, panel, window, words of inputs, the panel's outputs)."""
+    if dot == "depthwise":
+        groups, widen = 1, False
+    letters = "g" * (groups > 1) + "oi" + "dhw"[5 - len(shape) :]
+    inputs, outputs = (letters.index(letter) for letter in ("oi" if widen else "io"))
+    order = (*range(groups > 1), outputs, *range(2 + (groups > 1), len(letters)), inputs)
+    blocks = ((outputs, width), (inputs, PER_WORD[dot]))[: 1 + (PER_WORD[dot] > 1)]
+    tag = spell(FormatTag(letters), order, blocks) + "_s8s8" * (dot == "quads")
+    return MemoryDesc((groups, shape[0] // groups, *shape[1:]) if groups > 1 else shape, dtype, tag)
+
+
+def window_axes(problem: Weighted) -> tuple[int, Sequence[Axis]]:
+    """The batch and the window's axes. The rows of a matrix, and all the pixels under a 1x1 window, are one axis."""
+    batch, pixels = problem.src.shape[0], prod(problem.src.shape[2:])
+    if not problem._axes:
+        return 1, [Axis(batch, batch, 1)]
+    is_fused = any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops)
+    is_pointwise = all(axis == Axis(axis.size, axis.size, 1) for axis in problem._axes)
+    return batch, [Axis(pixels, pixels, 1)] if is_pointwise and not is_fused else problem._axes
+
+
+def native_descs(problem: Weighted, direction: Direction) -> Descs:
+    inputs, outputs = problem.arguments(direction)
+    sides = ("src", "dst", "diff_src", "diff_dst", "residual")
+    return {name: native(desc) if name.startswith(sides) else desc for name, desc in (inputs | outputs).items()}
+
+
+def image_of(problem: Weighted, desc: MemoryDesc) -> dict[str, int]:
+    return image(desc) | ({"pixels": 1} if desc.ndim < problem.src.ndim else {})
+
+
+class Pass:
+    """A forward pass or a data gradient: from `source` through the weights to `target`."""
+
+    def __init__(self, problem: Weighted, direction: Direction, isa: Isa) -> None:
+        self.problem, self.isa, self.width = problem, isa, panel_width(isa)
+        self.source, self.target = ("src", "dst") if direction.is_forward else ("diff_dst", "diff_src")
+        self.widen = problem._transposed == direction.is_forward
+        self.descs = native_descs(problem, direction)
+        self.arguments: list[Argument] = [self.source, self.target]
+        self.batch, self.axes = window_axes(problem)
+        narrow, wide = problem._weights_shape[0] // problem.groups, problem._weights_shape[1]
+        self.inputs, self.outputs = (narrow, wide) if self.widen else (wide, narrow)  # of one group
+        self.products = self.batch * prod(axis.out for axis in self.axes) * problem.weights.size
+        self.kernel = Kernel("convolution", isa, self.products / 4 + 2 * self.descs[self.target].size)
+
+    def new_chain(self) -> Chain:
+        return Chain(self.descs, self.arguments)
+
+    def start_chain(self) -> tuple[Chain, str | None]:
+        """The steps from the sums to real values, and the bias if it joins the sums."""
+        problem, chain, bias = self.problem, self.new_chain(), "bias" if "bias" in self.descs else None
+        joins = bias and (self.descs[bias].dtype is DataType.s32 or problem.src.dtype.is_float)
+        if bias:
+            self.descs[bias] = MemoryDesc(
+                self.descs[bias].shape, DataType.s32 if joins and problem.src.dtype.is_integer else DataType.f32
+            )
+        shift = bias if bias and not joins else -0.0
+        if problem.src.dtype.is_integer:
+            quants, chain.floats = problem._quants, False
+            scale = np.float32(quants.src.scale) * np.array(quants.weights.scale, np.float32)
+            if (scale != 1).any() or shift or problem.post_ops or quants.dst != UNIT:
+                chain.add("dequantise", 0.0, scale if scale.ndim else float(scale), shift)
+        return chain, bias if joins else None
+
+    def add_post_ops(self, chain: Chain, post_ops: Sequence[tuple[Any, dict[str, str]]]) -> Chain:
+        for post_op, names in post_ops:
+            match post_op:
+                case post.Sum():
+                    chain.add("add", post_op.zero_point, post_op.scale, operand=names["residual"])
+                case post.Eltwise():
+                    chain.eltwise(post_op.algorithm, post_op.alpha, post_op.beta)
+                case post.ScaleShift():
+                    chain.add("affine", 0.0, names["scale"], names["shift"])
+                case post.PRelu():
+                    chain.add("prelu", names["slope"])
+                case post.Binarize():
+                    chain.add("threshold", names["thresholds"])
+        return chain
+
+    def stage(self, chain: Chain, weights: str, bias: str | None, is_last: bool = True) -> dict[str, Any]:
+        """The fields of a plan that say what to do with its sums."""
+        quant = self.problem._quants.dst
+        if is_last and quant != UNIT:
+            chain.add("quantise", quant.scale, quant.zero_point)  # type: ignore[arg-type]
+        images = {name: image_of(self.problem, self.descs[name]) for name in (self.target, *chain.operands)}
+        is_flat = all(each["type"] == constant("f32") and each["block"] == each["channels"] for each in images.values())
+        steps = list(chain.steps)
+        if steps and steps[0]["kind"] == constant("add") and not steps[0]["parameters"][0]["value"]:
+            steps.pop(0)
+        if steps and (steps[0]["kind"], steps[0]["algorithm"]) == (constant("eltwise"), constant("clamp")):
+            steps.pop(0)
+        sums_are_floats = self.problem.src.dtype.is_float or weights != "weights"
+        return {
+            "weights": chain.index(weights),
+            "bias": chain.index(bias) if bias else 0,
+            "chain": chain.struct(self.kernel, images),
+            "floats": chain.floats,
+            "in_kernel": is_last and is_flat and sums_are_floats and not steps,
+            "target": images[self.target],
+        }
+
+    def plan(self, fields: dict[str, Any]) -> Plan:
+        return Plan(self.descs, self.kernel.fill(**fields).on(*self.arguments))

@@ -1,0 +1,155 @@
+"""Winograd's 3x3 convolution, the cost model that `auto` asks, and the reorder that fills `wino_fmt`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from adapter.core.memory import allocate
+from adapter.core.primitive import copy_into
+from adapter.core.problem import Direction
+from adapter.core.protocols import Outranked, Plan, require
+from adapter.core.reorder import Reorder
+from adapter.core.tensor import Tensor
+from adapter.engines.cpu.convolution import dot_of
+from adapter.engines.cpu.library import Isa, Kernel, constant, implements, type_code
+from adapter.engines.cpu.patch import Patch, Sweep, choose_tile, sweeps
+from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
+from adapter.engines.cpu.weighted import FORWARD_OR_DATA, Pass, image_of, in_panels
+from adapter.layout import DataType, MemoryDesc
+from adapter.layout.data_type import integer_range
+from adapter.layout.desc import Packing
+from adapter.primitives import post
+from adapter.primitives.weighted import Weighted
+
+_POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}  # and infinity
+_TRANSFORMED = 65536  # words of the source in one task, for the second-level cache
+_FEWEST, _MOST = 24, 60  # tiles in one task
+_TILE_CHANNELS = 64
+
+# The cost model, in cycles of one core: for a vector of products, a vector of one tile's transform, and a vector of
+# weights to pack; and the bytes of weights that arrive in a cycle.
+_PRODUCT = {"floats": 0.55, "pairs": 0.3, "quads": 0.15}
+_TRANSFORM = {2: 70, 4: 220}
+_PACK, _BANDWIDTH = 6, 8
+
+
+def _packed(shape: tuple[int, ...], dtype: DataType, m: int, widen: int, width: int, zero_point: int) -> MemoryDesc:
+    inputs, outputs = shape[:2] if widen else shape[1::-1]
+    stored = (ceil_div(outputs, width), m + 2, m + 2, round_up(inputs, 32 // dtype.bits) * width)
+    return MemoryDesc(shape, dtype, "wino_fmt", _packing=Packing(stored, (m, widen, width, zero_point)))
+
+
+def _tiles(work: Pass, m: int) -> tuple[list[Sweep], list[int]]:
+    """The axes, with m positions to a cycle, and the cycles of one task."""
+    axes = sweeps(work.batch, work.axes, work.widen)
+    for i in (2, 3):
+        taps = tuple((k, axes[i].offsets[0] + k) for k in range(m + 2))
+        axes[i] = replace(axes[i], period=m, stride=m, phases=(taps,))
+    most = max(_FEWEST, min(_MOST, _TRANSFORMED // ((m + 2) ** 2 * work.inputs)))
+    return axes, choose_tile(axes, most, most if prod(axis.cycles for axis in axes[1:]) > 2 * most else 2 * most, 0)
+
+
+def _cost(work: Pass, m: int) -> float:
+    """Of F(m, 3), or with m = 0, of the direct algorithm."""
+    problem, lanes = work.problem, work.isa.lanes
+    dot, vectors = dot_of(problem, work.isa), ceil_div(work.outputs, lanes)
+    weights = work.inputs * vectors * ((m + 2) ** 2 if m else 9)
+    packing = 0 if problem.weights.format in ("any", "wino_fmt") else _PACK * weights * (1.5 if m else 1)
+    if not m:
+        return packing + work.descs[work.target].size / work.outputs * weights * _PRODUCT[dot]
+    axes, cycles = _tiles(work, m)
+    tiles = prod(axis.cycles for axis in axes)
+    fetches = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, cycles, strict=True))
+    products = tiles * weights * _PRODUCT["floats" if dot == "floats" else "pairs"]
+    fetching = fetches * weights * lanes * (4 if dot == "floats" else 2) / _BANDWIDTH
+    transforms = tiles * (ceil_div(work.inputs, lanes) + vectors) * _TRANSFORM[m]
+    return packing + max(products, fetching) + transforms
+
+
+def _sums_fit(problem: Weighted) -> bool:
+    """Integer Winograd works out four times each sum, in s32."""
+    sides = zip((problem.src, problem.weights), problem._quants, strict=False)
+    largest = prod(max(abs(end - quant.zero_point) for end in integer_range(desc.dtype)) for desc, quant in sides)  # type: ignore[operator]
+    return bool(4 * 9 * problem.src.shape[1] * largest < 2**31)
+
+
+@implements(Weighted, "winograd", 60, FORWARD_OR_DATA)
+def winograd(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
+    require(problem.algorithm != "direct", "the algorithm is direct")
+    require(not problem._winograd_refusal, str(problem._winograd_refusal))
+    floats, work, given = problem.src.dtype.is_float, Pass(problem, direction, isa), problem.weights
+    require(floats or _sums_fit(problem), "with so many channels, Winograd's integer sums could overflow")
+    m = (
+        given._packing.stored[1] - 2
+        if given._packing
+        else min((4, 2) if floats else (2,), key=lambda m: _cost(work, m))
+    )
+    zero_point: Any = problem._quants.weights.zero_point
+    packed = _packed(given.shape, DataType.f32 if floats else DataType.s16, m, int(work.widen), work.width, zero_point)
+    require(
+        not given._packing or (m in _POINTS and given == packed),
+        "the weights are packed for another problem or processor",
+    )
+    work.descs["weights"] = packed
+    plan = _plan(work, m, "floats" if floats else "pairs")
+    if problem.algorithm == "auto" and not given._packing and _cost(work, m) >= _cost(work, 0):
+        raise Outranked("the direct algorithm is estimated to be faster", plan)
+    return plan
+
+
+def _plan(work: Pass, m: int, dot: str) -> Plan:
+    problem, words = work.problem, work.inputs if dot == "floats" else ceil_div(work.inputs, 2)
+    patch = Patch(*_tiles(work, m), round_up(words, work.isa.lanes))
+    source, offset = image_of(problem, work.descs[work.source]), -problem._quants.src.zero_point  # type: ignore[operator]
+    chain, bias = work.start_chain()
+    fields = {
+        "patch": patch.struct(
+            work.kernel, image=source, dot=constant(dot), inputs=work.inputs, words=words, offset=offset
+        ),
+        "groups": 1,
+        "outputs": work.outputs,
+        "tile_panels": even_piece(ceil_div(work.outputs, work.width), _TILE_CHANNELS // work.width),
+        "winograd": m,
+    }
+    return work.plan(fields | work.stage(work.add_post_ops(chain, list(post.named(problem.post_ops))), "weights", bias))
+
+
+@implements(Reorder, "winograd_weights", 40)
+def pack(problem: Reorder, direction: Direction, isa: Isa) -> Plan:
+    src, dst = problem.src, problem.dst
+    require(dst.format == "wino_fmt" and not src._packing, "it only packs ordinary weights into wino_fmt")
+    require(not problem.quantized, "quantise the weights before packing them")
+    assert dst._packing
+    integers, parameters = dst.dtype is DataType.s16, dst._packing.parameters
+    known = (
+        len(parameters) == 4 and parameters[0] in _POINTS and parameters[2] in (8, 16, 64) and dst.shape[2:] == (3, 3)
+    )
+    require(
+        known and dst.dtype in ("f32", "s16") and dst == _packed(dst.shape, dst.dtype, *parameters),
+        "the packing is unknown",
+    )
+    m, widen, width, zero_point = parameters
+    require(width % isa.lanes == 0, "the weights are packed for narrower vectors")
+    require(not integers or src.dtype in ("s8", "u8"), f"integer Winograd needs s8 or u8 weights, not {src.dtype}")
+    points = _POINTS[m]
+    rows = [[p**k / prod(p - q for q in points if q != p) for k in range(3)] for p in points] + [[0, 0, 1]]
+    kernel = Kernel("winograd_weights", isa, 4 * dst.size).fill(
+        side=m + 2,
+        type=type_code(dst.dtype),
+        flip=widen,
+        zero_point=zero_point,
+        matrix=[[value * (1 + integers) for value in row] for row in rows],
+        panels=dst._stored_shape[0],
+        run=dst._stored_shape[3],
+    )
+    in_order = in_panels(dst.shape, 1, DataType.f32, width, bool(widen), "pairs" if integers else "floats")
+
+    def run(tensors: Mapping[str, Tensor]) -> None:
+        panels = allocate(in_order, "cpu")
+        copy_into(panels, tensors["src"])
+        kernel([panels._pointer, tensors["dst"]._pointer])
+
+    return Plan({}, run)

@@ -1,0 +1,127 @@
+#include "chain.h"
+
+#include "eltwise.h"
+
+struct pass {
+    const int32_t *in, *operand;
+    int32_t *out;
+    bool stream;
+};
+
+INLINE vi apply(int kind, int algorithm, vi lanes, const int32_t *operand, const vf p[3]) {
+    const bool reads = kind == ELTWISE_GRADIENT || kind == PRELU_GRADIENT || kind == ADD || kind == MULTIPLY;
+    const vf v = (vf)lanes, x = reads ? vf_load(operand) : v, zero = {0};
+    switch (kind) {
+    case ELTWISE: return (vi)eltwise(algorithm, v, p[0], p[1]);
+    case ELTWISE_GRADIENT: return (vi)eltwise_gradient(algorithm, v, x, p[0], p[1]);
+    case AFFINE: return (vi)((v - p[0]) * p[1] + p[2]);
+    case DEQUANTISE: return (vi)((to_float(lanes) - p[0]) * p[1] + p[2]);
+    case QUANTISE: return quantise_narrow(v / p[0], __builtin_convertvector(p[1], vi));
+    case INTEGER_RELU: return vi_select(vi_less(lanes, (vi){0}), to_integer(to_float(lanes) * p[0]), lanes);
+    case PRELU:
+    case PRELU_GRADIENT: return (vi)vf_select(vf_less(zero, x), v, v * p[0]);
+    case ADD: return (vi)(v + (x - p[0]) * p[1]);
+    case MULTIPLY: return (vi)(v * x);
+    default: return (vi)vf_select(vf_less(p[0], v), vf_splat(1), vf_splat(-1));
+    }
+}
+
+INLINE void apply_span(int kind, int algorithm, struct pass pass, int64_t first, int64_t end, int64_t step,
+                       const vf p[3]) {
+    for (int64_t i = first; i < end; i += step)
+        put_lanes(pass.out + i, apply(kind, algorithm, vi_load(pass.in + i), pass.operand + i, p), false, pass.stream);
+}
+
+INLINE void run_step(int kind, int algorithm, const struct step *step, const struct chain_run *run, struct pass pass) {
+    const struct piece piece = run->piece;
+    const int64_t end = piece.pixels * piece.pitch;
+    const float *vectors[3];
+    vf p[3];
+    UNROLLED (int k = 0; k < 3; k++) {
+        const struct parameter *parameter = &step->parameters[k];
+        const int64_t first = piece.image * parameter->image_step + (run->planar ? piece.pixel : piece.channel);
+        vectors[k] = parameter->arg && !parameter->single ? (const float *)run->args[parameter->arg] + first : NULL;
+        p[k] = vf_splat(parameter->single ? *(const float *)run->args[parameter->arg] : parameter->value);
+    }
+    if (kind == ELTWISE || kind == ELTWISE_GRADIENT || !(vectors[0] || vectors[1] || vectors[2])) {
+        apply_span(kind, algorithm, pass, 0, end, VL, p);
+    } else if (run->planar) {
+        for (int64_t row = 0; row < piece.pixels; row++) {
+            UNROLLED (int k = 0; k < 3; k++) p[k] = vectors[k] ? vf_splat(vectors[k][row]) : p[k];
+            apply_span(kind, algorithm, pass, row * piece.pitch, (row + 1) * piece.pitch, VL, p);
+        }
+    } else {
+        /* Whole vectors of a wide row go in memory order. The others go down the rows, with their parameters held. */
+        const int64_t wide = piece.pitch > VL ? piece.channels / VL * VL : 0;
+        for (int64_t row = 0; wide && row < end; row += piece.pitch)
+            for (int64_t i = 0; i < wide; i += VL) {
+                UNROLLED (int k = 0; k < 3; k++) p[k] = vectors[k] ? vf_load(vectors[k] + i) : p[k];
+                apply_span(kind, algorithm, pass, row + i, row + i + 1, VL, p);
+            }
+        if (wide == piece.channels) return;
+        UNROLLED (int k = 0; k < 3; k++)
+            p[k] = vectors[k] ? (vf)load_bytes(vectors[k] + wide, 4 * (int)(piece.channels - wide)) : p[k];
+        apply_span(kind, algorithm, pass, wide, end, piece.pitch, p);
+    }
+}
+
+#define ALGORITHM(name) \
+    case name: \
+        if (step->kind == ELTWISE) run_step(ELTWISE, name, step, run, pass); \
+        else run_step(ELTWISE_GRADIENT, name, step, run, pass); \
+        return;
+#define KIND(name) \
+    case name: run_step(name, 0, step, run, pass); return;
+
+static void dispatch(const struct step *step, const struct chain_run *run, struct pass pass) {
+    switch (step->kind) {
+        KIND(AFFINE)
+        KIND(DEQUANTISE)
+        KIND(QUANTISE)
+        KIND(INTEGER_RELU)
+        KIND(PRELU)
+        KIND(PRELU_GRADIENT)
+        KIND(ADD)
+        KIND(MULTIPLY)
+        KIND(THRESHOLD)
+    }
+    switch (step->algorithm) {
+        ALGORITHM(RELU)
+        ALGORITHM(TANH)
+        ALGORITHM(ELU)
+        ALGORITHM(SQUARE)
+        ALGORITHM(ABS)
+        ALGORITHM(SQRT)
+        ALGORITHM(LINEAR)
+        ALGORITHM(BOUNDED_RELU)
+        ALGORITHM(SOFT_RELU)
+        ALGORITHM(LOGISTIC)
+        ALGORITHM(CLAMP)
+        ALGORITHM(EXP)
+        ALGORITHM(NOT)
+        ALGORITHM(HARDSWISH)
+        ALGORITHM(HARDSIGMOID)
+        ALGORITHM(SWISH)
+        ALGORITHM(GELU)
+    }
+}
+
+static const int32_t *read_operand(const struct step *step, const struct chain_run *run) {
+    const void *data = (const void *)run->args[step->operand];
+    const int32_t *in_place = as_lanes(&step->image, data, &run->piece);
+    if (in_place) return in_place;
+    read_pixels(run->operand, &run->piece, &step->image, data);
+    for (int64_t i = 0; !is_float(step->image.type) && i < run->piece.pixels * run->piece.pitch; i += VL)
+        vf_store(run->operand + i, to_float(vi_load(run->operand + i)));
+    return run->operand;
+}
+
+void run_chain(const struct chain *chain, const struct chain_run *run) {
+    for (int64_t i = 0; i < chain->count; i++) {
+        const struct step *step = &chain->steps[i];
+        const bool last = i == chain->count - 1;
+        dispatch(step, run,
+                 (struct pass){i ? run->lanes : run->in, step->operand ? read_operand(step, run) : run->lanes,
+                               last ? run->out : run->lanes, last && run->stream});
+    }
+}

@@ -1,0 +1,149 @@
+/* Convolution, its data gradient, deconvolution and inner product: stage a patch, sum, and run the post-ops. */
+#include "convolution.h"
+
+#include "chain.h"
+
+enum { PIECE = 4096 }; /* lanes that the post-ops take at a time */
+
+struct scratch {
+    int64_t *staged; /* 1 + the tile whose patch is here, and its first and last channels */
+    int32_t *patch, *sums, *operand;
+    void *algorithm;
+};
+
+struct job {
+    const struct convolution_plan *plan;
+    const uintptr_t *args;
+};
+
+static int64_t sums_pitch(const struct convolution_plan *plan) {
+    return round_up(plan->tile_panels * min(PANEL, plan->outputs), VL);
+}
+
+static struct scratch carve(const struct convolution_plan *plan, int64_t *staged, struct arena *arena) {
+    struct scratch scratch = {.staged = staged};
+    scratch.patch = take(arena, patch_bytes(&plan->patch));
+    scratch.sums = take(arena, 4 * tile_size(&plan->patch) * sums_pitch(plan));
+    scratch.operand = take(arena, 4 * max(PIECE, sums_pitch(plan)));
+    scratch.algorithm = take(arena, plan->winograd ? winograd_bytes(plan) : direct_bytes(plan));
+    return scratch;
+}
+
+static struct product finish_in_kernel(const struct convolution_plan *plan, const uintptr_t *args) {
+    struct product finish = {.out = (int32_t *)args[1], .low = -INFINITY, .high = INFINITY};
+    for (const struct step *step = plan->chain.steps; step < plan->chain.steps + plan->chain.count; step++) {
+        if (step->kind == ADD)
+            finish.residual = (const float *)args[step->operand], finish.scale = step->parameters[1].value;
+        else finish.low = step->parameters[0].value, finish.high = step->parameters[1].value;
+    }
+    return finish;
+}
+
+/* From the count of differing bits to the sum of products, over the taps that count. */
+static void count_agreement(const struct task *task) {
+    const struct patch *patch = &task->plan->patch;
+    const bool skips_padding = patch->fill < 0;
+    int64_t at[AXES] = {0};
+    do {
+        int64_t taps = 1;
+        for (int axis = D; axis < AXES; axis++) {
+            const struct patch_axis *a = &patch->axes[axis];
+            const int64_t first = (task->tile.first[axis] + at[axis]) * a->stride - a->before;
+            int64_t inside = 0;
+            for (int64_t k = 0; k < a->kernel; k++)
+                inside += !skips_padding || (uint64_t)(first + k * a->dilation) < (uint64_t)a->source;
+            taps *= inside;
+        }
+        int32_t *sums = task->sums + sums_offset(task, at);
+        for (int64_t i = 0; i < task->channels; i += VL)
+            vf_store(sums + i, to_float((vi)((uint32_t)(taps * patch->inputs) - 2 * (vu)vi_load(sums + i))));
+    } while (next_position(at, task->tile.count, AXES));
+}
+
+/* Run the post-ops over the sums and, given a target, store them. */
+static void finish_tile(const struct task *task, const uintptr_t *args, int32_t *operand, void *target) {
+    const struct convolution_plan *plan = task->plan;
+    const int64_t *count = task->tile.count, most = max(1, PIECE / task->pitch);
+    int outer = W; /* the axes from here on are one run of pixels */
+    int64_t run = count[W], at[AXES] = {0};
+    while (outer > D && count[outer] == plan->patch.axes[outer].target) run *= count[--outer];
+    do {
+        for (int64_t i = 0; i < run; i += most) {
+            int32_t *lanes = task->sums + sums_offset(task, at) + i * task->pitch;
+            const struct piece piece = {task->tile.first[N] + at[N],
+                                        target_pixel(&plan->patch, &task->tile, at) + i,
+                                        min(most, run - i),
+                                        task->channel,
+                                        task->channels,
+                                        task->pitch};
+            run_chain(&plan->chain, &(struct chain_run){args, piece, false, lanes, lanes, lanes, operand, false});
+            if (target) write_pixels(target, &plan->target, &piece, lanes, plan->floats);
+        }
+    } while (next_position(at, count, outer));
+}
+
+/* The targets of the producer that a tile reads. */
+static struct box produced_box(const struct patch *patch, const struct box *tile) {
+    struct box box;
+    for (int axis = N; axis < AXES; axis++) {
+        const struct patch_axis *a = &patch->axes[axis];
+        const int64_t last = (tile->first[axis] + tile->count[axis] - 1) * a->stride - a->before + a->kernel - 1;
+        box.first[axis] = max(0, tile->first[axis] * a->stride - a->before);
+        box.count[axis] = min(last + 1, a->source) - box.first[axis];
+    }
+    return box;
+}
+
+static struct task convolve(const struct convolution_plan *plan, const uintptr_t *args, int64_t *staged,
+                            struct arena *arena, int64_t number, struct box tile, int64_t panel, void *target) {
+    const struct scratch scratch = carve(plan, staged, arena);
+    const struct patch *patch = &plan->patch;
+    struct task task = {.plan = plan, .tile = tile, .panel = panel, .channel = panel_channel(plan, panel)};
+    task.panels = min(plan->tile_panels, plan->groups * panels_per_group(plan) - panel);
+    task.channels = panel_channel(plan, panel + task.panels) - task.channel;
+    task.weights = (const void *)args[plan->weights], task.bias = plan->bias ? (const int32_t *)args[plan->bias] : NULL;
+    task.sums = scratch.sums, task.pitch = round_up(task.channels, VL), task.scratch = scratch.algorithm;
+    if (plan->in_kernel) task.finish = finish_in_kernel(plan, args);
+
+    const bool depthwise = patch->dot == DEPTHWISE;
+    const int64_t first = depthwise ? task.channel : task.channel / plan->outputs * patch->inputs;
+    const int64_t end =
+        depthwise ? first + task.channels : ceil_div(task.channel + task.channels, plan->outputs) * patch->inputs;
+    task.new_patch = staged[0] != number + 1 || staged[1] != first || staged[2] != end;
+    staged[0] = number + 1, staged[1] = first, staged[2] = end;
+    struct source source = whole_source(patch, args[0]);
+    if (task.new_patch && plan->producer) {
+        source.box = produced_box(patch, &tile);
+        const struct task made = convolve(plan->producer, args, staged + 3, arena, number, source.box, panel, NULL);
+        source.data = made.sums, source.channel = made.channel;
+        source.image = (struct image){F32, made.pitch, made.pitch, box_size(&source.box) / source.box.count[N]};
+    }
+    task.patch = task.new_patch || patch->in_place
+                     ? stage_patch(patch, &source, &tile, first, end - first, scratch.patch)
+                     : scratch.patch;
+
+    (plan->winograd ? convolve_winograd : convolve_direct)(&task);
+    if (patch->dot == NIBBLES) count_agreement(&task);
+    if (!plan->in_kernel) finish_tile(&task, args, scratch.operand, target);
+    return task;
+}
+
+static int64_t panel_tiles(const struct convolution_plan *plan) {
+    return ceil_div(plan->groups * panels_per_group(plan), plan->tile_panels);
+}
+
+/* The panels vary fastest, so that a thread's next task usually finds its patch staged. */
+static void run_task(const void *context, void *memory, int64_t number) {
+    const struct job *job = context;
+    const struct convolution_plan *plan = job->plan;
+    const int64_t panel = next_digit(&number, panel_tiles(plan)) * plan->tile_panels;
+    convolve(plan, job->args, memory, &(struct arena){memory, 64}, number, tile_box(&plan->patch, number), panel,
+             (void *)job->args[1]);
+}
+
+KERNEL(convolution) {
+    struct arena needed = {NULL, 64};
+    for (const struct convolution_plan *stage = plan; stage; stage = stage->producer) carve(stage, NULL, &needed);
+    return parallel(threads, (struct work){run_task, &(struct job){plan, args},
+                                           tile_count(&plan->patch) * panel_tiles(plan), needed.used, 64});
+}

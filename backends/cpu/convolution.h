@@ -1,0 +1,47 @@
+/* What convolution.c, which cuts the work into tiles and finishes them, asks of its two algorithms. */
+#pragma once
+#include "patch.h"
+#include "product.h"
+
+#define direct_bytes PER_ISA(direct_bytes)
+#define convolve_direct PER_ISA(convolve_direct)
+#define winograd_bytes PER_ISA(winograd_bytes)
+#define convolve_winograd PER_ISA(convolve_winograd)
+
+/* Some panels of one tile. Their sums, with the bias, go to `sums`; or, if `finish` has an `out`, are finished there.
+ */
+struct task {
+    const struct convolution_plan *plan;
+    struct box tile;
+    int64_t panel, panels, channel, channels; /* the same outputs, counted both ways */
+    const int32_t *patch;
+    bool new_patch; /* since this thread's last task; if not, what the algorithm made of it is still in its scratch */
+    const void *weights;
+    const int32_t *bias;
+    int32_t *sums; /* the tile's positions in order, `pitch` apart */
+    int64_t pitch;
+    struct product finish;
+    void *scratch;
+};
+
+size_t direct_bytes(const struct convolution_plan *plan);
+void convolve_direct(const struct task *task);
+size_t winograd_bytes(const struct convolution_plan *plan);
+void convolve_winograd(const struct task *task);
+
+INLINE int64_t panels_per_group(const struct convolution_plan *plan) { return ceil_div(plan->outputs, PANEL); }
+
+INLINE int64_t panel_channel(const struct convolution_plan *plan, int64_t panel) {
+    return panel / panels_per_group(plan) * plan->outputs + panel % panels_per_group(plan) * PANEL;
+}
+
+INLINE int64_t sums_offset(const struct task *task, const int64_t at[AXES]) {
+    const int64_t *count = task->tile.count;
+    return (((at[N] * count[D] + at[D]) * count[H] + at[H]) * count[W] + at[W]) * task->pitch;
+}
+
+INLINE int64_t target_offset(const struct task *task, const int64_t at[AXES]) {
+    const struct image *target = &task->plan->target;
+    return ((task->tile.first[N] + at[N]) * target->pixels + target_pixel(&task->plan->patch, &task->tile, at)) *
+           target->block;
+}

@@ -1,0 +1,116 @@
+/* The direct algorithm: the micro-kernel's rows are target positions, and its segments the taps. */
+#include "convolution.h"
+
+size_t direct_bytes(const struct convolution_plan *plan) {
+    return 4 * (plan->chunk_words + 1) * PANEL + tile_size(&plan->patch) * sizeof(struct row_place);
+}
+
+static int64_t list_rows(const struct task *task, const struct phase *phase, struct row_place *rows) {
+    const struct patch_axis *axes = task->plan->patch.axes;
+    int64_t count[AXES], step[AXES] = {0}, listed = 0;
+    for (int axis = N; axis < AXES; axis++)
+        if ((count[axis] = ceil_div(task->tile.count[axis] - phase->first[axis], axes[axis].period)) <= 0) return 0;
+    do {
+        int64_t at[AXES], a = 0;
+        for (int axis = N; axis < AXES; axis++)
+            at[axis] = phase->first[axis] + step[axis] * axes[axis].period,
+            a += step[axis] * axes[axis].stride * axes[axis].pitch;
+        const int64_t partial = sums_offset(task, at), out = target_offset(task, at), period = axes[W].period;
+        for (int64_t i = 0; i < count[W]; i++)
+            rows[listed++] =
+                (struct row_place){a + i * axes[W].stride * axes[W].pitch, partial + i * period * task->pitch,
+                                   out + i * period * task->plan->target.block};
+    } while (next_position(step, count, W));
+    return listed;
+}
+
+INLINE void widen_pairs(int type, int32_t *to, const char *from, int64_t words, int32_t zero_point) {
+    for (int64_t i = 0; i < 2 * words * PANEL; i += 2 * VL)
+        vi_store(to + i / 2, widen_to_pairs(from + i, type == S8, zero_point));
+}
+
+/* Binary weights are (outputs / block, height, inputs / 32, width, block) words, and a segment is one tap's. */
+static void split_nibbles(const struct task *task, int32_t *to, int64_t panel, const struct segment *segment) {
+    const struct convolution_plan *plan = task->plan;
+    const int64_t block = plan->bit_block, words = plan->patch.words / 2, width = plan->patch.axes[W].kernel;
+    const int64_t tap = segment->panel / 2 / words, first = segment->panel / 2 % words, run = min(block, VL);
+    for (int64_t lane = 0; lane < min(PANEL, plan->outputs - panel * PANEL); lane += run) {
+        const int64_t output = panel * PANEL + lane,
+                      word = output / block * (plan->panel_words / 2) + tap / width * words * width + tap % width;
+        for (int64_t i = 0; i < segment->length / 2; i++) {
+            vi bits = load_bytes((const int32_t *)task->weights + (word + (first + i) * width) * block + output % block,
+                                 4 * (int)run);
+            if (first + i == words - 1) bits &= (int32_t)(~UINT32_C(0) >> (-plan->patch.inputs & 31));
+            store_bytes(to + 2 * i * PANEL + lane, bits & 0x0f0f0f0f, 4 * (int)run);
+            store_bytes(to + (2 * i + 1) * PANEL + lane, bits >> 4 & 0x0f0f0f0f, 4 * (int)run);
+        }
+    }
+}
+
+/* The bytes that one word of one output takes in memory. */
+static int word_bytes(const struct convolution_plan *plan) {
+    return plan->weights_type == F32 || plan->patch.dot == QUADS ? 4 : 2;
+}
+
+static const char *weights_at(const struct task *task, int64_t panel, int64_t word) {
+    return (const char *)task->weights + (panel * task->plan->panel_words + word) * PANEL * word_bytes(task->plan);
+}
+
+/* Weights that are narrower in memory than the micro-kernel's words are widened a chunk at a time. */
+static void widen_chunk(const struct task *task, int32_t *to, int64_t panel, const struct segment *segment,
+                        int64_t count) {
+    const int type = task->plan->weights_type;
+    for (; count--; to += segment->length * PANEL, segment++) {
+        const char *from = weights_at(task, panel, segment->panel);
+        if (type == BIN) split_nibbles(task, to, panel, segment);
+        if (is_float(type)) read_runs(to, 0, &(struct runs){from, NULL, 0, 1, segment->length * PANEL, type, 0});
+        FOR_TYPE(type, BYTE_CASES, widen_pairs, to, from, segment->length, task->plan->weights_zero_point)
+    }
+}
+
+/* VNNI's source is unsigned and keeps its zero point, which adds that times the sum of each output's weights. */
+static const int32_t *correct_bias(const struct task *task, int64_t panel, const int32_t *bias, int lanes,
+                                   int32_t *corrected) {
+    const int32_t *sums = (const int32_t *)((const char *)task->weights + task->plan->sums_offset) + panel * PANEL;
+    for (int i = 0; i < lanes; i++)
+        corrected[i] = (uint32_t)(sums[i] / 128) * (task->plan->patch.fill & 0xff) + (bias ? bias[i] : 0);
+    return corrected;
+}
+
+static void multiply_panel(const struct task *task, const struct phase *phase, int64_t panel,
+                           const struct row_place *rows, int64_t count) {
+    const struct convolution_plan *plan = task->plan;
+    const int64_t channel = panel_channel(plan, panel), group = channel / plan->outputs;
+    int32_t *widened = task->scratch;
+    struct product p = task->finish;
+    p.dot = plan->patch.dot, p.lanes = (int)min(PANEL, (group + 1) * plan->outputs - channel);
+    p.a = task->patch +
+          (p.dot == DEPTHWISE ? channel - task->channel : (group - task->channel / plan->outputs) * plan->patch.words);
+    p.rows = rows, p.row_count = count, p.step = plan->step;
+    p.next_bytes = word_bytes(plan), p.dense = p.next_bytes != 4,
+    p.b = p.dense ? widened : (const int32_t *)weights_at(task, panel, 0);
+    p.bias = task->bias ? task->bias + channel : NULL;
+    if (p.dot == QUADS) p.bias = correct_bias(task, panel, p.bias, p.lanes, widened);
+    p.partial = task->sums + (channel - task->channel);
+    if (p.residual) p.residual += channel;
+    for (int64_t chunk = 0; chunk < phase->chunk_count; chunk++, p.bias = NULL, p.continues = true) {
+        const bool last = chunk == phase->chunk_count - 1;
+        p.segments = phase->segments + phase->chunks[chunk],
+        p.segment_count = phase->chunks[chunk + 1] - phase->chunks[chunk];
+        p.out = last && task->finish.out ? task->finish.out + channel : NULL;
+        if (p.dense) widen_chunk(task, widened, panel, p.segments, p.segment_count);
+        if (p.segment_count && p.dot != NIBBLES)
+            p.next = weights_at(task, panel + last, phase->segments[last ? 0 : phase->chunks[chunk + 1]].panel);
+        multiply(&p);
+    }
+}
+
+void convolve_direct(const struct task *task) {
+    const struct convolution_plan *plan = task->plan;
+    struct row_place *rows = (struct row_place *)((int32_t *)task->scratch + (plan->chunk_words + 1) * PANEL);
+    for (const struct phase *phase = plan->phases; phase < plan->phases + plan->phase_count; phase++) {
+        const int64_t count = list_rows(task, phase, rows);
+        for (int64_t panel = task->panel; count && panel < task->panel + task->panels; panel++)
+            multiply_panel(task, phase, panel, rows, count);
+    }
+}

@@ -1,0 +1,83 @@
+#include "patch.h"
+
+static void fill_pixels(const struct patch *patch, int32_t *to, int64_t pixels) {
+    const int64_t pitch = patch->axes[W].pitch, words = pixels * pitch;
+    for (int64_t i = 0; i < words; i += VL) store_bytes(to + i, vi_splat(patch->fill), 4 * (int)min(VL, words - i));
+    if (!patch->fill || patch->fill == (int32_t)0x80808080 || patch->dot == QUADS) return;
+    const uint32_t real =
+        ~UINT32_C(0) >> (-patch->inputs & 31); /* bits past the last channel must match the weights' zeros */
+    for (int64_t i = patch->words; i <= words; i += pitch) to[i - 2] &= real, to[i - 1] &= real >> 4;
+}
+
+static void read_nibbles(const struct patch *patch, int32_t *to, const struct piece *piece,
+                         const struct source *source) {
+    const int64_t bytes = source->image.block / 8, last = patch->words / 2 - 1;
+    const uint8_t *from =
+        (const uint8_t *)source->data + image_offset(&source->image, piece->image, 0, piece->pixel) / 8;
+    for (int64_t pixel = 0; pixel < piece->pixels; pixel++, from += bytes, to += piece->pitch)
+        for (int64_t i = 0; i <= last; i++) {
+            uint32_t bits = 0;
+            if (4 * i + 4 <= bytes) memcpy(&bits, from + 4 * i, 4);
+            else copy_short(&bits, from + 4 * i, (int)(bytes & 3));
+            if (i == last) bits &= ~UINT32_C(0) >> (-patch->inputs & 31);
+            to[2 * i] = bits & 0x0f0f0f0f, to[2 * i + 1] = bits >> 4 & 0x0f0f0f0f;
+        }
+}
+
+/* Each group starts on a word, and ends in zeros if it does not fill its last. */
+static void read_integers(const struct patch *patch, int32_t *to, const struct piece *piece,
+                          const struct source *source, int32_t *lanes) {
+    const int per_word = patch->dot == PAIRS ? 2 : 4;
+    const int64_t width = patch->words * per_word;
+    for (int64_t channel = 0; channel < piece->channels; channel += patch->inputs, to += patch->words) {
+        read_pixels(
+            lanes,
+            &(struct piece){piece->image, piece->pixel, piece->pixels, piece->channel + channel, patch->inputs, width},
+            &source->image, source->data);
+        for (int64_t i = 0; patch->offset && i < piece->pixels * width; i += VL)
+            vi_store(lanes + i, (vi)((vu)vi_load(lanes + i) + patch->offset));
+        if (width > patch->inputs)
+            zero_runs(lanes + patch->inputs, piece->pixels, 4 * width, 4 * (width - patch->inputs));
+        write_runs(to, per_word == 2 ? S16 : U8, lanes, false, piece->pixels, width, piece->pitch * per_word, width);
+    }
+}
+
+const int32_t *stage_patch(const struct patch *patch, const struct source *source, const struct box *tile,
+                           int64_t channel, int64_t channels, int32_t *scratch) {
+    const struct patch_axis *axes = patch->axes;
+    int64_t origin[AXES], length[AXES], count[AXES], at[AXES] = {0}, offset = channel;
+    for (int axis = N; axis < AXES; axis++) {
+        const struct patch_axis *a = &axes[axis];
+        origin[axis] = tile->first[axis] / a->period * a->stride;
+        length[axis] = a->length - (ceil_div(a->tile, a->period) - ceil_div(tile->count[axis], a->period)) * a->stride;
+        count[axis] = a->pieces * (axis == W ? 1 : length[axis]);
+        offset += (origin[axis] + a->starts[0]) * a->pitch;
+    }
+    if (patch->in_place) return (const int32_t *)source->data + offset;
+    int32_t *lanes = scratch + round_up(axes[N].length * axes[N].pitch, LINE);
+    const int64_t pitch = axes[W].pitch, *size = source->box.count;
+    do {
+        int32_t *to = scratch;
+        int64_t position[AXES];
+        bool inside = true;
+        for (int axis = N; axis < AXES; axis++) {
+            const struct patch_axis *a = &axes[axis];
+            const int64_t which = a->pieces == 1 ? 0 : axis == W ? at[W] : at[axis] / length[axis];
+            const int64_t within = axis == W ? 0 : at[axis] - which * length[axis];
+            position[axis] = origin[axis] + a->starts[which] + within - source->box.first[axis];
+            to += (which * a->length + within) * a->pitch;
+            inside &= axis == W || (position[axis] >= 0 && position[axis] < size[axis]);
+        }
+        const int64_t before = inside ? min(max(0, -position[W]), length[W]) : length[W];
+        const int64_t real = max(0, min(length[W], size[W] - position[W]) - before),
+                      pixel = (position[D] * size[H] + position[H]) * size[W] + position[W];
+        const struct piece piece = {position[N], pixel + before, real, channel - source->channel, channels, pitch};
+        fill_pixels(patch, to, before);
+        fill_pixels(patch, to + (before + real) * pitch, length[W] - before - real);
+        if (!real) continue;
+        if (patch->dot == NIBBLES) read_nibbles(patch, to + before * pitch, &piece, source);
+        else if (patch->dot > DEPTHWISE) read_integers(patch, to + before * pitch, &piece, source, lanes);
+        else read_pixels(to + before * pitch, &piece, &source->image, source->data);
+    } while (next_position(at, count, AXES));
+    return scratch;
+}

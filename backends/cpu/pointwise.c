@@ -1,0 +1,146 @@
+/* A chain over a whole tensor: stored, or summed by channel. */
+#include "chain.h"
+
+struct job {
+    const struct pointwise_plan *plan;
+    const struct channel_sums_plan *sums;
+    const uintptr_t *args;
+    int64_t pixel_tiles, channel_tiles;
+    size_t piece_bytes;
+};
+
+static struct job make_job(const struct pointwise_plan *plan, const uintptr_t *args) {
+    return (struct job){plan,
+                        NULL,
+                        args,
+                        ceil_div(plan->src.pixels, plan->tile_pixels),
+                        ceil_div(plan->src.channels, plan->tile_channels),
+                        round_up(4 * plan->tile_pixels * round_up(plan->tile_channels, VL), 64)};
+}
+
+/* Read a piece, unless it can be used where it lies. */
+static struct chain_run start(const struct job *job, char *scratch, int64_t image, int64_t pixel_tile,
+                              int64_t channel_tile) {
+    const struct pointwise_plan *plan = job->plan;
+    struct piece piece = {
+        .image = image, .pixel = pixel_tile * plan->tile_pixels, .channel = channel_tile * plan->tile_channels};
+    piece.pixels = min(plan->tile_pixels, plan->src.pixels - piece.pixel);
+    piece.channels = min(plan->tile_channels, plan->src.channels - piece.channel),
+    piece.pitch = round_up(piece.channels, VL);
+    int32_t *lanes = (int32_t *)scratch;
+    const int32_t *in = as_lanes(&plan->src, (void *)job->args[0], &piece);
+    if (!in) read_pixels(lanes, &piece, &plan->src, (void *)job->args[0]);
+    return (struct chain_run){
+        job->args, piece, plan->planar, in ? in : lanes, lanes, lanes, (int32_t *)(scratch + job->piece_bytes), false};
+}
+
+static void map_piece(const void *context, void *scratch, int64_t task) {
+    const struct job *job = context;
+    const struct pointwise_plan *plan = job->plan;
+    int64_t pixel_tile, channel_tile; /* in memory order */
+    if (plan->dst.block < plan->dst.channels)
+        pixel_tile = next_digit(&task, job->pixel_tiles), channel_tile = next_digit(&task, job->channel_tiles);
+    else channel_tile = next_digit(&task, job->channel_tiles), pixel_tile = next_digit(&task, job->pixel_tiles);
+    struct chain_run run = start(job, scratch, task, pixel_tile, channel_tile);
+    const bool ends_padded =
+        run.piece.channel + run.piece.channels == plan->dst.channels && plan->dst.channels % plan->dst.block;
+    int32_t *out = ends_padded ? NULL : as_lanes(&plan->dst, (void *)job->args[1], &run.piece);
+    if (out) run.out = out, run.stream = plan->stream && (uintptr_t)out % (4 * VL) == 0;
+    run_chain(&plan->chain, &run);
+    if (!out) write_pixels((void *)job->args[1], &plan->dst, &run.piece, run.lanes, plan->floats);
+}
+
+KERNEL(pointwise) {
+    const struct job job = make_job(plan, args);
+    const size_t bytes = 2 * job.piece_bytes; /* zeroed, since stale lanes could be slow subnormals */
+    return parallel(threads,
+                    (struct work){map_piece, &job, plan->images * job.pixel_tiles * job.channel_tiles, bytes, bytes});
+}
+
+/* Over `count` vectors `step` apart, the last with only `rest` lanes: the sums of v - centre, and of that times w
+ * or, without w, squared. */
+INLINE void add_up(const int32_t *v, const int32_t *w, vf centre, int64_t count, int64_t step, int rest, vf sums[2]) {
+    vf first[4] = {0}, second[4] = {0};
+    int64_t i = 0;
+    for (; i + 4 < count; i += 4)
+        UNROLLED (int u = 0; u < 4; u++) {
+            const vf x = vf_load(v + (i + u) * step) - centre;
+            first[u] += x, second[u] += x * (w ? vf_load(w + (i + u) * step) : x);
+        }
+    for (; i < count; i++) {
+        const vmask real = first_lanes(i == count - 1 ? rest : VL);
+        const vf x = vf_where(real, vf_load(v + i * step) - centre);
+        first[0] += x, second[0] += x * (w ? vf_where(real, vf_load(w + i * step)) : x);
+    }
+    sums[0] = first[0] + first[1] + (first[2] + first[3]), sums[1] = second[0] + second[1] + (second[2] + second[3]);
+}
+
+/* Add a piece's sums to a channel's, which already cover `before` values. Deviations are taken from the piece's own
+ * mean and merged in f64 (Chan, Golub and LeVeque), so that a large mean costs no accuracy. */
+INLINE void merge(double *first, double *second, bool deviations, double centre, double sum, double products,
+                  double before, double count) {
+    if (deviations) {
+        const double gap = centre + sum / count - (before ? *first / before : 0);
+        products += gap * gap * (before * count / (before + count)) - sum * sum / count, sum += centre * count;
+    }
+    *first += sum, *second += products;
+}
+
+static void sum_piece(const struct chain_run *run, const int32_t *v, const int32_t *w, bool deviations, int64_t before,
+                      double *first, double *second) {
+    const struct piece *piece = &run->piece;
+    const bool planar = run->planar;
+    const int64_t values = planar ? piece->channels : piece->pixels, count = planar ? ceil_div(values, VL) : values;
+    const int64_t step = planar ? VL : piece->pitch, rest = planar ? values - (count - 1) * VL : VL;
+    for (int64_t i = 0; i < (planar ? piece->pixels : piece->channels); i += planar ? 1 : VL) {
+        const int64_t at = planar ? i * piece->pitch : i;
+        vf centre = {0}, sums[2];
+        if (w) add_up(v + at, w + at, centre, count, step, (int)rest, sums);
+        else add_up(v + at, NULL, centre, count, step, (int)rest, sums);
+        if (deviations) {
+            centre = (planar ? sum_lanes(sums[0]) : sums[0]) / (float)values;
+            add_up(v + at, NULL, centre, count, step, (int)rest, sums);
+        }
+        if (planar) sums[0] = sum_lanes(sums[0]), sums[1] = sum_lanes(sums[1]);
+        for (int k = 0; k < (planar ? 1 : min(VL, piece->channels - i)); k++)
+            merge(first + i + k, second + i + k, deviations, centre[k], sums[0][k], sums[1][k], before, values);
+    }
+}
+
+/* One split of the pieces that hold some channels. Each split also leaves its count of values, after the sums. */
+static void sum_channels(const void *context, void *scratch, int64_t task) {
+    const struct job *job = context;
+    const struct channel_sums_plan *plan = job->sums;
+    const bool planar = plan->values.planar;
+    const int64_t channels = planar ? plan->values.src.pixels : plan->values.src.channels;
+    const int64_t along = planar ? job->channel_tiles : job->pixel_tiles,
+                  results = plan->per_image ? plan->values.images : 1;
+    const int64_t tile = next_digit(&task, planar ? job->pixel_tiles : job->channel_tiles),
+                  result = next_digit(&task, results), split = task;
+    const int64_t pieces = along * (plan->per_image ? 1 : plan->values.images), size = results * channels;
+    double *sums = (double *)job->args[1] + 2 * split * size + result * channels;
+    int32_t *factor = (int32_t *)((char *)scratch + 2 * job->piece_bytes),
+            *zeros = (int32_t *)((char *)scratch + 3 * job->piece_bytes);
+    int64_t before = 0;
+    for (int64_t i = pieces * split / plan->splits; i < pieces * (split + 1) / plan->splits; i++) {
+        struct chain_run run =
+            start(job, scratch, result + i / along, planar ? tile : i % along, planar ? i % along : tile);
+        run_chain(&plan->values.chain, &run);
+        const int32_t *values = plan->values.chain.count ? run.lanes : run.in;
+        run.in = zeros, run.lanes = run.out = factor;
+        run_chain(&plan->factor, &run);
+        double *first = sums + (planar ? run.piece.pixel : run.piece.channel);
+        sum_piece(&run, values, plan->second == PRODUCTS ? factor : NULL, plan->second == SQUARED_DEVIATIONS, before,
+                  first, first + size);
+        before += planar ? run.piece.channels : run.piece.pixels;
+    }
+    if (!tile && !result) ((double *)job->args[1])[2 * plan->splits * size + split] = before;
+}
+
+KERNEL(channel_sums) {
+    struct job job = make_job(&plan->values, args);
+    job.sums = plan;
+    const int64_t tasks = (plan->values.planar ? job.pixel_tiles : job.channel_tiles) *
+                          (plan->per_image ? plan->values.images : 1) * plan->splits;
+    return parallel(threads, (struct work){sum_channels, &job, tasks, 4 * job.piece_bytes, 4 * job.piece_bytes});
+}

@@ -1,0 +1,159 @@
+#include "product.h"
+
+#include "simd/functions.h"
+
+enum { UNROLL = 4 };
+
+INLINE vi add_words(int dot, vi a, vi b) { return dot <= DEPTHWISE ? (vi)((vf)a + (vf)b) : (vi)((vu)a + (vu)b); }
+
+INLINE vi add_product(int dot, vi sum, vi a, vi b) {
+#ifdef ISA_avx512
+    if (dot == QUADS) return add_dot_quads(sum, a, b);
+#endif
+    if (dot <= DEPTHWISE) return (vi)((vf)sum + (vf)a * (vf)b);
+    return settled(add_words(dot, sum, dot == PAIRS ? dot_pairs(a, b) : count_nibbles(a ^ b)));
+}
+
+INLINE void add_word(int dot, int rows, int vectors, vi sums[][BLOCK_VECTORS], const int32_t *const a[], int64_t at,
+                     const int32_t *b) {
+    vi weights[BLOCK_VECTORS];
+    UNROLLED (int v = 0; v < vectors; v++) weights[v] = vi_load(b + v * VL);
+    UNROLLED (int r = 0; r < rows; r++) {
+        const vi word = dot == FLOATS ? (vi)vf_splat(((const float *)a[r])[at]) : vi_splat(a[r][at]);
+        UNROLLED (int v = 0; v < vectors; v++)
+            sums[r][v] =
+                add_product(dot, sums[r][v], dot == DEPTHWISE ? vi_load(a[r] + at + v * VL) : word, weights[v]);
+    }
+}
+
+#define EACH_SUM(r, v) \
+    UNROLLED (int r = 0; r < rows; r++) \
+        UNROLLED (int v = 0; v < vectors; v++)
+
+INLINE void finish(int dot, int rows, int vectors, int last_bytes, vi sums[][BLOCK_VECTORS], const struct product *p,
+                   const struct row_place *places) {
+#define BYTES(v) (v == vectors - 1 ? last_bytes : 4 * VL)
+    if (dot == NIBBLES) {
+        EACH_SUM (r, v)
+            sums[r][v] = dot_pairs((sums[r][v] & 0xff00ff) + (sums[r][v] >> 8 & 0xff00ff), vi_splat(0x10001));
+    }
+    if (p->bias) {
+        EACH_SUM (r, v) sums[r][v] = add_words(dot, sums[r][v], load_bytes(p->bias + v * VL, BYTES(v)));
+    }
+    if (p->continues) {
+        EACH_SUM (r, v)
+            sums[r][v] = add_words(dot, sums[r][v], load_bytes(p->partial + places[r].partial + v * VL, BYTES(v)));
+    }
+    const bool final = dot <= DEPTHWISE && p->out;
+    if (final && p->residual) {
+        EACH_SUM (r, v)
+            sums[r][v] =
+                (vi)((vf)sums[r][v] + p->scale * (vf)load_bytes(p->residual + places[r].out + v * VL, BYTES(v)));
+    }
+    if (final && (p->low > -INFINITY || p->high < INFINITY)) {
+        EACH_SUM (r, v) sums[r][v] = (vi)vf_clamp((vf)sums[r][v], vf_splat(p->low), vf_splat(p->high));
+    }
+    int32_t *const base = final ? p->out : p->partial;
+    UNROLLED (int r = 0; r < rows; r++) {
+        int32_t *to = base + (final ? places[r].out : places[r].partial);
+        UNROLLED (int v = 0; v < vectors; v++) store_bytes(to + v * VL, sums[r][v], BYTES(v));
+    }
+}
+
+/* Rare enough to be one loop for every shape of block. */
+static __attribute__((noinline)) void finish_ragged(int rows, int vectors, vi sums[][BLOCK_VECTORS],
+                                                    const struct product *p, const struct row_place *places) {
+    for (int r = 0; r < rows; r++)
+        for (int v = 0; v < vectors; v++) {
+            struct product one = *p;
+            one.bias = p->bias ? p->bias + v * VL : NULL, one.residual = p->residual ? p->residual + v * VL : NULL;
+            one.partial += v * VL, one.out = p->out ? p->out + v * VL : NULL;
+            finish(p->dot, 1, 1, 4 * (int)min(VL, p->lanes - v * VL), &(vi[BLOCK_VECTORS]){sums[r][v]}, &one,
+                   places + r);
+        }
+}
+
+INLINE void multiply_block(int dot, int rows, int vectors, const struct product *p, const struct row_place *places,
+                           uintptr_t next, int64_t next_step) {
+    const int banks = rows * vectors <= 4 && rows <= BLOCK_ROWS / 2 ? 2 : 1; /* a few sums would wait on themselves */
+    vi sums[BLOCK_ROWS][BLOCK_VECTORS] = {0};
+    const int32_t *a[BLOCK_ROWS], *b = p->b;
+    UNROLLED (int r = 0; r < rows; r++) a[r] = (const int32_t *)opaque(p->a + places[r].a);
+    const int64_t step = p->step;
+    for (const struct segment *segment = p->segments; segment < p->segments + p->segment_count; segment++) {
+        if (!p->dense) b = p->b + segment->panel * PANEL;
+        const int32_t *end = b + segment->length * PANEL;
+        int64_t at = segment->patch;
+        for (; end - b >= UNROLL * PANEL; b += UNROLL * PANEL, next += next_step) {
+            __builtin_prefetch((const void *)next, 0, 2);
+            UNROLLED (int u = 0; u < UNROLL; u++) {
+                add_word(dot, rows, vectors, sums + u % banks * rows, a, at, b + u * PANEL);
+                at = (int64_t)opaque((const void *)(at + step));
+            }
+        }
+        _Pragma("GCC unroll 1") for (; b < end; b += PANEL, at += step) add_word(dot, rows, vectors, sums, a, at, b);
+    }
+    if (banks == 2) {
+        EACH_SUM (r, v) sums[r][v] = add_words(dot, sums[r][v], sums[r + rows][v]);
+    }
+    if (p->lanes == vectors * VL) {
+        finish(dot, rows, vectors, 4 * VL, sums, p, places);
+    } else {
+        vi spilled[BLOCK_ROWS][BLOCK_VECTORS];
+        EACH_SUM (r, v) spilled[r][v] = sums[r][v];
+        finish_ragged(rows, vectors, spilled, p, places);
+    }
+}
+
+INLINE void multiply_rows(int dot, int vectors, const struct product *p) {
+    const int64_t blocks = ceil_div(p->row_count, BLOCK_ROWS), fewer = p->row_count / blocks,
+                  larger = p->row_count % blocks;
+    const int64_t next_step = p->next ? min(64, ceil_div(UNROLL * PANEL * p->next_bytes, blocks)) : 0;
+    int64_t words = 0;
+    for (int64_t i = 0; i < p->segment_count; i++) words += p->segments[i].length;
+    const struct row_place *places = p->rows;
+    for (int64_t block = 0; block < blocks; block++) { /* as even as they can be: 49 rows are 6s and 5s */
+        const int64_t rows = fewer + (block < larger);
+        const uintptr_t next = (uintptr_t)(p->next ? p->next : p->b) + block * (words / UNROLL) * next_step;
+#define BLOCK_OF(count) \
+    case count: multiply_block(dot, count, vectors, p, places, next, next_step); break;
+        switch (rows) {
+            BLOCK_OF(1)
+            BLOCK_OF(2)
+            BLOCK_OF(3)
+            BLOCK_OF(4)
+            BLOCK_OF(5)
+            BLOCK_OF(6)
+        }
+        places += rows;
+    }
+}
+
+#define PRODUCT(name, dot) \
+    static __attribute__((noinline)) void name(const struct product *p) { \
+        const int64_t vectors = ceil_div(p->lanes, VL); \
+        if (vectors == BLOCK_VECTORS) multiply_rows(dot, BLOCK_VECTORS, p); \
+        else if (vectors == 1 || BLOCK_VECTORS == 2) multiply_rows(dot, 1, p); \
+        else if (vectors == 2) multiply_rows(dot, 2, p); \
+        else multiply_rows(dot, BLOCK_VECTORS - 1, p); \
+    }
+PRODUCT(multiply_floats, FLOATS)
+PRODUCT(multiply_depthwise, DEPTHWISE)
+PRODUCT(multiply_pairs, PAIRS)
+PRODUCT(multiply_nibbles, NIBBLES)
+#ifdef ISA_avx512
+PRODUCT(multiply_quads, QUADS)
+#endif
+
+void multiply(const struct product *product) {
+    if (!product->row_count) return;
+    switch (product->dot) {
+    case FLOATS: multiply_floats(product); break;
+    case DEPTHWISE: multiply_depthwise(product); break;
+    case PAIRS: multiply_pairs(product); break;
+    case NIBBLES: multiply_nibbles(product); break;
+#ifdef ISA_avx512
+    case QUADS: multiply_quads(product); break;
+#endif
+    }
+}

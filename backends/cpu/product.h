@@ -1,0 +1,33 @@
+/* The micro-kernel under every convolution, inner product and recurrent gate: rows of A times one panel of B. */
+#pragma once
+#include "simd/simd.h"
+
+#define multiply PER_ISA(multiply)
+
+enum { BLOCK_ROWS = 6, BLOCK_VECTORS = VL == 16 ? 4 : 2, PANEL = BLOCK_VECTORS * VL };
+enum { MOST_NIBBLE_WORDS = 63 }; /* in one product, whose counts are bytes until it ends */
+
+/* Where one row starts in A, in `partial`, and in `out` and `residual`. */
+struct row_place {
+    int64_t a, partial, out;
+};
+
+/* For each row, out = clamp(sum over the segments + bias + partial + scale * residual). Null terms are left out, and
+ * with no `out`, the sum goes to `partial`, which it adds to if `continues`. */
+struct product {
+    int dot, lanes;
+    const int32_t *a, *b;
+    const struct row_place *rows;
+    const struct segment *segments;
+    int64_t row_count, segment_count, step;
+    bool dense; /* each segment of B follows the one before, wherever it says that it is */
+    bool continues;
+    const int32_t *bias;
+    int32_t *partial, *out;
+    const float *residual;
+    float scale, low, high;
+    const void *next;   /* the B that the next product reads, fetched meanwhile */
+    int64_t next_bytes; /* that each of its words takes in memory */
+};
+
+void multiply(const struct product *product);

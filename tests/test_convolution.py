@@ -1,0 +1,316 @@
+import numpy as np
+import pytest
+from harness import ISAS, activation_tags, assert_close, check, desc, every_backend, holding, random_values, using
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import adapter
+from adapter import Convolution, Deconvolution, InnerProduct, MemoryDesc, Quant, ops, post
+from adapter.primitives.algorithms import DEFAULTS
+
+ONE_EACH = ["forward_inference", "backward_data", "backward_weights"]
+BOUNDS = {"bounded_relu": (1.5,), "clamp": (-1, 2)}
+
+
+def convolution(shape, outputs, kernel, spec="f32:any", groups=1, weights=None, bias="f32", **options):
+    kernel = (kernel,) * (len(shape) - 2) if isinstance(kernel, int) else kernel
+    weights = desc((outputs, shape[1] // groups, *kernel), weights or f"{spec.partition(':')[0]}:any")
+    return Convolution(desc(shape, spec), weights, bias and desc((outputs,), bias), groups=groups, **options)
+
+
+def check_all(problem, **options):
+    check(problem, directions=[each for each in ONE_EACH if each in problem.directions], **options)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "problem",
+    [
+        convolution((1, 3, 7, 8), 19, 3, "f32:nchw", stride=2, padding=1),
+        convolution((1, 5, 4, 5), 70, 1, "f32:nhwc"),
+        convolution((2, 17, 5), 33, 2, "bf16:nCw16c", dilation=2, padding=((2, 0),)),
+        convolution((1, 6, 2, 3, 4), 48, 2, "f16:ndhwc", groups=3),
+        convolution((1, 70, 4, 5), 70, 3, groups=70, padding=1),
+        convolution((1, 19, 6, 5), 19, 3, "f32:nchw", groups=19, stride=2),
+        convolution((1, 18, 8, 7), 20, 3, padding=1, algorithm="winograd"),
+        convolution((1, 5, 2, 2), 66, 3, "f32:nchw", padding=1, algorithm="winograd"),
+        Deconvolution(desc((1, 4, 3, 4), "f32:nChw8c"), desc((4, 9, 3, 2)), desc((18,)), stride=2, groups=2),
+        InnerProduct(desc((1, 37)), desc((65, 37)), desc((65,))),
+        InnerProduct(desc((7, 3, 2, 3)), desc((5, 3, 2, 3))),
+    ],
+)
+def test_small_problems(problem):
+    check_all(problem)
+
+
+@pytest.mark.parametrize("spec", ["f32:nchw", "f32:nhwc", "f32:nChw8c"])
+@pytest.mark.parametrize(
+    ("shape", "outputs", "kernel", "options"),
+    [
+        ((2, 3, 61, 67), 70, 7, {"stride": 2, "padding": 3}),
+        ((1, 900, 9, 11), 150, 1, {}),
+        ((3, 130, 19, 23), 140, 3, {"padding": 1, "algorithm": "direct"}),
+        ((3, 130, 19, 23), 140, 3, {"padding": 1, "algorithm": "winograd"}),
+        ((9, 420, 5, 5), 70, 3, {"padding": 2, "algorithm": "winograd"}),
+        ((1, 20, 5, 400), 20, 3, {"algorithm": "winograd"}),
+        ((2, 150, 33, 35), 150, 3, {"padding": 1, "groups": 150}),
+        ((2, 150, 33, 35), 150, 5, {"padding": 2, "stride": 2, "groups": 150}),
+        ((1, 128, 20, 20), 128, 3, {"groups": 32}),
+        ((1, 60, 20, 20), 210, 3, {"groups": 2, "stride": 3}),
+        ((1, 300, 33, 33), 17, 3, {"dilation": 12, "padding": 12}),
+        ((1, 8, 40, 700), 9, 1, {"stride": 2}),
+    ],
+)
+def test_more_than_one_tile(shape, outputs, kernel, options, spec):
+    check_all(convolution(shape, outputs, kernel, spec, **options))
+
+
+@st.composite
+def windows(draw, types, transposed=False):
+    rank, groups = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 1, 2, 3, 19]))
+
+    def per_axis(low, high):
+        return tuple(draw(st.integers(low, high)) for _ in range(rank))
+
+    inputs, outputs = (draw(st.integers(1, 70 // groups) | st.just(1)) for _ in range(2))
+    shape = (draw(st.integers(0, 3)), inputs * groups, *per_axis(1, (40, 14, 6)[rank - 1]))
+    src = desc(shape, f"{draw(st.sampled_from(types))}:{draw(st.sampled_from(activation_tags(rank + 2)))}")
+    options = {"groups": groups, "padding": list(zip(per_axis(0, 3), per_axis(0, 3), strict=True))}
+    if rank == 2 and groups == 1 and draw(st.booleans()):
+        kernel, options["algorithm"] = (3, 3), "winograd"
+    else:
+        kernel, options["stride"], options["dilation"] = (
+            per_axis(1, 4),
+            per_axis(1, 3),
+            per_axis(1, draw(st.integers(1, 4))),
+        )
+    channels = (inputs * groups, outputs) if transposed else (outputs * groups, inputs)
+    weights = MemoryDesc((*channels, *kernel), draw(st.sampled_from(types)), draw(st.sampled_from(["any", None])))
+    return src, weights, desc((outputs * groups,)) if draw(st.booleans()) else None, options
+
+
+def valid(make, *arguments, **options):
+    try:
+        return make(*arguments, **options)
+    except adapter.InvalidArgument:
+        assume(False)
+
+
+@given(windows(["f32", "f32", "bf16", "f16"]), st.integers(0, 999))
+def test_random_convolutions(window, seed):
+    check_all(valid(Convolution, *window[:3], **window[3]), seed=seed)
+
+
+@given(windows(["f32", "f32", "bf16", "f16"], transposed=True), st.integers(0, 999))
+def test_random_deconvolutions(window, seed):
+    check_all(valid(Deconvolution, *window[:3], **window[3], output_padding=seed % 5 // 4), seed=seed)
+
+
+@given(st.lists(st.integers(1, 5), max_size=3), st.integers(0, 70), st.integers(1, 500), st.integers(1, 90), st.data())
+def test_random_inner_products(window, batch, inputs, outputs, data):
+    dtype, tag = (
+        data.draw(st.sampled_from(["f32", "bf16", "s8"])),
+        data.draw(st.sampled_from(activation_tags(len(window) + 2))),
+    )
+    inputs = inputs // 10 + 1 if window else inputs
+    bias = desc((outputs,), "s32" if dtype == "s8" else "f32") if batch % 2 else None
+    problem = InnerProduct(
+        desc((batch, inputs, *window), f"{dtype}:{tag}"), desc((outputs, inputs, *window), dtype), bias
+    )
+    check_all(problem, bias=np.arange(outputs))
+
+
+@given(windows(["u8", "s8"]), st.data())
+def test_random_integer_sums_are_exact(window, data):
+    src, weights, bias, options = window
+    zero_points = [data.draw(st.sampled_from([0, 0, 5, 127])) for _ in range(2)]
+    quant = {"src": Quant(1, zero_points[0]), "weights": Quant(1, zero_points[1])}
+    bias = bias and bias.replace(dtype="s32")
+    check_all(
+        valid(Convolution, src, weights, bias, **options, quant=quant, dtype="s32"),
+        bias=np.arange(bias.size if bias else 0),
+    )
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
+@pytest.mark.parametrize(
+    ("src", "weights", "zero_point", "dtype"),
+    [("u8:nhwc", "s8:any", 0, "f32"), ("s8:nchw", "s8:OIhw4i16o4i_s8s8", 0, "u8"), ("u8:nChw8c", "u8:oihw", 130, "s8")],
+)
+def test_quantised_results(src, weights, zero_point, dtype, algorithm):
+    quant = {"src": Quant(0.02, 7), "weights": Quant(np.linspace(0.001, 0.002, 18), zero_point), "dst": Quant(0.05, 9)}
+    options = {
+        "padding": 1,
+        "quant": quant,
+        "dtype": dtype,
+        "post_ops": [post.Eltwise("relu", 0.5)],
+        "algorithm": algorithm,
+    }
+    check_all(convolution((1, 7, 4, 5), 18, 3, src, weights=weights, **options), rounded=True)
+
+
+@st.composite
+def post_ops(draw):
+    def eltwise(name):
+        return post.Eltwise(name, *BOUNDS.get(name, ()))
+
+    smooth = st.sampled_from(sorted(DEFAULTS.keys() - {"sqrt", "exp", "not", "square"})).map(eltwise)
+    others = [
+        post.Sum(),
+        post.Sum(None, 0.5, 3),
+        post.ScaleShift(),
+        post.PRelu(),
+        post.PRelu(desc((1,))),
+        post.Eltwise("relu"),
+    ]
+    chain = draw(st.lists(smooth | st.sampled_from(others), max_size=4))
+    if draw(st.integers(0, 2)) == 0:
+        chain.insert(draw(st.integers(0, len(chain))), post.DepthwiseConv(stride=draw(st.integers(1, 2))))
+    return chain
+
+
+@given(windows(["f32", "f32", "bf16"]) | windows(["u8"]), post_ops(), st.integers(0, 999))
+def test_random_post_ops(window, chain, seed):
+    src, weights, bias, options = window
+    if src.ndim != 4 or "algorithm" in options:
+        chain = [each for each in chain if not isinstance(each, post.DepthwiseConv)]
+    quant = {"src": Quant(0.001, 128), "weights": Quant(0.002, 128)} if src.dtype == "u8" else None
+    check_all(valid(Convolution, src, weights, bias, **options, post_ops=chain, quant=quant), tolerance=2e-4, seed=seed)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("shape", [pytest.param((1, 5, 4, 5), marks=pytest.mark.kernels), (2, 9, 70, 45)])
+def test_a_fused_depthwise_convolution(shape, stride):
+    fused = post.DepthwiseConv(desc((70, 1, 3, 3)), desc((70,)), stride)
+    chain = [post.Eltwise("relu"), fused, post.Sum(), post.Eltwise("bounded_relu", 6)]
+    check_all(convolution(shape, 70, 1, post_ops=chain))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_every_eltwise_post_op(name):
+    problem = convolution((1, 1, 9), 3, 1, post_ops=[post.Eltwise(name, *BOUNDS.get(name, ()))], bias=None)
+    check_all(problem, src=np.linspace(-4, 4, 9), weights=np.array([1, 0.5, -2]))
+
+
+@pytest.mark.kernels
+@every_backend
+def test_known_values(backend):
+    def ones(*shape, dtype=np.float32):
+        return np.ones(shape, dtype)
+
+    with using(backend):
+        dirty = holding(desc((1, 17, 2, 2), "f32:nChw16c"), ones(1, 17, 2, 2))
+        assert np.isnan(dirty.data).any()
+        assert ops.conv(dirty, ones(1, 17, 1, 1)).numpy().ravel().tolist() == [17] * 4
+
+        x = np.float32([[[1, 2, 3, 4]]])
+        assert ops.conv(x, ones(1, 1, 3), padding=1, post_ops=[post.Sum(x)], out=x) is x
+        assert x.ravel().tolist() == [4, 8, 12, 11]
+
+        assert ops.conv(255 * ones(1, 4, 1, dtype=np.uint8), 127 * ones(1, 4, 1, dtype=np.int8)).item() == 129540
+        assert ops.linear(255 * ones(1, 4, dtype=np.uint8), 127 * ones(1, 4, dtype=np.int8)).item() == 129540
+        assert ops.conv(ones(0, 2, 5, 5), ones(3, 2, 3, 3)).shape == (0, 3, 3, 3)
+
+
+@every_backend
+def test_known_gradients(backend):
+    def ones(desc):
+        return np.ones(desc.shape, np.float32)
+
+    with using(backend):
+        for kernel in (1, 2, 7, 25):
+            problem = Convolution(desc((300, 1, 25, 16)), desc((64, 1, kernel, 16)))
+            step = adapter.primitive(problem, "backward_weights")
+            gradient = step(**{name: ones(step.descs[name]) for name in step.inputs})["diff_weights"]
+            assert (gradient.numpy() == 300 * (26 - kernel)).all()
+        step = adapter.primitive(
+            Convolution(desc((1, 9, 32, 32)), desc((3, 9, 5, 5)), stride=3, padding=1), "backward_data"
+        )
+        gradient = step(**{name: ones(step.descs[name]) for name in step.inputs})["diff_src"]
+        assert gradient.numpy()[0, 0, 0, -6:].tolist() == [6, 6, 3, 3, 3, 0]
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
+def test_extreme_integers_stay_exact(isa, algorithm):
+    x, w = np.full((1, 1800, 4, 4), 255, np.uint8), np.full((2, 1800, 3, 3), -128, np.int8)
+    with using(isa):
+        assert (ops.conv(x, w, algorithm=algorithm) == -128 * 255 * 1800 * 9).all()
+
+
+def test_winograd_stays_accurate_on_many_positive_channels():
+    rng = np.random.default_rng(0)
+    x, w = rng.random((1, 1024, 16, 16), np.float32), rng.normal(size=(16, 1024, 3, 3)).astype(np.float32)
+    with adapter.config(impl="ref"):
+        expected = ops.conv(x, w, padding=1)
+    assert_close(ops.conv(x, w, padding=1, algorithm="winograd"), expected, tolerance=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"kernel": 5}, "3x3"), ({"stride": 2}, "stride 1"), ({"dilation": 2}, "dilation 1"), ({"groups": 2}, "groups")],
+)
+def test_winograd_is_refused_with_the_reason(options, reason):
+    with pytest.raises(adapter.Unimplemented, match=reason):
+        adapter.primitive(convolution((1, 8, 9, 9), 8, **{"kernel": 3} | options, algorithm="winograd"))
+
+
+def test_auto_follows_the_cost_model():
+    def chosen(problem, **options):
+        return adapter.primitive(problem, **options).impl.partition(":")[0]
+
+    wide, thin = convolution((1, 96, 50, 50), 96, 3), convolution((1, 1, 50, 50), 8, 3)
+    assert (chosen(wide), chosen(thin), chosen(thin, impl="winograd")) == ("winograd", "direct", "winograd")
+    assert adapter.primitive(wide).descs["weights"].format == "wino_fmt"
+
+
+@pytest.mark.parametrize("tag", ["nchw", "nhwc", "any"])
+def test_a_first_layer_takes_three_channels_as_they_are(tag, capsys):
+    step = adapter.primitive(convolution((1, 3, 20, 20), 32, 7, f"f32:{tag}", stride=2))
+    assert step.descs["src"].padded_shape == (1, 3, 20, 20)
+    with adapter.config(verbose=True):
+        step(**{name: adapter.empty(each) for name, each in step.descs.items()})
+    assert capsys.readouterr().err.count("\n") == 1
+
+
+@pytest.mark.parametrize(("groups", "algorithm"), [(1, "winograd"), (1, "direct"), (2, "direct")])
+def test_packed_weights_can_be_saved_and_passed_to_the_function(groups, algorithm, tmp_path):
+    problem, rng = (
+        convolution((1, 8, 9, 9), 6, 3, groups=groups, bias=None, algorithm=algorithm),
+        np.random.default_rng(0),
+    )
+    x, w = random_values(problem.src, rng), random_values(problem.weights, rng)
+    wanted = adapter.primitive(problem).descs["weights"]
+    adapter.save(
+        tmp_path / "packed.safetensors", {"w": adapter.reorder(w.reshape(wanted.shape), out=adapter.empty(wanted))}
+    )
+    packed = adapter.load(tmp_path / "packed.safetensors")["w"]
+    assert packed.desc == wanted
+    assert_close(ops.conv(x, packed, groups=groups), ops.conv(x, w, groups=groups))
+
+
+@pytest.mark.parametrize(
+    ("weights", "options", "message"),
+    [
+        ((4, 2, 3, 3), {"groups": 4}, r"6 channels do not divide into 4 groups.*\(1, 6, 8, 8\).*\(4, 2, 3, 3\)"),
+        ((4, 2, 3, 3), {"groups": 3}, r"do not divide into 3 groups.*\(4, 2, 3, 3\)"),
+        ((4, 5, 3, 3), {}, r"take 5 channels, not 6.*\(1, 6, 8, 8\).*\(4, 5, 3, 3\)"),
+        ((4, 6, 3), {}, r"rank.*\(4, 6, 3\)"),
+        ((4, 6, 9, 9), {}, "larger than the input"),
+        ((4, 6, 3, 3), {"bias": np.ones(5, np.float32)}, r"\(5,\).*\(4,\)"),
+        ((4, 6, 3, 3), {"post_ops": [post.Sum(np.ones((1, 4, 8, 8), np.float32))]}, r"\(1, 4, 8, 8\).*\(1, 4, 6, 6\)"),
+        ((4, 6, 3, 3), {"post_ops": [post.Sum()]}, "residual is missing"),
+        ((4, 6, 3, 3), {"post_ops": [post.PRelu([1, 2])]}, r"slope has shape \(2,\)"),
+        ((4, 6, 3, 3), {"post_ops": ["relu"]}, "adapter.post"),
+        ((4, 6, 3, 3), {"algorithm": "fft"}, "fft"),
+        ((4, 6, 3, 3), {"quant": {"src": Quant(2)}}, "take no quant"),
+        ((4, 6, 3, 3), {"quant": {"input": Quant(2)}}, "input"),
+    ],
+)
+def test_bad_input_quotes_the_shapes_and_writes_nothing(weights, options, message):
+    out = np.zeros((1, 4, 6, 6), np.float32)
+    with pytest.raises(adapter.InvalidArgument, match=message):
+        ops.conv(np.ones((1, 6, 8, 8), np.float32), np.ones(weights, np.float32), out=out, **options)
+    assert not out.any()

@@ -17,20 +17,38 @@ from adapter.core.storage import load, save
 from adapter.core.tensor import Tensor, view_memory
 from adapter.errors import AdapterError, EngineUnavailable, InvalidArgument, Unimplemented
 from adapter.layout import DataLayout, DataType, FormatTag, MemoryDesc, to_data_layout, to_data_type, to_format_tag
+from adapter.primitives.batch_norm import BatchNorm
+from adapter.primitives.binary import Binarization, BinaryConvolution
+from adapter.primitives.broadcast import Broadcast
+from adapter.primitives.concat import Concat
 from adapter.primitives.convolution import Convolution, Deconvolution
+from adapter.primitives.depthwise import PRelu, ScaleShift
+from adapter.primitives.eltwise import Eltwise
 from adapter.primitives.inner_product import InnerProduct
 from adapter.primitives.lrn import LRN
 from adapter.primitives.pooling import Pooling
+from adapter.primitives.rnn import RNN
+from adapter.primitives.roi_pooling import ROIPooling
+from adapter.primitives.shuffle import Shuffle
+from adapter.primitives.softmax import Softmax
+from adapter.primitives.sum import Sum
 
 __version__ = "0.1.0"
 __all__ = [
     "LRN",
+    "RNN",
     "AdapterError",
+    "BatchNorm",
+    "Binarization",
+    "BinaryConvolution",
+    "Broadcast",
+    "Concat",
     "Convolution",
     "DataLayout",
     "DataType",
     "Deconvolution",
     "Direction",
+    "Eltwise",
     "Engine",
     "EngineUnavailable",
     "FormatTag",
@@ -39,12 +57,18 @@ __all__ = [
     "InnerProduct",
     "InvalidArgument",
     "MemoryDesc",
+    "PRelu",
     "Plan",
     "Pooling",
     "Primitive",
     "Problem",
     "Quant",
+    "ROIPooling",
     "Reorder",
+    "ScaleShift",
+    "Shuffle",
+    "Softmax",
+    "Sum",
     "Tensor",
     "Unimplemented",
     "as_tensor",

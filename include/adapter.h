@@ -105,6 +105,7 @@ struct lrn_plan {
 struct image {
     int32_t type;
     int64_t channels, block, pixels;
+    int32_t stream; /* when written */
 };
 
 enum eltwise {
@@ -170,7 +171,6 @@ struct pointwise_plan {
     struct chain chain;
     int32_t planar; /* the images' pixels are really channels, and their channels pixels */
     int32_t floats; /* the chain's result */
-    int32_t stream;
     int64_t images, tile_pixels, tile_channels;
 };
 
@@ -254,6 +254,54 @@ struct weight_gradient_plan {
     struct image gradient;
     int64_t groups, outputs, taps, tile_inputs, tile_panels, splits;
     const int64_t *tap_offsets;
+};
+
+/* ---- softmax: src or dst, diff_dst or 0, dst or diff_src ---- */
+
+struct softmax_plan {
+    struct image image;
+    int32_t backward, along_channels;
+    int64_t images, tile_pixels, tile_channels;
+};
+
+/* ---- shuffle: src, dst, both as integers of their width ---- */
+
+struct shuffle_plan {
+    struct image image;
+    int64_t images, tile_pixels;
+    const int64_t *places; /* each channel's new number, times tile_pixels */
+};
+
+/* ---- roi_pooling: src, f32 rois, dst ---- */
+
+struct roi_pooling_plan {
+    struct image src, dst;
+    int32_t bilinear;
+    float scale;
+    int64_t batch, height, width, regions, out_height, out_width, tile_channels;
+};
+
+/* ---- rnn: x, the layer's and the recurrent weights in panels, bias, and these buffers ----
+ * hidden (steps + 1, batch, hidden), which starts with the initial state; cell, likewise if `keeps` and else one step;
+ * gates (gate_steps, batch, slots, hidden); a GRU's r h, for each step if `keeps`; and for int8, zeroed s16 copies of
+ * x and hidden, with rows of even length. */
+
+enum cell { VANILLA, LSTM, GRU, LBR_GRU };
+
+struct rnn_plan {
+    int32_t cell, activation, gates, slots, keeps, x_type;
+    int64_t steps, batch, inputs, hidden, gate_steps;
+    float data_scale; /* 0 unless int8 */
+    int32_t data_shift;
+    const float *gate_scales;
+};
+
+/* ---- rnn_gradient: one step's gates, previous hidden state, previous cell (the next follows it), the gradient of its
+ * output, and the running gradients of the hidden state and the cell ---- */
+
+struct rnn_gradient_plan {
+    int32_t cell, activation, slots, second_half;
+    int64_t batch, hidden;
 };
 
 #endif

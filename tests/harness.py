@@ -42,7 +42,7 @@ def guarded(desc, at_end=True):
 
 def random_values(desc, rng):
     if desc.dtype == "bin":
-        return rng.random(desc.shape) < 0.5
+        return rng.choice(np.int8([-1, 1]), desc.shape)
     if desc.dtype.is_float:
         return cast(np.asarray(rng.normal(size=desc.shape)), desc.dtype)
     bound = 2 ** (desc.dtype.bits - 1)

@@ -44,6 +44,9 @@ def call(
                 return recorded[0] if len(recorded) == 1 else recorded
     tensors = _view_all(inputs, tag)
     planned = _find(operation, tensors, options, Direction.forward_inference, engine)
+    for name, tensor in tensors.items():
+        if tensor._quant and tensor is not inputs[name] and not planned.problem.honours(tensor._quant):
+            raise InvalidArgument(f"{name} has a scale and zero point that this would ignore: convert it to f32 first")
     results = _run(planned, tensors, operation.results, framework, first, tag, out)
     return results[0] if len(results) == 1 else tuple(results)
 

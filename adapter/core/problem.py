@@ -52,6 +52,10 @@ class Problem:
         """The inputs whose memory this output may be."""
         return ()
 
+    def honours(self, quant: Quant) -> bool:
+        """Whether the result is right for a source whose framework gives it this scale and zero point."""
+        return False
+
     def result_quant(self, source: Quant | None) -> Quant | None:
         """The scale and zero point of `dst`, given those of the first input."""
         return None

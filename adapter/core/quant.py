@@ -49,6 +49,6 @@ def _numbers(name: str, value: Any) -> np.ndarray:
         array = np.asarray(None if isinstance(value, str | bytes) else value, np.float64)
     except (TypeError, ValueError, OverflowError):
         raise InvalidArgument(f"{name} must be a number or a vector of numbers, not {value!r}") from None
-    if array.ndim > 1:
+    if array.ndim > 2:  # a matrix is a recurrent layer's scales, by gate and output
         raise InvalidArgument(f"{name} must be a number or a vector, but has shape {array.shape}")
-    return array
+    return array.reshape(-1)

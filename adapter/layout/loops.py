@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise, product
 from math import lcm
 from typing import NamedTuple
@@ -48,10 +48,21 @@ def plan_loops(src: MemoryDesc, dst: MemoryDesc, scale_axis: int | None = None) 
         copies.append(pieces)
         fills.append(filled)
     nests = [_join(pieces) for pieces in product(*copies)]
-    return nests + _padding_loops(dst, fills)
+    return nests + padding_loops(dst, fills)
 
 
-def _padding_loops(dst: MemoryDesc, filled: list[int]) -> list[Nest]:
+def plan_part(src: MemoryDesc, dst: MemoryDesc, axis: int, src_start: int, dst_start: int, count: int) -> list[Nest]:
+    """Nests that copy `count` indices of one axis, and write no padding. The other axes have the same sizes."""
+    covers = []
+    for each, size in enumerate(dst.shape):
+        starts = (src_start, dst_start) if each == axis else (0, 0)
+        covers.append(
+            _AxisPair(_dims_of(src, each), _dims_of(dst, each), 0, *starts).cover(0, count if each == axis else size)
+        )
+    return [_join(pieces) for pieces in product(*covers)] if src.size and dst.size else []
+
+
+def padding_loops(dst: MemoryDesc, filled: Sequence[int]) -> list[Nest]:
     """Zero what lies past `filled` on any axis."""
     nests = []
     axes = [_AxisPair([], _dims_of(dst, axis), 0) for axis in range(dst.ndim)]
@@ -78,9 +89,17 @@ class _AxisPair(NamedTuple):
     src: list[Dim]
     dst: list[Dim]
     scale: int
+    src_start: int = 0
+    dst_start: int = 0
+
+    @property
+    def sides(self) -> tuple[tuple[list[Dim], int], ...]:
+        return (self.src, self.src_start), (self.dst, self.dst_start)
 
     def at(self, index: int) -> tuple[int, int, int]:
-        src, dst = (sum(index // dim.weight % dim.extent * dim.stride for dim in dims) for dims in (self.src, self.dst))
+        src, dst = (
+            sum((first + index) // dim.weight % dim.extent * dim.stride for dim in dims) for dims, first in self.sides
+        )
         return src, dst, index * self.scale
 
     def piece(self, start: int, steps: list[tuple[int, int]]) -> Nest:
@@ -93,7 +112,8 @@ class _AxisPair(NamedTuple):
     def cover(self, start: int, end: int) -> Iterator[Nest]:
         """Split a range of indices into pieces on which both offsets are linear in the loop counters."""
         weights = sorted({1, *(dim.weight for dim in (*self.src, *self.dst))})
-        if any(outer % inner for inner, outer in pairwise(weights)):
+        is_shifted = any(first % dim.weight for dims, first in self.sides for dim in dims)
+        if is_shifted or any(outer % inner for inner, outer in pairwise(weights)):
             yield from self.cover_unnested(start, end, weights)
             return
         while start < end:
@@ -107,10 +127,13 @@ class _AxisPair(NamedTuple):
             start += count * weights[level]
 
     def cover_unnested(self, start: int, end: int, weights: list[int]) -> Iterator[Nest]:
-        """Blocks that do not divide each other, such as 3 and 8, repeat their pattern at their common multiple."""
+        """Blocks that do not line up, such as 3 and 8, repeat their pattern at their common multiple."""
         period = lcm(*weights)
-        cuts = {start, end} | {cut for weight in weights[1:] for cut in range(0, min(period, end) + 1, weight)}
-        for low, high in pairwise(sorted(cut for cut in cuts if start <= cut <= min(period, end))):
+        blocks = [(first, dim.weight) for dims, first in self.sides for dim in dims if dim.weight > 1]
+        cuts = {start, min(period, end)}.union(
+            *(range(-first % size, min(period, end), size) for first, size in blocks)
+        )
+        for low, high in pairwise(sorted(cuts)):
             repeats, rest = divmod(end - low, period)
             if rest >= high - low:
                 repeats, rest = repeats + 1, 0

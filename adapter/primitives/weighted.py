@@ -140,6 +140,12 @@ class Weighted(Problem):
                 residuals.append(names["residual"])
         return residuals
 
+    def honours(self, quant: Quant) -> bool:
+        sums = (
+            Quant(each.scale, each.zero_point) for each in self.post_ops if isinstance(each, post.Sum) and each.scale
+        )
+        return quant in (*self._quants, *sums)
+
     def result_quant(self, source: Quant | None) -> Quant | None:
         return self.quant.dst if self.quant and self._dst.dtype in BYTES else None
 

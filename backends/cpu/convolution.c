@@ -116,7 +116,7 @@ static struct task convolve(const struct convolution_plan *plan, const uintptr_t
         source.box = produced_box(patch, &tile);
         const struct task made = convolve(plan->producer, args, staged + 3, arena, number, source.box, panel, NULL);
         source.data = made.sums, source.channel = made.channel;
-        source.image = (struct image){F32, made.pitch, made.pitch, box_size(&source.box) / source.box.count[N]};
+        source.image = (struct image){F32, made.pitch, made.pitch, box_size(&source.box) / source.box.count[N], false};
     }
     task.patch = task.new_patch || patch->in_place
                      ? stage_patch(patch, &source, &tile, first, end - first, scratch.patch)

@@ -44,6 +44,16 @@ static void write_planes(void *to, const struct image *image, const struct piece
         }
 }
 
+static void stream_runs(int32_t *to, const int32_t *from, int64_t count, int64_t length, int64_t stride,
+                        int64_t pitch) {
+    if (length == stride && length == pitch) length *= count, count = 1;
+    const bool aligned = length == VL && (uintptr_t)to % (4 * VL) == 0;
+    for (; count--; to += stride, from += pitch) {
+        if (aligned) stream_vector(to, vi_load(from));
+        else write_bytes(to, from, 4 * length, length >= 4 * LINE || ((uintptr_t)to | 4 * length) % 16 == 0);
+    }
+}
+
 void write_pixels(void *data, const struct image *image, const struct piece *piece, const int32_t *lanes, bool floats) {
     static const int32_t zeros[2 * LINE];
     const int type = image->type;
@@ -60,6 +70,9 @@ void write_pixels(void *data, const struct image *image, const struct piece *pie
             }
         } else if (is_planar(image)) {
             write_planes(element(data, at, type), image, piece, from, floats);
+        } else if (image->stream && type == F32 && floats && !padding &&
+                   (length >= 4 * LINE || length == image->block)) {
+            stream_runs(element(data, at, type), from, piece->pixels, length, image->block, piece->pitch);
         } else {
             write_runs(element(data, at, type), type, from, floats, piece->pixels, length, image->block, piece->pitch);
             if (padding && channel + length == end)

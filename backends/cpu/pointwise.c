@@ -45,7 +45,7 @@ static void map_piece(const void *context, void *scratch, int64_t task) {
     const bool ends_padded =
         run.piece.channel + run.piece.channels == plan->dst.channels && plan->dst.channels % plan->dst.block;
     int32_t *out = ends_padded ? NULL : as_lanes(&plan->dst, (void *)job->args[1], &run.piece);
-    if (out) run.out = out, run.stream = plan->stream && (uintptr_t)out % (4 * VL) == 0;
+    if (out) run.out = out, run.stream = plan->dst.stream && out != run.in && (uintptr_t)out % (4 * VL) == 0;
     run_chain(&plan->chain, &run);
     if (!out) write_pixels((void *)job->args[1], &plan->dst, &run.piece, run.lanes, plan->floats);
 }

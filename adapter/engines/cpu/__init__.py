@@ -1,11 +1,41 @@
 """The CPU engine: Python plans, and the C library runs."""
 
 from adapter.core.protocols import Engine, Implementation, hookimpl
-from adapter.engines.cpu import convolution, lrn, pooling, reorder, weight_gradient, winograd
+from adapter.engines.cpu import (
+    batch_norm,
+    broadcast,
+    convolution,
+    lrn,
+    movement,
+    pointwise,
+    pooling,
+    reorder,
+    rnn,
+    rnn_gradient,
+    roi_pooling,
+    softmax,
+    weight_gradient,
+    winograd,
+)
 from adapter.engines.cpu.engine import CPU
 from adapter.engines.cpu.library import IMPLEMENTATIONS
 
-__all__ = ["convolution", "lrn", "pooling", "reorder", "weight_gradient", "winograd"]
+__all__ = [
+    "batch_norm",
+    "broadcast",
+    "convolution",
+    "lrn",
+    "movement",
+    "pointwise",
+    "pooling",
+    "reorder",
+    "rnn",
+    "rnn_gradient",
+    "roi_pooling",
+    "softmax",
+    "weight_gradient",
+    "winograd",
+]
 
 
 @hookimpl

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from adapter.core.problem import Descs
+from adapter.core.problem import Descs, Direction, Problem, is_activation
 from adapter.engines.cpu.library import Argument, Kernel, constant, type_code
 from adapter.engines.cpu.tiling import channel_block, round_up
 from adapter.layout import DataType, MemoryDesc
@@ -18,11 +18,25 @@ Parameter = float | str | np.ndarray  # a constant, the name of a per-channel ar
 Image = dict[str, int]
 
 
-def native(desc: MemoryDesc, block: int | None = None) -> MemoryDesc:
-    """The nearest format that kernels read as an image. `any` is channels-last, or else blocked by `block`."""
-    if desc.ndim == 2 or desc.dtype is DataType.bin or (desc.format == "any" and block is None):
+def native(desc: MemoryDesc) -> MemoryDesc:
+    """The nearest format that kernels read as an image. `any` is channels-last."""
+    if desc.ndim == 2 or desc.dtype is DataType.bin or desc.format == "any":
         return desc.replace(format=channels_last_tag(desc.ndim))
-    return desc.replace(format=channel_block(desc, block or 8)[0])
+    return desc.replace(format=channel_block(desc, 8)[0])
+
+
+def native_descs(problem: Problem, direction: Direction) -> Descs:
+    inputs, outputs = problem.arguments(direction)
+    return {name: native(desc) if is_activation(name) else desc for name, desc in (inputs | outputs).items()}
+
+
+def along_axis(desc: MemoryDesc, axis: int) -> tuple[MemoryDesc, int | None]:
+    """For work along one axis: the nearest dense format, and the axis's place in it; None if it is blocked channels."""
+    if 3 <= desc.ndim <= 5 and desc.size and not desc.format.is_plain:
+        desc = native(desc)
+    elif not desc.format.is_plain:
+        desc = MemoryDesc(desc.shape, desc.dtype)
+    return desc, None if desc.format.is_blocked and axis == 1 else desc.format._order.index(axis)
 
 
 def image(desc: MemoryDesc) -> Image:
@@ -39,10 +53,9 @@ class Chain:
     """`descs` has the arguments as they are wanted; it and `arguments` may be shared with other chains."""
 
     descs: Descs
-    arguments: list[Argument]
+    arguments: list[Argument] = field(default_factory=lambda: [None, None])  # the source and the target lead
     steps: list[dict[str, Any]] = field(default_factory=list)
     floats: bool = True  # its result
-    by_channel: bool = False
 
     def index(self, argument: Argument) -> int:
         self.arguments.append(argument)
@@ -55,7 +68,6 @@ class Chain:
         if isinstance(value, str) and value in self.descs:
             self.descs[value] = MemoryDesc(self.descs[value].shape, DataType.f32)
             single = self.descs[value].size == 1
-        self.by_channel |= not single
         return {"arg": self.index(value), "single": single, "image_step": image_step}
 
     def add(
@@ -71,6 +83,10 @@ class Chain:
         self.steps.append(step | {"parameters": [self._parameter(each, image_step) for each in parameters]})
         self.floats = kind not in ("quantise", "integer_relu")
         return self
+
+    def scale(self, source: str, factor: Parameter) -> Chain:
+        """A first step, which also makes integers floats."""
+        return self.add("affine" if self.descs[source].dtype.is_float else "dequantise", 0.0, factor, -0.0)
 
     def eltwise(self, algorithm: str, alpha: float | None = None, beta: float | None = None) -> Chain:
         if algorithm == "bounded_relu" or (algorithm == "relu" and not alpha):

@@ -125,3 +125,11 @@ class Kernel:
         self._tables.append(arguments)
         passed = [each if isinstance(each, str) else 0 if each is None else address(each) for each in arguments]
         return lambda tensors: self([tensors[each]._pointer if type(each) is str else each for each in passed])  # type: ignore[misc]
+
+
+def in_turn(steps: Sequence[Run]) -> Run:
+    def run(tensors: Mapping[str, Tensor]) -> None:
+        for step in steps:
+            step(tensors)
+
+    return steps[0] if len(steps) == 1 else run

@@ -10,7 +10,7 @@ import numpy as np
 
 from adapter.core.arrays import view_array
 from adapter.core.tensor import Tensor
-from adapter.engines.cpu.chain import Chain, Image, image
+from adapter.engines.cpu.chain import Chain, Image, Parameter, image
 from adapter.engines.cpu.library import Isa, Kernel, Run, constant
 from adapter.engines.cpu.tiling import ceil_div, even_piece, outgrows_cache, round_up
 from adapter.layout import MemoryDesc
@@ -22,7 +22,7 @@ _FEW_TASKS = 32
 def _cut(
     kernel: Kernel, isa: Isa, chain: Chain, source: str, others: list[str], widest: int
 ) -> tuple[dict[str, Any], dict[str, Image]]:
-    """The fields of a pointwise plan. All the tensors have the same native layout, or if `widest` is 0, any same one."""
+    """The fields of a pointwise plan. The tensors are native, or if `widest` is 0, one flat run each."""
     desc = chain.descs[source]
     if not widest:
         flat = {name: MemoryDesc((1, desc.size), chain.descs[name].dtype) for name in (source, *others)}
@@ -35,7 +35,9 @@ def _cut(
         for each in images.values():
             each.update(channels=each["pixels"], block=each["pixels"], pixels=each["channels"])
     first = images[source]
-    is_blocked = all(1 < each["block"] < each["channels"] for each in images.values())
+    is_blocked = all(1 < each["block"] == first["block"] < each["channels"] for each in images.values())
+    if len({each["block"] for each in images.values()}) > 1:  # a square piece suits every layout
+        widest = 64
     channels = (
         first["block"] if is_blocked else even_piece(first["channels"], _PIECE if planar else widest or _PIECE, 16)
     )
@@ -49,18 +51,26 @@ def store(isa: Isa, chain: Chain, source: str, target: str, flat: bool = False) 
     chain.arguments[:2] = source, target
     descs = chain.descs
     kernel = Kernel("pointwise", isa, descs[source].size * (1 + len(chain.steps)))
-    widest = 0 if flat else _PIECE if descs[target].dtype != "bin" else 256
-    fields, images = _cut(kernel, isa, chain, source, [target, *chain.operands], widest)
-    in_cache = not outgrows_cache(descs[target])
-    return kernel.fill(**fields, dst=images[target], stream=not in_cache).on(*chain.arguments)
+    fields, images = _cut(kernel, isa, chain, source, [target, *chain.operands], 0 if flat else _PIECE)
+    return kernel.fill(**fields, dst=images[target] | {"stream": outgrows_cache(descs[target])}).on(*chain.arguments)
 
 
 def sums(
-    isa: Isa, chain: Chain, source: str, factor: Chain | None = None, deviations: bool = False, per_image: bool = False
+    isa: Isa,
+    chain: Chain,
+    source: str,
+    times: tuple[str, Parameter] | None = None,
+    deviations: bool = False,
+    per_image: bool = False,
 ) -> Callable[[Mapping[str, Tensor]], np.ndarray]:
-    """Two f64 sums for each channel: of chain(source), and of that times `factor` or of its squared deviations."""
+    """Two f64 sums for each channel: of chain(source), and of its squared deviations or its products.
+
+    `times` names the other factor, and what to take from that first.
+    """
     chain.arguments[:2] = source, "sums"
-    desc, factor = chain.descs[source], factor or Chain(chain.descs, chain.arguments)
+    desc, factor = chain.descs[source], Chain(chain.descs, chain.arguments)
+    if times:
+        factor.add("add", times[1], 1.0, operand=times[0])
     kernel = Kernel("channel_sums", isa, desc.size * 2)
     fields, images = _cut(kernel, isa, chain, source, chain.operands + factor.operands, 64)
     tiles = [ceil_div(fields["src"][axis], fields[f"tile_{axis}"]) for axis in ("pixels", "channels")]

@@ -12,10 +12,10 @@ from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.core.reorder import Reorder
 from adapter.core.tensor import Tensor
-from adapter.engines.cpu.library import Isa, Kernel, Run, constant, implements, type_code
+from adapter.engines.cpu.library import Isa, Kernel, Run, constant, implements, in_turn, type_code
 from adapter.engines.cpu.tiling import ceil_div, even_piece, outgrows_cache
 from adapter.layout import DataType, MemoryDesc
-from adapter.layout.loops import Loop, Nest, plan_loops
+from adapter.layout.loops import Loop, Nest, padding_loops, plan_loops
 
 _TILE = 8192  # elements; as 32-bit lanes they fill a first-level cache
 _ROW = 128  # elements in a row of a transpose
@@ -152,34 +152,34 @@ def _weight_sums(desc: MemoryDesc, isa: Isa) -> Run:
     return run
 
 
+def same_bits(dtype: DataType) -> DataType:
+    """The type to move elements as, so that not even a NaN changes."""
+    return _SAME_BITS.get(dtype, dtype)
+
+
+def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantized: bool = False) -> Kernel:
+    """The kernel that runs these nests."""
+    source, target = (same_bits(src),) * 2 if src is dst.dtype else (src, dst.dtype)
+    kernel = Kernel("reorder", isa, 2 * sum(prod(loop.extent for loop in nest.loops) for nest in nests))
+    tiles = kernel.table(
+        "struct reorder_nest", [_tile(nest, kernel, source, target, quantized) for nest in _fitting(nests)]
+    )
+    types = {"src_type": type_code(source), "dst_type": type_code(target)}
+    return kernel.fill(**types, quantized=quantized, stream=outgrows_cache(dst), count=len(tiles), nests=tiles)
+
+
+def zero_padding(isa: Isa, desc: MemoryDesc, name: str) -> list[Run]:
+    """The step, if one is needed, for a kernel that leaves a tensor's padding as it finds it."""
+    nests = padding_loops(desc, desc.shape)
+    return [copier(isa, nests, desc.dtype, desc).on(name, name, None, None)] if nests else []
+
+
 @implements(Reorder, "tiled", 50)
 def tiled(problem: Reorder, direction: Direction, isa: Isa) -> Plan:
     src, dst, quantized = problem.src, problem.dst, problem.quantized
     if src._packing and src._memory == dst._memory:
         src = dst = MemoryDesc((src.nbytes,), DataType.u8)
     require(not src._packing and not dst._packing, "an opaque format has a reorder of its own")
-    types = [src.dtype, dst.dtype]
-    if src.dtype is dst.dtype:  # move the bits, so that not even a NaN changes
-        types = [_SAME_BITS.get(src.dtype, src.dtype)] * 2
-    kernel = Kernel("reorder", isa, 2 * dst.size)
-    nests = [
-        _tile(nest, kernel, types[0], types[1], quantized) for nest in _fitting(plan_loops(src, dst, problem.axis))
-    ]
-    kernel.fill(
-        src_type=type_code(types[0]),
-        dst_type=type_code(types[1]),
-        quantized=quantized,
-        stream=outgrows_cache(dst),
-        count=len(nests),
-        nests=kernel.table("struct reorder_nest", nests),
-    )
+    kernel = copier(isa, plan_loops(src, dst, problem.axis), src.dtype, dst, quantized)
     move = kernel.on("src", "dst", *(("scale", "zero_point") if quantized else (None, None)))
-    if not dst._sums_axes:
-        return Plan({}, move)
-    add_sums = _weight_sums(dst, isa)
-
-    def run(tensors: Mapping[str, Tensor]) -> None:
-        move(tensors)
-        add_sums(tensors)
-
-    return Plan({}, run)
+    return Plan({}, in_turn([move, _weight_sums(dst, isa)]) if dst._sums_axes else move)

@@ -10,12 +10,12 @@ from adapter.core.problem import Direction
 from adapter.core.protocols import Plan
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu import pieces
-from adapter.engines.cpu.chain import Chain
+from adapter.engines.cpu.chain import Chain, native_descs
 from adapter.engines.cpu.convolution import dot_of
 from adapter.engines.cpu.library import Isa, Kernel, constant, implements
 from adapter.engines.cpu.patch import Patch, choose_tile, sweeps
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
-from adapter.engines.cpu.weighted import image_of, in_panels, native_descs, panel_width, window_axes
+from adapter.engines.cpu.weighted import image_of, in_panels, panel_width, window_axes
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives.weighted import Weighted
 
@@ -62,7 +62,7 @@ def weight_gradient(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     if not problem.bias:
         return Plan(descs, sum_weights)
     descs["diff_bias"] = MemoryDesc(problem.bias.shape, DataType.f32)
-    sum_bias = pieces.sums(isa, Chain(descs, [None, None]), "diff_dst")
+    sum_bias = pieces.sums(isa, Chain(descs), "diff_dst")
 
     def run(tensors: Mapping[str, Tensor]) -> None:
         sum_weights(tensors)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from adapter.core.problem import Descs, Direction
+from adapter.core.problem import Direction
 from adapter.core.protocols import Plan
-from adapter.engines.cpu.chain import Chain, image, native
+from adapter.engines.cpu.chain import Chain, image, native_descs
 from adapter.engines.cpu.library import Argument, Isa, Kernel, constant
 from adapter.layout import DataType, FormatTag, MemoryDesc
 from adapter.layout.tag import spell
@@ -46,12 +46,6 @@ def window_axes(problem: Weighted) -> tuple[int, Sequence[Axis]]:
     is_fused = any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops)
     is_pointwise = all(axis == Axis(axis.size, axis.size, 1) for axis in problem._axes)
     return batch, [Axis(pixels, pixels, 1)] if is_pointwise and not is_fused else problem._axes
-
-
-def native_descs(problem: Weighted, direction: Direction) -> Descs:
-    inputs, outputs = problem.arguments(direction)
-    sides = ("src", "dst", "diff_src", "diff_dst", "residual")
-    return {name: native(desc) if name.startswith(sides) else desc for name, desc in (inputs | outputs).items()}
 
 
 def image_of(problem: Weighted, desc: MemoryDesc) -> dict[str, int]:

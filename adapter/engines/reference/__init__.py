@@ -1,10 +1,32 @@
 """Each primitive's definition in plain NumPy: the tests' oracle, and the last resort."""
 
 from adapter.core.protocols import Implementation, hookimpl
-from adapter.engines.reference import convolution, lrn, pooling, reorder
+from adapter.engines.reference import (
+    batch_norm,
+    convolution,
+    lrn,
+    movement,
+    pointwise,
+    pooling,
+    reorder,
+    rnn,
+    roi_pooling,
+    softmax,
+)
 from adapter.engines.reference.definition import IMPLEMENTATIONS
 
-__all__ = ["convolution", "lrn", "pooling", "reorder"]
+__all__ = [
+    "batch_norm",
+    "convolution",
+    "lrn",
+    "movement",
+    "pointwise",
+    "pooling",
+    "reorder",
+    "rnn",
+    "roi_pooling",
+    "softmax",
+]
 
 
 @hookimpl

@@ -23,3 +23,16 @@ def fresh_plans():
     registry._forget()
     yield
     registry._forget()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The `kernels` tests run where Paddle and PyTorch are absent and every import is slow."""
+    if config.option.markexpr == "kernels" and collection_path.match("test_*.py"):
+        return "mark.kernels" not in collection_path.read_text() or None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """SHARD=1/4 runs the second of every four tests."""
+    index, count = map(int, os.environ.get("SHARD", "0/1").split("/"))
+    items[:] = items[index::count]

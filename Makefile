@@ -1,0 +1,48 @@
+PYTHON ?= python3
+WERROR ?= $(if $(CI),ON,OFF)
+BIN := .venv/bin
+C_SOURCES := $(shell find backends include -name '*.[ch]')
+# Without isolation the build tools keep their paths, so a change recompiles only what it touches.
+INSTALL := $(BIN)/pip install -q --disable-pip-version-check
+BUILD := --no-build-isolation -Cbuild-dir=build/editable -Ccmake.define.ADAPTER_WERROR=$(WERROR)
+
+.PHONY: run test lint format test-packaging test-avx512 clean
+
+run: .venv/has-demo
+	$(BIN)/python examples/photograph.py
+
+test: .venv/has-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --timeout 240
+
+lint: .venv/has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+
+format: .venv/has-dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(C_SOURCES)
+
+test-packaging: .venv/has-dev
+	$(BIN)/pytest -q -m packaging
+
+test-avx512: .venv/has-dev
+	rm -rf build/wheel
+	$(BIN)/pip wheel -q --disable-pip-version-check --no-deps -w build/wheel $(BUILD) .
+	tools/test-avx512 build/wheel/*.whl
+
+clean:
+	rm -rf .venv build dist
+
+.venv/has-tools:
+	$(PYTHON) -m venv .venv
+	$(INSTALL) 'scikit-build-core>=0.11' cmake ninja
+	touch $@
+
+.venv/has-demo .venv/has-dev: .venv/has-%: .venv/has-tools pyproject.toml CMakeLists.txt $(C_SOURCES)
+	@echo 'Installing the $* dependencies and compiling the kernels; the first time takes a few minutes.'
+	$(INSTALL) $(BUILD) -e '.[$*]'
+	touch $@

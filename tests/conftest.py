@@ -31,8 +31,14 @@ def pytest_ignore_collect(collection_path, config):
         return "mark.kernels" not in collection_path.read_text() or None
 
 
+def _backend(item):
+    return item.callspec.params["backend"]
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """SHARD=1/4 runs the second of every four tests."""
+    """SHARD=1/4 runs the second of every four tests. A run for one instruction set leaves out the reference's own."""
+    if "ONLY_ISA" in os.environ:
+        items[:] = [item for item in items if "backend" not in item.fixturenames or _backend(item) != "ref"]
     index, count = map(int, os.environ.get("SHARD", "0/1").split("/"))
     items[:] = items[index::count]

@@ -29,8 +29,9 @@ def numpy_dtype(dtype: DataType) -> np.dtype[Any]:
     if dtype is DataType.bf16:
         import ml_dtypes  # slow to import, and rarely needed
 
-        return np.dtype(ml_dtypes.bfloat16)
-    known: np.dtype[Any] = np.dtype(COMMON_NAMES.get(dtype, "uint8"))
+        known: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    else:
+        known = np.dtype(COMMON_NAMES.get(dtype, "uint8"))
     return known
 
 

@@ -74,8 +74,7 @@ def convert(
     source, tag = view(obj, layout_tag(src_layout)), layout_tag(dst_layout)
     desc = _target(source._desc, tag or plain_tag(source.ndim), dtype)
     if axis is None and (scale is not None or zero_point is not None):
-        letters = desc.format._letters
-        axis = next((letters.index(letter) for letter in "co" if letter in letters), None)
+        axis = channel_axis(desc.format)
     device = choose_device(engine, current(), source._engine)
     if to is None and source is obj:
         result = allocate(desc, source._engine)
@@ -85,6 +84,11 @@ def convert(
     made, result = allocate_in(framework, desc, source._engine)
     _run(source, result, scale, zero_point, axis, device)
     return framework.deliver(made, tag, result._quant, obj if to is None else None)
+
+
+def channel_axis(tag: FormatTag) -> int | None:
+    """The channels of activations, or the output channels of weights."""
+    return next((tag._letters.index(letter) for letter in "co" if letter in tag._letters), None)
 
 
 def _framework(name: Any) -> Framework:
@@ -113,6 +117,13 @@ def _planned(
 
 
 @registry.cached
+def _has_reorder(device: str) -> bool:
+    """An engine need only copy bytes: the CPU reorders for one that cannot."""
+    kind = registry.engine_of(device).kind
+    return any(each.problem is Reorder and each.engine == kind for each in registry.registry().implementations)
+
+
+@registry.cached
 def _quant_tensors(quant: Quant, length: int, dtype: DataType) -> dict[str, Tensor]:
     scales, zeros = quant._arrays(length, dtype)
     return {"scale": view_array(scales), "zero_point": view_array(zeros)}
@@ -135,6 +146,8 @@ def _run(
     elif axis is None:
         raise InvalidArgument("a vector scale or zero_point needs an axis")
     settings = current()
+    if device != "cpu" and not _has_reorder(device):
+        device = "cpu"
     planned = _planned(src._desc, dst._desc, quant is not None, axis, device, settings.isa, settings.impl)
     tensors = {"src": src, "dst": dst}
     if is_callers:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -12,15 +13,16 @@ from typing import Any
 import numpy as np
 
 from adapter.core.arrays import host_array, numpy_dtype, raw_bytes, stored_layout, view_array
-from adapter.core.exchange import on_host, restore
-from adapter.core.memory import as_tensor
+from adapter.core.exchange import on_host, reorder, restore
+from adapter.core.memory import view
 from adapter.core.problem import check
 from adapter.core.quant import Quant
+from adapter.core.registry import framework_for
 from adapter.core.tensor import Tensor
 from adapter.errors import InvalidArgument
 from adapter.layout import DataType, MemoryDesc, to_data_type
 from adapter.layout.desc import Packing
-from adapter.layout.tag import OPAQUE
+from adapter.layout.tag import OPAQUE, plain_tag
 
 VERSION = 1
 _KEY = "adapter"
@@ -30,7 +32,16 @@ Entries = dict[str, Tensor | np.ndarray]  # an array is an entry that no Tensor 
 def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
     """Write tensors of any framework and format. If it fails, the old file is left whole."""
     check(isinstance(tensors, Mapping), f"save takes a mapping of names to tensors, not {type(tensors).__name__}")
-    write(path, {name: as_tensor(value) for name, value in tensors.items()}, {})
+    write(path, {name: _in_own_order(value) for name, value in tensors.items()}, {})
+
+
+def _in_own_order(obj: Any) -> Tensor:
+    """Other programs ignore our metadata, so a transposed array is stored with the axes that its user sees."""
+    tensor = view(obj)
+    if type(obj) is Tensor:
+        return tensor
+    tag = framework_for(type(obj)).layout(obj) or plain_tag(tensor.ndim)
+    return tensor if tensor.format == tag else reorder(tensor, tag)
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
@@ -62,9 +73,11 @@ def _blaming(what: str) -> Iterator[None]:
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A new file that takes the place of `path` only once it is complete."""
     target = Path(path).resolve()
-    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
+    partial = target.parent / f".{os.urandom(8).hex()}.partial"
     try:
         try:
+            if target.is_dir():
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
             partial.touch(exist_ok=False)
         except OSError as error:
             raise type(error)(error.errno, error.strerror, str(path)) from None
@@ -120,9 +133,17 @@ def read(path: str | os.PathLike[str]) -> tuple[Entries, dict[str, str]]:
         names = file.keys()
         check(set(header["tensors"]) <= set(names), "its metadata lists a tensor that it does not hold")
         for name in names:
-            array, record = file.get_tensor(name), header["tensors"].get(name)
+            array, record = _array(file, name), header["tensors"].get(name)
             entries[name] = array if record is None else _from_record(name, record, array)
     return entries, metadata
+
+
+def _array(file: Any, name: str) -> np.ndarray:
+    try:
+        array: np.ndarray = file.get_tensor(name)
+    except (AttributeError, TypeError):
+        raise InvalidArgument(f"tensor {name!r} is {file.get_slice(name).get_dtype()}, which NumPy lacks") from None
+    return array
 
 
 def _from_record(name: str, record: dict[str, Any], array: np.ndarray) -> Tensor:

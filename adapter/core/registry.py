@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import pluggy
 
-from adapter.core.problem import Direction, Problem
+from adapter.core.problem import Direction, Problem, check
 from adapter.core.protocols import Engine, Framework, Hooks, Implementation
 from adapter.errors import EngineUnavailable, InvalidArgument
 
@@ -43,20 +43,30 @@ class Registry:
         try:
             self.manager.check_pending()
             frameworks, engines, implementations = (self._ask(plugin, *hook) for hook in _PROVIDES.items())
-            self.engines |= {engine.kind: engine for engine in engines}
-        except Exception:
+            ordered = sorted(implementations + self.implementations, key=lambda each: -each.priority)
+        except BaseException:
             self.manager.unregister(plugin)
             raise
-        self.frameworks = frameworks + self.frameworks
-        self.implementations = sorted(implementations + self.implementations, key=lambda each: -each.priority)
+        self.frameworks, self.implementations = frameworks + self.frameworks, ordered
+        self.engines |= {engine.kind: engine for engine in engines}
         self.status[str(name)] = "loaded"
 
     def _ask(self, plugin: object, hook: str, expected: type) -> list[Any]:
         others = [other for other in self.manager.get_plugins() if other is not plugin]
         items = [item for answer in self.manager.subset_hook_caller(hook, others)() for item in answer]
-        if strangers := [item for item in items if not isinstance(item, expected)]:
-            raise InvalidArgument(f"{hook} returned {strangers[0]!r}, which is not an adapter.{expected.__name__}")
+        for item in items:
+            check(isinstance(item, expected), f"{hook} returned {item!r}, which is not an adapter.{expected.__name__}")
+            check(_is_complete(item), f"{hook} returned {item!r}, which lacks a required part")
         return items
+
+
+def _is_complete(item: Any) -> bool:
+    """Every call consults these parts, so one plugin that lacked them would break all the others."""
+    if isinstance(item, Framework):
+        return isinstance(getattr(item, "name", None), str) and type(item).takes is not Framework.takes
+    if isinstance(item, Engine):
+        return isinstance(getattr(item, "kind", None), str)
+    return isinstance(item.problem, type) and isinstance(item.name, str)
 
 
 _registry: Registry | None = None
@@ -81,7 +91,7 @@ def _load_entry_points(into: Registry) -> None:
     for entry in entry_points(group="adapter"):
         try:
             into.add(entry.load(), entry.name)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             into.status[entry.name] = f"failed to load: {type(error).__name__}: {error}"
             warnings.warn(f"adapter plugin {entry.name!r} {into.status[entry.name]}", RuntimeWarning, stacklevel=2)
     _forget()

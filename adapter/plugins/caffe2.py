@@ -30,6 +30,7 @@ class Blob:
         object.__setattr__(self, "order", one_of("order", to_data_layout(self.order), ("NCHW", "NHWC")))
         if self.scale is not None or self.zero_point:
             check(self.data.dtype.kind in "iu", f"a scale and a zero point need integers, not {self.data.dtype}")
+            check(not _quant_of(self)._is_vector, "a blob has one scale and one zero point, not one per channel")
             _quant_of(self)._arrays(1, DataType(self.data.dtype.name))
 
     @property

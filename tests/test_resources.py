@@ -1,0 +1,106 @@
+"""Threads, processes and memory."""
+
+import gc
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from harness import desc
+
+import adapter
+from adapter import LRN, Pooling, ops
+
+X = np.random.default_rng(0).normal(size=(2, 37, 45, 47)).astype(np.float32)
+
+
+def everything(tag, threads):
+    results = []
+    with adapter.config(threads=threads):
+        src = adapter.reorder(X, tag)
+        pools = [Pooling(src.desc, "max", 3, 2), Pooling(src.desc, "avg_exclude_padding")]
+        for problem in [*pools, LRN(src.desc, 5, 1.0), LRN(src.desc, 3, 1.0, within_channel=True)]:
+            known = {"src": src} | adapter.primitive(problem, "forward_training")(src=src)
+            backward = adapter.primitive(problem, "backward")
+            gradient = backward(**{name: known[name.removeprefix("diff_")] for name in backward.inputs})
+            results += [known["dst"], gradient["diff_src"]]
+    return [each.data.tobytes() for each in results]
+
+
+@pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw16c"])
+def test_results_do_not_depend_on_the_threads(tag):
+    assert everything(tag, 1) == everything(tag, 2) == everything(tag, 7)
+
+
+def test_many_callers_at_once():
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(everything, ["nchw"] * 8, [3] * 8)) == [everything("nchw", 1)] * 8
+
+
+def output_of(code):
+    prelude = "import multiprocessing, resource, numpy as np, adapter; from adapter import ops\n"
+    return subprocess.check_output([sys.executable, "-c", prelude + code], text=True, timeout=120)
+
+
+def test_a_forked_child_can_use_threads():
+    code = """
+def work():
+    with adapter.config(threads=4):
+        return ops.max_pool(np.ones((4, 32, 64, 64), "f"), 2).sum()
+work()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.apply_async(work).get(60), work())
+"""
+    assert output_of(code) == "131072.0 131072.0\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_no_temporary_is_the_size_of_the_tensor(layout):
+    code = f"""
+def peak():
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
+x, out = np.ones((2, 4, 160, 160, 160), "f")
+halves = np.ones(x.shape, "e")
+ops.lrn(x[:1, :2], 3)
+before, options = peak(), dict(layout="{layout}", out=out)
+ops.max_pool(x, 3, 1, 1, **options), ops.avg_pool(x, 3, 1, 1, **options)
+ops.lrn(x, 5, **options), ops.lrn(x, 3, within_channel=True, **options)
+adapter.reorder(x[:, ::-1], out=adapter.as_tensor(halves, "{layout}"))
+print((peak() - before) / x.nbytes)
+"""
+    assert float(output_of(code)) < 0.2
+
+
+def test_memory_levels_off_over_thousands_of_shapes(fresh_plans):
+    row = np.ones((1, 1, 9000), np.float32)
+
+    def objects_after(sizes):
+        for size in sizes:
+            ops.max_pool(row[..., :size], 2)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    empty, full, later = objects_after([2]), objects_after(range(3, 1500)), objects_after(range(1500, 4500))
+    assert later - full < (full - empty) / 10
+
+
+def test_a_result_is_freed_without_the_garbage_collector():
+    ops.lrn(X, 3)
+    tracemalloc.start()
+    gc.disable()
+    try:
+        for _ in range(10):
+            ops.lrn(adapter.reorder(X, "nChw8c"), 3).numpy()
+        assert tracemalloc.get_traced_memory()[0] < X.nbytes
+    finally:
+        gc.enable()
+        tracemalloc.stop()
+
+
+def test_new_memory_is_aligned_and_its_padding_is_zero():
+    tensor = adapter.empty(desc((2, 3, 4, 5), "f32:nChw8c"))
+    assert tensor.pointer % 64 == 0
+    assert not tensor.data[..., 3:].any()

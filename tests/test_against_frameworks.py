@@ -1,5 +1,7 @@
 """The reference is the kernels' oracle, and Paddle and PyTorch are the reference's. Gradients flow through both."""
 
+import weakref
+
 import numpy as np
 import paddle
 import pytest
@@ -150,3 +152,30 @@ def test_nothing_is_recorded_without_gradients(framework):
         ops.max_pool(x, 2, out=out)
     with framework.no_grad():
         assert not ops.max_pool(x, 2).requires_grad
+
+
+@both_frameworks
+def test_a_result_may_be_changed_in_place(framework):
+    F = FUNCTIONAL[framework]
+    agree(framework, (2, 3, 4, 4), lambda x: F.relu_(ops.max_pool(x, 2)), lambda x: F.relu(F.max_pool2d(x, 2)), "any")
+
+
+@both_frameworks
+def test_what_the_gradient_needs_may_not(framework):
+    x = leaf(framework, random((1, 4, 2, 2))) * 1
+    y = ops.lrn(x, 3)
+    FUNCTIONAL[framework].relu_(x)
+    with pytest.raises(Exception, match=r"in ?place"):  # each framework has its own type
+        y.sum().backward()
+
+
+@both_frameworks
+def test_a_graph_that_is_dropped_frees_its_tensors(framework):
+    memory = random((1, 4, 2, 2))
+    alive, x = weakref.ref(memory), framework.from_dlpack(memory)
+    x.requires_grad = True
+    y = ops.lrn(x, 3)
+    del memory, x
+    assert alive() is not None
+    del y
+    assert alive() is None

@@ -13,7 +13,7 @@ from adapter.core.tensor import Tensor, view_memory
 from adapter.errors import InvalidArgument
 from adapter.layout import DataType, FormatTag
 from adapter.layout.data_type import COMMON_NAMES
-from adapter.plugins import load_framework
+from adapter.plugins import load_framework, unless_overwritten
 
 
 @cache
@@ -42,13 +42,17 @@ def _layer() -> Any:
         def forward(context: Any, forward: Any, backward: Any, *inputs: Any) -> Any:
             outputs = forward(inputs)
             context.mark_non_differentiable(*(each for each in outputs if not each.is_floating_point()))
-            context.save_for_backward(*inputs, *outputs)
+            # An output itself would own this context and be owned by it, and never be freed.
+            saved = [each.detach() for each in (*inputs, *outputs)]
+            context.save_for_backward(*saved)
+            context.versions = [each.inplace_version for each in saved]
             context.gradient_of, context.count = backward, len(inputs)
             return outputs
 
         @staticmethod
         def backward(context: Any, *gradients: Any) -> Any:
             saved = context.saved_tensor()
+            saved = unless_overwritten(saved, context.versions, [each.inplace_version for each in saved])
             return context.gradient_of(saved[: context.count], saved[context.count :], gradients)
 
     return Adapter

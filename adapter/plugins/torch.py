@@ -12,12 +12,19 @@ from adapter.core.tensor import Tensor, view_memory
 from adapter.errors import InvalidArgument
 from adapter.layout import DataType, FormatTag
 from adapter.layout.data_type import COMMON_NAMES
-from adapter.plugins import load_framework
+from adapter.plugins import load_framework, unless_overwritten
 
 
 @cache
 def _torch() -> Any:
     return load_framework("torch", "torch")
+
+
+def _watch(tensor: Any) -> Any:
+    """An empty tensor that counts the changes made to this one, without keeping its memory."""
+    watch = tensor.detach()
+    watch.data = tensor.new_empty(0)
+    return watch
 
 
 @cache
@@ -27,16 +34,19 @@ def _function() -> Any:
         def forward(context: Any, forward: Any, backward: Any, *inputs: Any) -> Any:
             outputs = forward(inputs)
             context.mark_non_differentiable(*(each for each in outputs if not each.is_floating_point()))
-            context.save_for_backward(*inputs, *outputs)
+            context.save_for_backward(*inputs, *(each.data for each in outputs))  # `data` escapes PyTorch's own check
+            context.watches = [_watch(each) for each in outputs]
+            context.versions = [each._version for each in outputs]
             context.gradient_of, context.count = backward, len(inputs)
             return outputs
 
         @staticmethod
         @_torch().autograd.function.once_differentiable  # type: ignore[untyped-decorator]
         def backward(context: Any, *gradients: Any) -> Any:
-            saved = context.saved_tensors
+            saved, versions = context.saved_tensors, [each._version for each in context.watches]
+            outputs = unless_overwritten(saved[context.count :], context.versions, versions)
             resolved = [each.resolve_neg() for each in gradients]
-            return None, None, *context.gradient_of(saved[: context.count], saved[context.count :], resolved)
+            return None, None, *context.gradient_of(saved[: context.count], outputs, resolved)
 
     return Adapter
 

@@ -99,7 +99,7 @@ def test_from_names_the_axes_of_an_array_that_was_saved_without_a_layout(run):
         ("convert in.npy old.npy --scale big", "--scale"),
         ("layout nchw8c 1x2x3x4", "block size"),
         ("layout nchw 1x2xbig", "a shape is"),
-        ("explain poling", "choose from"),
+        ("explain poling src=1x2x3", "choose from"),
         ("explain lrn src=1x2x3", "needs size="),
         ("explain lrn src=1x2x3 sise=3", "unknown field 'sise'"),
         ("explain lrn src=1x2x3 size=three", "size must be an integer"),
@@ -122,7 +122,7 @@ def test_explain(run):
     assert "refuses: the channels are innermost" in output
     assert "backward runs on channels:" in output
     assert "1x8x3x5 f16:nhwc" in output
-    assert "runs on tiled:" in run("explain reorder src=2x3 dst=2x3:s8:cn")
+    assert "runs on tiled:" in run("explain reorder --engine cpu src=2x3 dst=2x3:s8:cn")
 
 
 def test_layout_draws_elements_and_padding(run):

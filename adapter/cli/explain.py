@@ -29,7 +29,7 @@ def _is_required(field: Field[Any]) -> bool:
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("problem", type=lambda name: name.lower().replace("_", "").replace("-", ""))
-    parser.add_argument("fields", nargs="*", metavar="FIELD=VALUE", help="a tensor is SHAPE[:DTYPE[:FORMAT]]")
+    parser.add_argument("fields", nargs="+", metavar="FIELD=VALUE", help="a tensor is SHAPE[:DTYPE[:FORMAT]]")
     parser.add_argument("--direction", default="forward_inference", help="such as forward_training or backward")
     parser.add_argument("--engine", help="such as cpu")
     lines = ["example:", "  adapter explain pooling src=1x64x56x56:f32:nhwc algorithm=max kernel=3,2", "", "problems:"]

@@ -43,8 +43,8 @@ def reorder(
     if out is None:
         desc = format if isinstance(format, MemoryDesc) else _target(source._desc, format, dtype)
         check(dtype is None or require_data_type(dtype) == desc.dtype, f"dtype {dtype} contradicts {desc}")
-        result = allocate(desc, device)
         check(desc.format != "strided", "a strided result needs memory of its own: pass it as out")
+        result = allocate(desc, device)
     else:
         result = view(out)
         if format is not None or dtype is not None:

@@ -47,7 +47,7 @@ def test_random_problems(data, rank, seed):
 def test_nan_stays_in_its_own_windows(tag, within):
     src = np.ones((1, 8, 4, 7))
     src[0, 7, 1, 6] = np.nan
-    check(LRN(desc(src.shape, f"f32:{tag}"), 3, 1.0, within_channel=within), src=src)
+    check(LRN(desc(src.shape, f"f32:{tag}"), 3, 1.0, k=1.5, within_channel=within), src=src)
 
 
 @pytest.mark.kernels
@@ -62,7 +62,7 @@ def test_known_values(tag, backend):
         np.testing.assert_allclose(normalised([1, 2, 3, 4], 3, 1, 1, 1), [0.375, 0.3529, 0.2812, 0.4286], atol=1e-4)
         np.testing.assert_allclose(normalised([1, 2], 2, 2, 1, 0), [1 / 5, 2 / 4], rtol=1e-6)
         # A running sum would have lost the small values after the large one.
-        np.testing.assert_allclose(normalised([1e15, 1, 1, 1, 1], 3, 3, 0.75, 1)[2:4], 4**-0.75, rtol=1e-6)
+        np.testing.assert_allclose(normalised([1e15, 1, 1, 1, 1], 3, 3, 0.75, 2)[2:4], 5**-0.75, rtol=1e-6)
         np.testing.assert_array_equal(normalised([np.inf, 1, 1], 3, 1, 0.75, 1)[:2], [np.nan, 0])
 
 

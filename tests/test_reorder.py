@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import desc, every_backend, guarded, holding, implementations, random_values, using
+from harness import ONLY_ISA, desc, every_backend, guarded, holding, implementations, random_values, using
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -45,6 +45,8 @@ def compare(src, dst, axis=None, quantized=False, seed=0):
 @pytest.mark.kernels
 @pytest.mark.parametrize(("source", "target"), list(itertools.product(TYPES, TYPES)))
 def test_every_pair_of_types(source, target):
+    if ONLY_ISA and (source, target) == ("s16", "f16"):
+        pytest.skip("these values include ties, which Bochs rounds away from zero")
     compare(desc((1, 19, 3, 7), f"{source}:nchw"), desc((1, 19, 3, 7), f"{target}:nhwc"))
     compare(desc((77,), source), desc((77,), target))
     if "bin" not in (source, target) and "s" in (source[0] + target[0]).replace("u", "s"):

@@ -7,12 +7,12 @@ set(ADAPTER_SANITIZE "" CACHE STRING "The value of -fsanitize=, if any")
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_C_FLAGS_RELEASE "-O3")
+set(CMAKE_C_FLAGS_RELEASE "-O2")
 include_directories(include backends/cpu)
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fno-tree-vectorize)
 if(CMAKE_C_COMPILER_ID STREQUAL GNU)
-  # The first three only grow the code. The last would reorder unrolled loops, and spill their registers.
-  add_compile_options(-fno-unswitch-loops -fno-split-loops -fno-version-loops-for-strides -fno-tree-ter)
+  # Unroll short loops, and leave their order alone: sinking sums to their last use spills registers.
+  add_compile_options(-fpeel-loops -fno-tree-ter)
 endif()
 if(ADAPTER_WERROR)
   add_compile_options(-Werror)
@@ -25,6 +25,11 @@ endif()
 file(GLOB kernels CONFIGURE_DEPENDS backends/cpu/*.c)
 set(common ${CMAKE_SOURCE_DIR}/backends/cpu/features.c ${CMAKE_SOURCE_DIR}/backends/cpu/threads.c)
 list(REMOVE_ITEM kernels ${common})
+
+if(CMAKE_C_COMPILER_ID STREQUAL GNU) # interleave the vectors of these files' long functions
+  set_source_files_properties(backends/cpu/chain.c backends/cpu/softmax.c backends/cpu/rnn.c
+                              PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
+endif()
 
 find_package(Threads REQUIRED)
 add_library(kernels SHARED ${common})

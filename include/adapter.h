@@ -211,7 +211,7 @@ struct patch {
     int64_t inputs, words; /* of one group, in one pixel */
 };
 
-/* Words that are adjacent in a panel, and `step` apart in the patch. */
+/* Words that are adjacent in a panel, and in the patch too unless the product has a `step`. */
 struct segment {
     int64_t patch, panel, length;
 };
@@ -226,15 +226,17 @@ struct phase {
 struct convolution_plan {
     struct patch patch;
     int64_t groups, outputs, tile_panels; /* outputs of one group */
-    int64_t panel_words, chunk_words, step;
+    int64_t panel_words, chunk_words;
     int64_t phase_count;
     const struct phase *phases;
-    int32_t winograd; /* the side of its output tiles, or 0 */
+    int32_t winograd;                /* the side of its output tiles, or 0 */
+    int32_t sliding, flip, integers; /* for depthwise.c; a sliding window has its taps in reverse if `flip` */
     int32_t weights, bias, weights_type, weights_zero_point;
     int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */
     struct chain chain;
     int32_t floats;    /* the chain's result */
     int32_t in_kernel; /* the target is f32 and channels-last, and the chain at most an ADD and then a CLAMP or RELU */
+    int32_t requantises; /* see convolution.c */
     struct image target;
     const struct convolution_plan *producer; /* if any, it makes the source, tile by tile */
 };

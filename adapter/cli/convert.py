@@ -94,4 +94,6 @@ def _converted(source: Tensor, entry: Tensor | np.ndarray, arguments: Namespace)
     format = arguments.target or arguments.source or (None if source is entry else plain_tag(source.ndim))
     axis = channel_axis(format or source.format) if arguments.axis is None else arguments.axis
     options = {"dtype": arguments.dtype, "scale": arguments.scale, "zero_point": arguments.zero_point}
+    if source.quant and not (arguments.scale or arguments.zero_point) and arguments.dtype and arguments.dtype.is_float:
+        options |= {"scale": source.quant.scale, "zero_point": source.quant.zero_point}
     return adapter.reorder(source, format, axis=axis, **options)

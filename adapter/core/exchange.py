@@ -51,7 +51,7 @@ def reorder(
             asked = format if isinstance(format, MemoryDesc) else _target(result._desc, format, dtype)
             agrees = asked.dtype == result.dtype and (format is None or asked._memory == result._desc._memory)
             check(agrees, f"out is {result._desc}, which contradicts the format and dtype asked for: {asked}")
-    _run(source, result, scale, zero_point, axis, device, out is not None)
+    _run(source, result, _quant(src, source, result, scale, zero_point), axis, device, out is not None)
     return result
 
 
@@ -78,11 +78,11 @@ def convert(
     device = choose_device(engine, current(), source._engine)
     if to is None and source is obj:
         result = allocate(desc, source._engine)
-        _run(source, result, scale, zero_point, axis, device)
+        _run(source, result, _quant(obj, source, result, scale, zero_point), axis, device)
         return result
     framework = registry.framework_for(type(obj)) if to is None else _framework(to)
     made, result = allocate_in(framework, desc, source._engine)
-    _run(source, result, scale, zero_point, axis, device)
+    _run(source, result, _quant(obj, source, result, scale, zero_point), axis, device)
     return framework.deliver(made, tag, result._quant, obj if to is None else None)
 
 
@@ -129,16 +129,20 @@ def _quant_tensors(quant: Quant, length: int, dtype: DataType) -> dict[str, Tens
     return {"scale": view_array(scales), "zero_point": view_array(zeros)}
 
 
+def _quant(obj: Any, src: Tensor, dst: Tensor, scale: Any, zero_point: Any) -> Quant | None:
+    """As given; or on the way to floats, what a framework's own tensor declares. A Tensor converts only as told."""
+    own = src._quant if src is not obj else None
+    if scale is None and zero_point is None:
+        return own if own and dst.dtype.is_float else None
+    check(
+        not own or dst.dtype.is_float, "the source has a scale of its own: convert it to f32 first, and quantise that"
+    )
+    return Quant(1.0 if scale is None else scale, 0 if zero_point is None else zero_point)
+
+
 def _run(
-    src: Tensor, dst: Tensor, scale: Any, zero_point: Any, axis: int | None, device: str, is_callers: bool = False
+    src: Tensor, dst: Tensor, quant: Quant | None, axis: int | None, device: str, is_callers: bool = False
 ) -> None:
-    quant = None
-    if scale is not None or zero_point is not None:
-        quant = Quant(1.0 if scale is None else scale, 0 if zero_point is None else zero_point)
-        if src._quant and dst.dtype.is_integer:
-            raise InvalidArgument("the source has a scale of its own: convert it to f32 first, and quantise that")
-    elif src._quant and dst.dtype.is_float:
-        quant = src._quant
     if axis is not None:
         axis = logical_axis(axis, src.shape)
     if quant is None or not quant._is_vector:

@@ -16,7 +16,7 @@ from adapter.primitives.algorithms import eltwise_parameters
 
 @dataclass(frozen=True, slots=True)
 class Eltwise(Problem):
-    """dst = f(src). Only relu takes integers. The backward pass reads src, so keep it if the forward one is in place."""
+    """dst = f(src). Only relu takes integers. The backward pass reads src, so an in-place pass has none."""
 
     src: MemoryDesc
     algorithm: str

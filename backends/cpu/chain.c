@@ -28,6 +28,17 @@ INLINE vi apply(int kind, int algorithm, vi lanes, const int32_t *operand, const
 
 INLINE void apply_span(int kind, int algorithm, struct pass pass, int64_t first, int64_t end, int64_t step,
                        const vf p[3]) {
+    const bool is_long = kind == ELTWISE && (algorithm == TANH || algorithm == ELU || algorithm == SOFT_RELU ||
+                                             algorithm == LOGISTIC || algorithm == EXP || algorithm >= SWISH);
+    for (; is_long && first + 4 * VL <= end; first += 4 * VL) { /* one vector's steps would wait on each other */
+        vi v[4];
+        UNROLLED (int u = 0; u < 4; u++) v[u] = apply(kind, algorithm, vi_load(pass.in + first + u * VL), NULL, p);
+        UNROLLED (int line = 0; line < 4 * VL; line += LINE) prefetch(pass.in + first + line, 2048);
+        if (pass.stream)
+            UNROLLED (int u = 0; u < 4; u++) stream_vector(pass.out + first + u * VL, v[u]);
+        else
+            UNROLLED (int u = 0; u < 4; u++) vi_store(pass.out + first + u * VL, v[u]);
+    }
     for (int64_t i = first; i < end; i += step)
         put_lanes(pass.out + i, apply(kind, algorithm, vi_load(pass.in + i), pass.operand + i, p), false, pass.stream);
 }

@@ -24,3 +24,8 @@ INLINE int32_t *as_lanes(const struct image *image, const void *data, const stru
         return NULL;
     return element(data, image_offset(image, piece->image, piece->channel, piece->pixel), F32);
 }
+
+INLINE vf parameter_lanes(const struct parameter *parameter, const uintptr_t *args, int64_t channel, int lanes) {
+    const float *values = parameter->arg ? (const float *)args[parameter->arg] : &parameter->value;
+    return parameter->arg && !parameter->single ? (vf)load_bytes(values + channel, 4 * lanes) : vf_splat(*values);
+}

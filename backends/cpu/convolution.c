@@ -2,6 +2,7 @@
 #include "convolution.h"
 
 #include "chain.h"
+#include "simd/functions.h"
 
 enum { PIECE = 4096 }; /* lanes that the post-ops take at a time */
 
@@ -25,7 +26,9 @@ static struct scratch carve(const struct convolution_plan *plan, int64_t *staged
     scratch.patch = take(arena, patch_bytes(&plan->patch));
     scratch.sums = take(arena, 4 * tile_size(&plan->patch) * sums_pitch(plan));
     scratch.operand = take(arena, 4 * max(PIECE, sums_pitch(plan)));
-    scratch.algorithm = take(arena, plan->winograd ? winograd_bytes(plan) : direct_bytes(plan));
+    scratch.algorithm = take(arena, plan->winograd                 ? winograd_bytes(plan)
+                                    : plan->patch.dot == DEPTHWISE ? depthwise_bytes(plan)
+                                                                   : direct_bytes(plan));
     return scratch;
 }
 
@@ -60,6 +63,30 @@ static void count_agreement(const struct task *task) {
     } while (next_position(at, task->tile.count, AXES));
 }
 
+/* The usual end of an int8 layer, in one pass: DEQUANTISE, perhaps a CLAMP, and QUANTISE into channels-last bytes. */
+INLINE void requantise(int type, const struct convolution_plan *plan, const uintptr_t *args, const struct piece *piece,
+                       const int32_t *sums, void *target) {
+    const struct step *first = plan->chain.steps, *last = first + plan->chain.count - 1;
+    const bool clamps = plan->chain.count == 3;
+    const vf low = vf_splat(clamps ? first[1].parameters[0].value : -INFINITY),
+             high = vf_splat(clamps ? first[1].parameters[1].value : INFINITY);
+    const vf scale = vf_splat(last->parameters[0].value);
+    const vi zero_point = vi_splat((int32_t)last->parameters[1].value);
+    const int64_t pixels = piece->pixels, pitch = piece->pitch, block = plan->target.block;
+    for (int64_t i = 0; i < piece->channels; i += VL) {
+        const int lanes = (int)min(VL, piece->channels - i);
+        const vf factor = parameter_lanes(&first->parameters[1], args, piece->channel + i, lanes),
+                 shift = parameter_lanes(&first->parameters[2], args, piece->channel + i, lanes);
+        char *to = element(target, image_offset(&plan->target, piece->image, piece->channel + i, piece->pixel), type);
+        for (const int32_t *from = sums + i, *end = from + pixels * pitch; from < end; from += pitch, to += block) {
+            vf real = to_float(vi_load(from)) * factor + shift;
+            if (clamps) real = vf_clamp(real, low, high);
+            if (lanes == VL) store_lanes(to, quantise_narrow(real / scale, zero_point), type, VL);
+            else store_lanes(to, quantise_narrow(real / scale, zero_point), type, lanes);
+        }
+    }
+}
+
 /* Run the post-ops over the sums and, given a target, store them. */
 static void finish_tile(const struct task *task, const uintptr_t *args, int32_t *operand, void *target) {
     const struct convolution_plan *plan = task->plan;
@@ -76,6 +103,10 @@ static void finish_tile(const struct task *task, const uintptr_t *args, int32_t 
                                         task->channel,
                                         task->channels,
                                         task->pitch};
+            if (plan->requantises) {
+                FOR_TYPE(plan->target.type, BYTE_CASES, requantise, plan, args, &piece, lanes, target)
+                continue;
+            }
             run_chain(&plan->chain, &(struct chain_run){args, piece, false, lanes, lanes, lanes, operand, false});
             if (target) write_pixels(target, &plan->target, &piece, lanes, plan->floats);
         }
@@ -122,7 +153,7 @@ static struct task convolve(const struct convolution_plan *plan, const uintptr_t
                      ? stage_patch(patch, &source, &tile, first, end - first, scratch.patch)
                      : scratch.patch;
 
-    (plan->winograd ? convolve_winograd : convolve_direct)(&task);
+    (plan->winograd ? convolve_winograd : depthwise ? convolve_depthwise : convolve_direct)(&task);
     if (patch->dot == NIBBLES) count_agreement(&task);
     if (!plan->in_kernel) finish_tile(&task, args, scratch.operand, target);
     return task;

@@ -1,10 +1,12 @@
-/* What convolution.c, which cuts the work into tiles and finishes them, asks of its two algorithms. */
+/* What convolution.c, which cuts the work into tiles and finishes them, asks of its algorithms. */
 #pragma once
 #include "patch.h"
 #include "product.h"
 
 #define direct_bytes PER_ISA(direct_bytes)
 #define convolve_direct PER_ISA(convolve_direct)
+#define depthwise_bytes PER_ISA(depthwise_bytes)
+#define convolve_depthwise PER_ISA(convolve_depthwise)
 #define winograd_bytes PER_ISA(winograd_bytes)
 #define convolve_winograd PER_ISA(convolve_winograd)
 
@@ -26,6 +28,8 @@ struct task {
 
 size_t direct_bytes(const struct convolution_plan *plan);
 void convolve_direct(const struct task *task);
+size_t depthwise_bytes(const struct convolution_plan *plan);
+void convolve_depthwise(const struct task *task);
 size_t winograd_bytes(const struct convolution_plan *plan);
 void convolve_winograd(const struct task *task);
 
@@ -44,4 +48,23 @@ INLINE int64_t target_offset(const struct task *task, const int64_t at[AXES]) {
     const struct image *target = &task->plan->target;
     return ((task->tile.first[N] + at[N]) * target->pixels + target_pixel(&task->plan->patch, &task->tile, at)) *
            target->block;
+}
+
+/* How many of a phase's targets a tile holds on each axis; false if none. */
+INLINE bool phase_counts(const struct task *task, const struct phase *phase, int64_t count[AXES]) {
+    for (int axis = N; axis < AXES; axis++)
+        if ((count[axis] =
+                 ceil_div(task->tile.count[axis] - phase->first[axis], task->plan->patch.axes[axis].period)) <= 0)
+            return false;
+    return true;
+}
+
+/* One of those targets: sets its position in the tile, and returns its offset in the patch. */
+INLINE int64_t locate_cycle(const struct patch_axis *axes, const struct phase *phase, const int64_t cycle[AXES],
+                            int64_t at[AXES]) {
+    int64_t offset = 0;
+    for (int axis = N; axis < AXES; axis++)
+        at[axis] = phase->first[axis] + cycle[axis] * axes[axis].period,
+        offset += cycle[axis] * axes[axis].stride * axes[axis].pitch;
+    return offset;
 }

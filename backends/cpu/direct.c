@@ -7,20 +7,16 @@ size_t direct_bytes(const struct convolution_plan *plan) {
 
 static int64_t list_rows(const struct task *task, const struct phase *phase, struct row_place *rows) {
     const struct patch_axis *axes = task->plan->patch.axes;
-    int64_t count[AXES], step[AXES] = {0}, listed = 0;
-    for (int axis = N; axis < AXES; axis++)
-        if ((count[axis] = ceil_div(task->tile.count[axis] - phase->first[axis], axes[axis].period)) <= 0) return 0;
+    int64_t count[AXES], cycle[AXES] = {0}, at[AXES], listed = 0;
+    if (!phase_counts(task, phase, count)) return 0;
     do {
-        int64_t at[AXES], a = 0;
-        for (int axis = N; axis < AXES; axis++)
-            at[axis] = phase->first[axis] + step[axis] * axes[axis].period,
-            a += step[axis] * axes[axis].stride * axes[axis].pitch;
+        const int64_t a = locate_cycle(axes, phase, cycle, at);
         const int64_t partial = sums_offset(task, at), out = target_offset(task, at), period = axes[W].period;
         for (int64_t i = 0; i < count[W]; i++)
             rows[listed++] =
                 (struct row_place){a + i * axes[W].stride * axes[W].pitch, partial + i * period * task->pitch,
                                    out + i * period * task->plan->target.block};
-    } while (next_position(step, count, W));
+    } while (next_position(cycle, count, W));
     return listed;
 }
 
@@ -84,9 +80,8 @@ static void multiply_panel(const struct task *task, const struct phase *phase, i
     int32_t *widened = task->scratch;
     struct product p = task->finish;
     p.dot = plan->patch.dot, p.lanes = (int)min(PANEL, (group + 1) * plan->outputs - channel);
-    p.a = task->patch +
-          (p.dot == DEPTHWISE ? channel - task->channel : (group - task->channel / plan->outputs) * plan->patch.words);
-    p.rows = rows, p.row_count = count, p.step = plan->step;
+    p.a = task->patch + (group - task->channel / plan->outputs) * plan->patch.words;
+    p.rows = rows, p.row_count = count, p.step = 1;
     p.next_bytes = word_bytes(plan), p.dense = p.next_bytes != 4,
     p.b = p.dense ? widened : (const int32_t *)weights_at(task, panel, 0);
     p.bias = task->bias ? task->bias + channel : NULL;

@@ -27,7 +27,7 @@ INLINE vf eltwise(int algorithm, vf x, vf alpha, vf beta) {
     case HARDSWISH: return gated(x, vf_clamp((x + 3.0f) * (1.0f / 6), zero, one));
     case HARDSIGMOID: return vf_clamp(alpha * x + beta, zero, one);
     case SWISH: return gated(x, vf_logistic(alpha * x));
-    default: return gated(x, vf_normal(x, &e));
+    default: e = vf_min(vf_abs(x), vf_splat(20)); return vf_max(zero, x) - e * normal_tail(e, &(vf){0});
     }
 }
 
@@ -40,7 +40,7 @@ INLINE vf logistic_slope(vf x) {
 
 INLINE vf eltwise_gradient(int algorithm, vf gradient, vf x, vf alpha, vf beta) {
     const vf zero = {0}, one = vf_splat(1);
-    vf density, below;
+    vf density, tail;
     switch (algorithm) {
     case RELU: return vf_select(vf_less(zero, x), gradient, gated(gradient, alpha));
     case TANH: return gradient * (4.0f * logistic_slope(2.0f * x));
@@ -60,6 +60,8 @@ INLINE vf eltwise_gradient(int algorithm, vf gradient, vf x, vf alpha, vf beta) 
                         vf_select(vf_less(x, vf_splat(3)), gradient * (x * (1.0f / 3) + 0.5f), gradient));
     case HARDSIGMOID: return vf_where(between(alpha * x + beta, zero, one), gradient * alpha);
     case SWISH: return gradient * (vf_logistic(alpha * x) + gated(alpha * x, logistic_slope(alpha * x)));
-    default: below = vf_normal(x, &density); return gradient * (below + gated(x, density));
+    default:
+        tail = normal_tail(vf_abs(x), &density);
+        return gradient * (vf_select(vf_less(x, zero), tail, 1.0f - tail) + gated(x, density));
     }
 }

@@ -19,7 +19,9 @@ void read_pixels(int32_t *lanes, const struct piece *piece, const struct image *
         } else if (length == image->block && length == piece->pitch) {
             read_runs(to, 0, &(struct runs){from, NULL, 0, 1, length * piece->pixels, type, 0});
         } else {
-            read_runs(to, piece->pitch, &(struct runs){from, NULL, image->block, piece->pixels, length, type, 0});
+            /* What is read next: after a few of many channels, the next few, and else the next pixels. */
+            const int64_t ahead = length <= 4 * LINE && length < image->block ? length : piece->pixels * image->block;
+            read_runs(to, piece->pitch, &(struct runs){from, NULL, image->block, piece->pixels, length, type, ahead});
         }
     }
 }

@@ -24,21 +24,48 @@ static void read_nibbles(const struct patch *patch, int32_t *to, const struct pi
         }
 }
 
+/* Channels-last bytes, in one pass. A short pixel is moved as a whole vector wherever more pixels follow it. */
+INLINE void read_bytes(int type, int staged, int offset, char *to, const char *from, const struct piece piece,
+                       int64_t block, int64_t width) {
+    const int64_t whole = piece.channels / VL * VL, rest = piece.channels - whole;
+    const int64_t roomy = piece.pixels - (4 * piece.pitch == width * size_of(staged) ? VL : piece.pixels);
+    for (int64_t pixel = 0; pixel < piece.pixels; pixel++, from += block, to += 4 * piece.pitch) {
+        for (int64_t i = 0; i < whole; i += VL) {
+            const vi v = load_lanes(from + i, type, VL) + offset;
+            store_lanes(element(to, i, staged), staged == F32 ? (vi)to_float(v) : v, staged, VL);
+        }
+        if (!rest) continue;
+        const vi raw = pixel < roomy ? load_lanes(from + whole, type, VL) : load_lanes(from + whole, type, (int)rest);
+        const vi v = vi_where(first_lanes((int)rest), raw + offset), last = staged == F32 ? (vi)to_float(v) : v;
+        if (pixel < roomy) store_lanes(element(to, whole, staged), last, staged, VL);
+        else store_lanes(element(to, whole, staged), last, staged, (int)(width - whole));
+    }
+}
+
 /* Each group starts on a word, and ends in zeros if it does not fill its last. */
 static void read_integers(const struct patch *patch, int32_t *to, const struct piece *piece,
                           const struct source *source, int32_t *lanes) {
-    const int per_word = patch->dot == PAIRS ? 2 : 4;
-    const int64_t width = patch->words * per_word;
-    for (int64_t channel = 0; channel < piece->channels; channel += patch->inputs, to += patch->words) {
-        read_pixels(
-            lanes,
-            &(struct piece){piece->image, piece->pixel, piece->pixels, piece->channel + channel, patch->inputs, width},
-            &source->image, source->data);
+    const struct image *image = &source->image;
+    const int staged = patch->dot == DEPTHWISE ? F32 : patch->dot == PAIRS ? S16 : U8, per_word = 4 / size_of(staged);
+    const int64_t inputs = staged == F32 ? piece->channels : patch->inputs, width = round_up(inputs, per_word);
+    for (int64_t channel = 0; channel < piece->channels; channel += inputs, to += patch->words) {
+        struct piece group = {piece->image, piece->pixel, piece->pixels, piece->channel + channel,
+                              inputs,       piece->pitch};
+        if (image->block == image->channels) {
+            const char *from = element(source->data, image_offset(image, group.image, group.channel, group.pixel), U8);
+#define READ_AS(staged) \
+    FOR_TYPE(image->type, BYTE_CASES, read_bytes, staged, patch->offset, (char *)to, from, group, image->block, width)
+            if (staged == F32) READ_AS(F32)
+            else if (staged == S16) READ_AS(S16)
+            else READ_AS(U8)
+            continue;
+        }
+        group.pitch = width;
+        read_pixels(lanes, &group, image, source->data);
         for (int64_t i = 0; patch->offset && i < piece->pixels * width; i += VL)
             vi_store(lanes + i, (vi)((vu)vi_load(lanes + i) + patch->offset));
-        if (width > patch->inputs)
-            zero_runs(lanes + patch->inputs, piece->pixels, 4 * width, 4 * (width - patch->inputs));
-        write_runs(to, per_word == 2 ? S16 : U8, lanes, false, piece->pixels, width, piece->pitch * per_word, width);
+        if (width > inputs) zero_runs(lanes + inputs, piece->pixels, 4 * width, 4 * (width - inputs));
+        write_runs(to, staged, lanes, false, piece->pixels, width, piece->pitch * per_word, width);
     }
 }
 
@@ -68,6 +95,9 @@ const int32_t *stage_patch(const struct patch *patch, const struct source *sourc
             to += (which * a->length + within) * a->pitch;
             inside &= axis == W || (position[axis] >= 0 && position[axis] < size[axis]);
         }
+        if (axes[H].stride > axes[H].kernel && axes[H].period == 1 && axes[H].dilation == 1 && axes[H].pieces == 1 &&
+            at[H] % axes[H].stride >= axes[H].kernel)
+            continue; /* no tap reads this row */
         const int64_t before = inside ? min(max(0, -position[W]), length[W]) : length[W];
         const int64_t real = max(0, min(length[W], size[W] - position[W]) - before),
                       pixel = (position[D] * size[H] + position[H]) * size[W] + position[W];
@@ -76,7 +106,7 @@ const int32_t *stage_patch(const struct patch *patch, const struct source *sourc
         fill_pixels(patch, to + (before + real) * pitch, length[W] - before - real);
         if (!real) continue;
         if (patch->dot == NIBBLES) read_nibbles(patch, to + before * pitch, &piece, source);
-        else if (patch->dot > DEPTHWISE) read_integers(patch, to + before * pitch, &piece, source, lanes);
+        else if (!is_float(source->image.type)) read_integers(patch, to + before * pitch, &piece, source, lanes);
         else read_pixels(to + before * pitch, &piece, &source->image, source->data);
     } while (next_position(at, count, AXES));
     return scratch;

@@ -65,9 +65,10 @@ INLINE struct source whole_source(const struct patch *patch, uintptr_t data) {
 /* The patch, and after it one row of lanes for integers to pass through. */
 INLINE size_t patch_bytes(const struct patch *patch) {
     const struct patch_axis *n = &patch->axes[N], *w = &patch->axes[W];
-    return patch->in_place ? 0
-                           : 4 * (round_up(n->length * n->pitch, LINE) +
-                                  (patch->dot > DEPTHWISE) * w->length * 4 * patch->words + 2 * LINE);
+    return patch->in_place
+               ? 0
+               : 4 * (round_up(n->length * n->pitch, LINE) +
+                      (size_of(patch->image.type) == 1) * w->length * max(4 * patch->words, w->pitch) + 2 * LINE);
 }
 
 /* Stage `channels` channels, which for integers and bits are whole groups. Returns where the tile's first word is. */

@@ -75,26 +75,20 @@ INLINE void add_up(const int32_t *v, const int32_t *w, vf centre, int64_t count,
     sums[0] = first[0] + first[1] + (first[2] + first[3]), sums[1] = second[0] + second[1] + (second[2] + second[3]);
 }
 
-/* Add a piece's sums to a channel's, which already cover `before` values. Deviations are taken from the piece's own
- * mean and merged in f64 (Chan, Golub and LeVeque), so that a large mean costs no accuracy. */
-INLINE void merge(double *first, double *second, bool deviations, double centre, double sum, double products,
-                  double before, double count) {
-    if (deviations) {
-        const double gap = centre + sum / count - (before ? *first / before : 0);
-        products += gap * gap * (before * count / (before + count)) - sum * sum / count, sum += centre * count;
-    }
-    *first += sum, *second += products;
-}
-
-static void sum_piece(const struct chain_run *run, const int32_t *v, const int32_t *w, bool deviations, int64_t before,
-                      double *first, double *second) {
+/* Add a piece's sums to each channel's, which already cover `before` values. Deviations are taken from the piece's
+ * own mean and merged in f64 (Chan, Golub and LeVeque), so that a large mean costs no accuracy. */
+static void sum_piece(const struct chain_run *run, struct prefetcher next, const int32_t *v, const int32_t *w,
+                      bool deviations, int64_t before, double *first, double *second) {
     const struct piece *piece = &run->piece;
     const bool planar = run->planar;
     const int64_t values = planar ? piece->channels : piece->pixels, count = planar ? ceil_div(values, VL) : values;
     const int64_t step = planar ? VL : piece->pitch, rest = planar ? values - (count - 1) * VL : VL;
+    const double share = 1.0 / values, earlier_share = before ? 1.0 / before : 0,
+                 weight = (double)before * values / (before + values);
     for (int64_t i = 0; i < (planar ? piece->pixels : piece->channels); i += planar ? 1 : VL) {
         const int64_t at = planar ? i * piece->pitch : i;
         vf centre = {0}, sums[2];
+        if (!planar) prefetch_lines(&next, ceil_div(count * VL, LINE)); /* columns are not the order of memory */
         if (w) add_up(v + at, w + at, centre, count, step, (int)rest, sums);
         else add_up(v + at, NULL, centre, count, step, (int)rest, sums);
         if (deviations) {
@@ -102,8 +96,11 @@ static void sum_piece(const struct chain_run *run, const int32_t *v, const int32
             add_up(v + at, NULL, centre, count, step, (int)rest, sums);
         }
         if (planar) sums[0] = sum_lanes(sums[0]), sums[1] = sum_lanes(sums[1]);
-        for (int k = 0; k < (planar ? 1 : min(VL, piece->channels - i)); k++)
-            merge(first + i + k, second + i + k, deviations, centre[k], sums[0][k], sums[1][k], before, values);
+        for (int k = 0; k < (planar ? 1 : min(VL, piece->channels - i)); k++) {
+            const double sum = sums[0][k], gap = centre[k] + sum * share - first[i + k] * earlier_share;
+            first[i + k] += sum + (double)centre[k] * values;
+            second[i + k] += sums[1][k] + (deviations ? gap * gap * weight - sum * sum * share : 0);
+        }
     }
 }
 
@@ -130,8 +127,9 @@ static void sum_channels(const void *context, void *scratch, int64_t task) {
         run.in = zeros, run.lanes = run.out = factor;
         run_chain(&plan->factor, &run);
         double *first = sums + (planar ? run.piece.pixel : run.piece.channel);
-        sum_piece(&run, values, plan->second == PRODUCTS ? factor : NULL, plan->second == SQUARED_DEVIATIONS, before,
-                  first, first + size);
+        sum_piece(&run, after_pixels(&plan->values.src, (void *)job->args[0], &run.piece), values,
+                  plan->second == PRODUCTS ? factor : NULL, plan->second == SQUARED_DEVIATIONS, before, first,
+                  first + size);
         before += planar ? run.piece.channels : run.piece.pixels;
     }
     if (!tile && !result) ((double *)job->args[1])[2 * plan->splits * size + split] = before;

@@ -153,7 +153,7 @@ INLINE void sweep(int op, int type, int lanes, const struct row *row, const stru
     const bool usual = type == F32 && __builtin_constant_p(lanes) && op != MEAN_EXACT;
 #define SWEEP(together, small, lines, taps) \
     sweep_window(op, type, together, lanes, small, lines, taps, row, run, at, step, count)
-    if (count < TOGETHER) SWEEP(1, false, lines, taps);
+    if (count < TOGETHER || (type != F32 && !__builtin_constant_p(lanes))) SWEEP(1, false, lines, taps);
     else if (usual && op >= MAX_BACKWARD && lines == 1 && taps == 1) SWEEP(TOGETHER, true, 1, 1);
     else if (usual && op >= MAX_BACKWARD && lines == 2 && taps == 1) SWEEP(TOGETHER, true, 2, 1);
     else if (usual && op >= MAX_BACKWARD && lines == 1 && taps == 2) SWEEP(TOGETHER, true, 1, 2);

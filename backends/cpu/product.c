@@ -10,7 +10,7 @@ INLINE vi add_product(int dot, vi sum, vi a, vi b) {
 #ifdef ISA_avx512
     if (dot == QUADS) return add_dot_quads(sum, a, b);
 #endif
-    if (dot <= DEPTHWISE) return (vi)((vf)sum + (vf)a * (vf)b);
+    if (dot <= DEPTHWISE) return (vi)add_times((vf)sum, (vf)a, (vf)b);
     return settled(add_words(dot, sum, dot == PAIRS ? dot_pairs(a, b) : count_nibbles(a ^ b)));
 }
 
@@ -76,15 +76,22 @@ static __attribute__((noinline)) void finish_ragged(int rows, int vectors, vi su
 INLINE void multiply_block(int dot, int rows, int vectors, const struct product *p, const struct row_place *places,
                            uintptr_t next, int64_t next_step) {
     const int banks = rows * vectors <= 4 && rows <= BLOCK_ROWS / 2 ? 2 : 1; /* a few sums would wait on themselves */
+    const bool is_usual = dot != DEPTHWISE && (dot == FLOATS || vectors == BLOCK_VECTORS); /* so worth unrolling */
     vi sums[BLOCK_ROWS][BLOCK_VECTORS] = {0};
     const int32_t *a[BLOCK_ROWS], *b = p->b;
     UNROLLED (int r = 0; r < rows; r++) a[r] = (const int32_t *)opaque(p->a + places[r].a);
+    const bool final = dot <= DEPTHWISE && p->out;
+    UNROLLED (int r = 0; r < rows; r++) { /* rows of the result are far apart, and often not in the cache yet */
+        const int32_t *to = final ? p->out + places[r].out : p->partial + places[r].partial;
+        UNROLLED (int line = 0; line < vectors * VL; line += 16) __builtin_prefetch(to + line, 1);
+        if (final && p->residual) __builtin_prefetch(p->residual + places[r].out);
+    }
     const int64_t step = p->step;
     for (const struct segment *segment = p->segments; segment < p->segments + p->segment_count; segment++) {
         if (!p->dense) b = p->b + segment->panel * PANEL;
         const int32_t *end = b + segment->length * PANEL;
         int64_t at = segment->patch;
-        for (; end - b >= UNROLL * PANEL; b += UNROLL * PANEL, next += next_step) {
+        for (; is_usual && end - b >= UNROLL * PANEL; b += UNROLL * PANEL, next += next_step) {
             __builtin_prefetch((const void *)next, 0, 2);
             UNROLLED (int u = 0; u < UNROLL; u++) {
                 add_word(dot, rows, vectors, sums + u % banks * rows, a, at, b + u * PANEL);

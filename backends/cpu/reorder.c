@@ -219,7 +219,7 @@ INLINE vi apply_scale(vi v, vf scale, vi zero_point, bool from_float, bool to_fl
     const vf steps = (from_float ? (vf)v : to_float(v)) / scale, number = vf_where(vf_equal(steps, steps), steps);
     if (!wide) return quantise_narrow(steps, zero_point);
     const vd sum = __builtin_convertvector(vf_round(number), vd) + offset;
-    vi result;
+    vi result = {0};
     for (int k = 0; k < VL; k++)
         result[k] = sum[k] < INT32_MIN ? INT32_MIN : sum[k] > INT32_MAX ? INT32_MAX : (int32_t)sum[k];
     return result;

@@ -28,32 +28,49 @@ void read_runs(int32_t *lanes, int64_t pitch, const struct runs *runs) {
     FOR_TYPE(runs->type, NUMBER_CASES, read_runs_of, lanes, pitch, *runs)
 }
 
-/* `groups` vectors of each of `count` rows. Both halves of a line are stored together, or streaming is slow. */
-INLINE void transpose_block(int type, int groups, bool stream, const struct rows *rows, int64_t lane,
-                            const char *const from[LINE], int64_t i, int count, int width) {
+/* `groups` vectors of each of VL rows. Both halves of a line are stored together, or streaming is slow. */
+INLINE void transpose_block(int type, int groups, const struct rows *rows, int64_t lane, const char *const from[LINE],
+                            int64_t i) {
     vi v[LINE / VL][VL];
     UNROLLED (int g = 0; g < groups; g++) {
-        UNROLLED (int r = 0; r < VL; r++) v[g][r] = load_lanes(element(from[g * VL + r], i, type), type, count);
+        UNROLLED (int r = 0; r < VL; r++) v[g][r] = load_lanes(element(from[g * VL + r], i, type), type, VL);
         transpose(v[g]);
     }
     if (!is_float(type) && rows->to_float) {
         UNROLLED (int k = 0; k < groups * VL; k++) v[k / VL][k % VL] = (vi)to_float(v[k / VL][k % VL]);
     }
-    UNROLLED (int r = 0; r < VL; r++) {
-        if (r >= count) break;
-        int32_t *to = row_start(rows, i + r) + lane;
-        UNROLLED (int g = 0; g < groups; g++) {
-            if (width == VL) put_lanes(to + g * VL, v[g][r], false, stream);
-            else store_bytes(to, v[g][r], 4 * width);
+    int32_t *to[VL];
+    if (rows->offsets)
+        UNROLLED (int r = 0; r < VL; r++) to[r] = rows->base + lane + rows->offsets[i + r];
+    else
+        UNROLLED (int r = 0; r < VL; r++) to[r] = rows->base + lane + (i + r) * rows->stride;
+    if (rows->stream)
+        UNROLLED (int k = 0; k < groups * VL; k++)
+            stream_vector(to[k / groups] + k % groups * VL, v[k % groups][k / groups]);
+    else
+        UNROLLED (int k = 0; k < groups * VL; k++)
+            vi_store(to[k / groups] + k % groups * VL, v[k % groups][k / groups]);
+}
+
+/* Fewer than VL runs or rows. */
+INLINE void transpose_small(int type, const struct rows *rows, const struct runs *runs) {
+    for (int64_t first = 0; first < rows->width; first += VL)
+        for (int64_t i = 0; i < runs->length; i += VL) {
+            const int count = (int)min(VL, runs->length - i), width = (int)min(VL, rows->width - first);
+            vi v[VL] = {0};
+            _Pragma("GCC unroll 1") for (int r = 0; r < min(VL, runs->count - first); r++) v[r] =
+                load_lanes(element(run_start(runs, first + r, type), i, type), type, count);
+            transpose(v);
+            _Pragma("GCC unroll 1") for (int r = 0; r < count; r++)
+                store_bytes(row_start(rows, i + r) + first,
+                            !is_float(type) && rows->to_float ? (vi)to_float(v[r]) : v[r], 4 * width);
         }
-    }
 }
 
 /* Edges overlap the block before them, which is cheaper than masking. */
-INLINE void transpose_strips(int type, int groups, bool stream, bool whole, const struct rows *rows,
-                             const struct runs *runs) {
+INLINE void transpose_strips(int type, int groups, const struct rows *rows, const struct runs *runs) {
     static const int32_t zeros[LONGEST_RUN];
-    const int strip = groups * VL, size = size_of(type), width = whole ? VL : (int)min(VL, rows->width);
+    const int strip = groups * VL, size = size_of(type);
     for (int64_t next = 0; next < rows->width; next += strip) {
         const int64_t first = max(0, min(next, rows->width - strip));
         const char *from[LINE];
@@ -63,10 +80,6 @@ INLINE void transpose_strips(int type, int groups, bool stream, bool whole, cons
             for (int r = 0; r < strip; r++)
                 from[r] = first + r < runs->count ? run_start(runs, first + r, type) : (const char *)zeros;
         }
-        if (!whole && runs->length < VL) {
-            transpose_block(type, groups, stream, rows, first, from, 0, (int)runs->length, width);
-            continue;
-        }
         /* These are more streams than the processor's own prefetcher follows. */
         const int64_t ahead = next + strip < runs->count ? run_start(runs, next + strip, type) - from[0]
                                                          : run_start(runs, 0, type) - from[0] + runs->ahead * size;
@@ -74,17 +87,16 @@ INLINE void transpose_strips(int type, int groups, bool stream, bool whole, cons
             if (runs->ahead && i * size % 64 == 0) {
                 UNROLLED (int r = 0; r < strip; r++) prefetch(from[r], ahead + i * size);
             }
-            transpose_block(type, groups, stream, rows, first, from, min(i, runs->length - VL), VL, width);
+            transpose_block(type, groups, rows, first, from, min(i, runs->length - VL));
         }
     }
 }
 
 INLINE void transpose_runs_of(int type, const struct rows rows, const struct runs runs) {
-    if (rows.width < VL || runs.length < VL) transpose_strips(type, 1, false, false, &rows, &runs);
-    else if (rows.width % LINE && rows.stream) transpose_strips(type, 1, true, true, &rows, &runs);
-    else if (rows.stream) transpose_strips(type, LINE / VL, true, true, &rows, &runs);
-    else if (rows.width < 4 * LINE && rows.width % LINE) transpose_strips(type, 1, false, true, &rows, &runs);
-    else transpose_strips(type, LINE / VL, false, true, &rows, &runs);
+    if (rows.width < VL || runs.length < VL) transpose_small(type, &rows, &runs);
+    else if (VL < LINE && rows.width % LINE && (rows.stream || rows.width < 4 * LINE))
+        transpose_strips(type, 1, &rows, &runs);
+    else transpose_strips(type, LINE / VL, &rows, &runs);
 }
 
 void transpose_runs(const struct rows *rows, const struct runs *runs) {

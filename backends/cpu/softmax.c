@@ -8,41 +8,78 @@ struct job {
     size_t piece_bytes;
 };
 
-/* For x <= 0 or NaN. A result that would be subnormal is 0, as it is beside the largest term, 1. */
-INLINE vf exp_of_gap(vf x) {
-    vi n;
-    const vf r = reduce_by_ln2(x, &n), power = two_to_the(n);
-    return vf_where(vf_not_at_most(x, vf_splat(-87.3f)), expm1_small(r) * power + power);
-}
-
 INLINE vf max_lanes(vf v) {
     UNROLLED (int half = VL / 2; half; half /= 2) v = vf_max(v, (vf)vi_permute((vi)v, lane_numbers() ^ half));
     return v;
 }
 
-/* One set of `count` vectors `step` apart. If `across`, their lanes are one softmax too, and the last has `rest`. */
-INLINE void normalise(bool across, int32_t *x, int64_t count, int64_t step, int rest, struct prefetcher *next) {
-    int32_t *const end = x + count * step;
-    if (across) vf_store(end - step, vf_select(first_lanes(rest), vf_load(end - step), vf_splat(-INFINITY)));
-    vf tops[2] = {vf_load(x), vf_load(end - step)}, total = {0};
-    for (int32_t *at = x; at + step < end; at += 2 * step)
-        tops[0] = vf_max(vf_load(at), tops[0]), tops[1] = vf_max(vf_load(at + step), tops[1]);
-    const vf top = across ? max_lanes(vf_max(tops[0], tops[1])) : vf_max(tops[0], tops[1]);
-    for (int32_t *at = x; at < end;) { /* in batches, so that a long sum stays accurate */
-        vf sum = {0};
-        for (int i = 0; i < 32 && at + step < end; i++, at += 2 * step) {
-            const vf a = exp_of_gap(vf_load(at) - top), b = exp_of_gap(vf_load(at + step) - top);
-            vf_store(at, a), vf_store(at + step, b), sum += a + b;
-            prefetch_lines(next, ceil_div(2 * VL, LINE));
+/* Rows of lanes, in the tensor or in scratch. */
+struct place {
+    int32_t *base;
+    int64_t set, step; /* from one softmax, or one vector of them, to the next; and along one */
+};
+
+#define EACH(u) UNROLLED (int u = 0; u < together; u++)
+#define AT(place, u, i) (place.base + (first + u) * place.set + (i) * place.step)
+
+/* `together` sets of `count` vectors. If `across`, a set's lanes are all one softmax. */
+INLINE void normalise(int together, bool across, int64_t first, int64_t count, struct place in, struct place powers,
+                      struct place out, bool stream, struct prefetcher *next) {
+    vf top[4], total[4] = {0};
+    EACH (u) top[u] = vf_load(AT(in, u, 0));
+    for (int64_t i = 1; i < count; i++)
+        EACH (u) top[u] = vf_max(vf_load(AT(in, u, i)), top[u]);
+    if (across)
+        EACH (u) top[u] = max_lanes(top[u]);
+    for (int64_t i = 0; i < count;) { /* in batches, so that a long sum stays accurate */
+        vf sum[4] = {0}, power[4];
+        for (const int64_t end = min(i + 64, count); i < end; i++) {
+            prefetch_lines(next, ceil_div(together * VL, LINE));
+            EACH (u) power[u] = vf_exp_negative(vf_load(AT(in, u, i)) - top[u]);
+            EACH (u) vf_store(AT(powers, u, i), power[u]), sum[u] += power[u];
         }
-        if (at + step == end) {
-            const vf a = exp_of_gap(vf_load(at) - top);
-            vf_store(at, a), sum += a, at = end;
-        }
-        total += sum;
+        EACH (u) total[u] += sum[u];
     }
-    const vf factor = 1.0f / (across ? sum_lanes(total) : total);
-    for (int32_t *at = x; at < end; at += step) vf_store(at, vf_load(at) * factor);
+    EACH (u) total[u] = 1.0f / (across ? sum_lanes(total[u]) : total[u]);
+    /* In memory order, for the streaming stores. */
+    if (out.step < out.set)
+        EACH (u)
+            for (int64_t i = 0; i < count; i++)
+                put_lanes(AT(out, u, i), (vi)(vf_load(AT(powers, u, i)) * total[u]), false, stream);
+    else
+        for (int64_t i = 0; i < count; i++)
+            EACH (u) put_lanes(AT(out, u, i), (vi)(vf_load(AT(powers, u, i)) * total[u]), false, stream);
+}
+
+INLINE void forward(bool across, const struct job *job, const struct piece *piece, int32_t *lanes) {
+    const struct image *image = &job->plan->image;
+    const bool direct = image->type == F32 && (image->block == image->channels || (across && image->block == VL)) &&
+                        piece->channels == piece->pitch;
+    const int64_t offset = image_offset(image, piece->image, piece->channel, piece->pixel), vectors = piece->pitch / VL;
+    const struct place staged = {lanes, across ? piece->pitch : VL, across ? VL : piece->pitch};
+    struct place in = staged, out = staged;
+    if (direct) {
+        in = out = (struct place){element((void *)job->args[0], offset, F32), across ? image->block : VL,
+                                  across ? VL : image->block};
+        if (image->block < image->channels) in.step = out.step = image->pixels * VL;
+        out.base = element((void *)job->args[2], offset, F32);
+    } else {
+        read_pixels(lanes, piece, image, (void *)job->args[0]);
+    }
+    for (int64_t row = 1; across && piece->channels < piece->pitch && row <= piece->pixels; row++) {
+        int32_t *last = lanes + row * piece->pitch - VL;
+        vf_store(last, vf_select(first_lanes((int)(piece->channels % VL)), vf_load(last), vf_splat(-INFINITY)));
+    }
+    const bool whole_lines =
+        out.step == VL || piece->channels == image->block || ((uintptr_t)out.base / 4 | out.step) % LINE == 0;
+    const bool stream = direct && image->stream && whole_lines && ((uintptr_t)out.base / 4 | image->block) % VL == 0;
+    struct prefetcher next = after_piece(image, (void *)job->args[0], piece);
+    const int64_t sets = across ? piece->pixels : vectors, count = across ? vectors : piece->pixels;
+    int64_t first = 0;
+    for (; first + 4 <= sets; first += 4) normalise(4, across, first, count, in, staged, out, stream, &next);
+    for (; first + 2 <= sets; first += 2) normalise(2, across, first, count, in, staged, out, stream, &next);
+    if (first < sets) normalise(1, across, first, count, in, staged, out, stream, &next);
+    if (!direct) write_pixels((void *)job->args[2], image, piece, lanes, true);
 }
 
 INLINE void find_gradient(bool across, int32_t *y, const int32_t *dy, int64_t count, int64_t step, int rest) {
@@ -64,18 +101,17 @@ static void run_piece(const void *context, void *scratch, int64_t task) {
     piece.pitch = round_up(piece.channels, VL);
     piece.pixels = min(plan->tile_pixels, image->pixels - piece.pixel);
     int32_t *x = scratch, *dy = (int32_t *)((char *)scratch + job->piece_bytes);
+    if (!plan->backward) {
+        plan->along_channels ? forward(true, job, &piece, x) : forward(false, job, &piece, x);
+        return;
+    }
     read_pixels(x, &piece, image, (void *)job->args[0]);
-    if (plan->backward) read_pixels(dy, &piece, image, (void *)job->args[1]);
-    struct prefetcher next = after_piece(image, (void *)job->args[0], &piece);
+    read_pixels(dy, &piece, image, (void *)job->args[1]);
     const int rest = (int)(piece.channels - piece.pitch + VL);
-    for (int64_t i = 0; plan->along_channels && i < piece.pixels * piece.pitch; i += piece.pitch) {
-        if (plan->backward) find_gradient(true, x + i, dy + i, piece.pitch / VL, VL, rest);
-        else normalise(true, x + i, piece.pitch / VL, VL, rest, &next);
-    }
-    for (int64_t i = 0; !plan->along_channels && i < piece.pitch; i += VL) {
-        if (plan->backward) find_gradient(false, x + i, dy + i, piece.pixels, piece.pitch, VL);
-        else normalise(false, x + i, piece.pixels, piece.pitch, VL, &next);
-    }
+    for (int64_t i = 0; plan->along_channels && i < piece.pixels * piece.pitch; i += piece.pitch)
+        find_gradient(true, x + i, dy + i, piece.pitch / VL, VL, rest);
+    for (int64_t i = 0; !plan->along_channels && i < piece.pitch; i += VL)
+        find_gradient(false, x + i, dy + i, piece.pixels, piece.pitch, VL);
     write_pixels((void *)job->args[2], image, &piece, x, true);
 }
 

@@ -26,14 +26,15 @@ _MOST_NIBBLE_WORDS = 62
 
 
 def is_depthwise(problem: Weighted) -> bool:
-    return problem.src.dtype.is_float and problem._weights_shape[:2] == (problem.groups, 1) and problem.groups > 1
+    is_exact = problem.src.dtype.is_float or prod(problem._weights_shape[2:]) * 255**2 < 2**24  # summed in f32
+    return is_exact and problem._weights_shape[:2] == (problem.groups, 1) and problem.groups > 1
 
 
 def dot_of(problem: Weighted, isa: Isa) -> str:
     """How the micro-kernel multiplies: see `enum dot` in adapter.h."""
     if problem.src.dtype is DataType.bin:
         return "nibbles"
-    if problem.src.dtype.is_float:
+    if is_depthwise(problem) or problem.src.dtype.is_float:
         return "depthwise" if is_depthwise(problem) else "floats"
     is_symmetric = problem.weights.dtype is DataType.s8 and not problem._quants.weights.zero_point
     sums_fit = prod(problem._weights_shape[1:]) < 2**17  # times -128, in s32
@@ -42,7 +43,9 @@ def dot_of(problem: Weighted, isa: Isa) -> str:
 
 @implements(Weighted, "depthwise", 70, FORWARD_OR_DATA)
 def depthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
-    require(is_depthwise(problem), "it needs floats, and one input and one output channel in each group")
+    require(
+        is_depthwise(problem), "it needs one input and one output channel in each group, and for int8 at most 258 taps"
+    )
     return _plan(Pass(problem, direction, isa))
 
 
@@ -52,13 +55,13 @@ def direct(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     return _plan(Pass(problem, direction, isa))
 
 
-def _phases(kernel: Kernel, patch: Patch, words: int, step: int, most: int, joins: bool) -> list[dict[str, Any]]:
+def _phases(kernel: Kernel, patch: Patch, words: int, most: int, joins: bool) -> list[dict[str, Any]]:
     """Each phase's taps as segments, joined where they are adjacent and cut into chunks of at most `most` words."""
     phases = []
     for firsts in product(*(range(len(axis.phases)) for axis in patch.axes)):
         runs: list[list[int]] = []
         for index, offset in patch.taps(firsts):
-            if joins and runs and (runs[-1][0] + runs[-1][2] * step, sum(runs[-1][1:])) == (offset, index * words):
+            if joins and runs and (runs[-1][0] + runs[-1][2], sum(runs[-1][1:])) == (offset, index * words):
                 runs[-1][2] += words
             else:
                 runs.append([offset, index * words, words])
@@ -66,7 +69,7 @@ def _phases(kernel: Kernel, patch: Patch, words: int, step: int, most: int, join
         for offset, word, length in runs:
             piece = even_piece(length, most, 2)
             for first in range(0, length, piece):
-                segments.append((offset + first * step, word + first, min(piece, length - first)))
+                segments.append((offset + first, word + first, min(piece, length - first)))
                 if (filled := filled + segments[-1][2]) > most:
                     chunks, filled = [*chunks, len(segments) - 1], segments[-1][2]
         tables = {"chunks": kernel.table("int64_t", [*chunks, len(segments)]), "chunk_count": len(chunks)}
@@ -86,6 +89,21 @@ class _Stage:
         self.per_group = ceil_div(self.outputs, work.width)
         self.panels = self.groups * self.per_group
 
+    @property
+    def slides(self) -> bool:
+        """Whether the depthwise kernel has a loop for this window."""
+        width = self.axes[3]
+        is_usual = (width.axis.kernel, width.stride) in ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1))
+        is_regular = all(axis.period == 1 == axis.axis.dilation for axis in self.axes)
+        return self.dot == "depthwise" and is_usual and is_regular
+
+    def reads_in_place(self, source: dict[str, int] | None) -> bool:
+        if not source or source["type"] != constant("f32") or source["block"] != source["channels"]:
+            return False
+        if self.slides:
+            return source["channels"] % self.work.isa.lanes == 0
+        return self.dot == "floats" and all(axis.stays_inside for axis in self.axes)
+
     def tile_panels(self, channels: int) -> int:
         """Several groups only if they are whole."""
         if self.groups > 1 and self.outputs <= channels:
@@ -98,33 +116,35 @@ class _Stage:
             return round_up(min(tile_panels * self.work.width, self.outputs), self.work.isa.lanes)
         return self.words * ceil_div(tile_panels, self.per_group)
 
-    def fields(self, cycles: Sequence[int], tile_panels: int, source: dict[str, int]) -> dict[str, Any]:
-        work, dot, kernel = self.work, self.dot, self.work.kernel
-        is_flat = source["type"] == constant("f32") and source["block"] == source["channels"]
-        in_place = dot == "floats" and is_flat and all(axis.stays_inside for axis in self.axes)
-        patch = Patch(self.axes, cycles, source["channels"] if in_place else self.pitch(tile_panels), in_place)
-        step = 1
-        if dot == "depthwise":  # a segment is a row of taps
-            offsets = [offset for _, offset in patch.taps([0] * 4)]
-            step = offsets[1] - offsets[0] if len(offsets) > 1 else 1
+    def fields(self, cycles: Sequence[int], tile_panels: int, source: dict[str, int] | None) -> dict[str, Any]:
+        """`source` is None where another stage produces it."""
+        work, dot, kernel, in_place = self.work, self.dot, self.work.kernel, self.reads_in_place(source)
+        patch = Patch(
+            self.axes, cycles, source["channels"] if source and in_place else self.pitch(tile_panels), in_place
+        )
         most = _MOST_NIBBLE_WORDS if dot == "nibbles" else _CHUNK // work.width
-        phases = _phases(kernel, patch, self.words, step, most, dot != "nibbles")
+        phases = _phases(kernel, patch, self.words, most, dot not in ("nibbles", "depthwise"))
+        if dot == "depthwise":
+            work.descs[self.weights] = work.descs[self.weights].replace(dtype=DataType.f32)
         weights = work.descs[self.weights]
-        integers = {} if dot in ("floats", "depthwise") else _integer_fields(work.problem, dot)
+        on_floats = work.problem.src.dtype.is_float or self.weights != "weights"
+        integers = {} if on_floats else _integer_fields(work.problem, dot)
         return {
             "patch": patch.struct(
-                kernel, image=source, dot=constant(dot), inputs=self.inputs, words=self.words, **integers
+                kernel, image=source or {}, dot=constant(dot), inputs=self.inputs, words=self.words, **integers
             ),
             "groups": self.groups,
             "outputs": self.outputs,
             "tile_panels": tile_panels,
             "panel_words": self.words * prod(axis.axis.kernel for axis in self.axes),
             "chunk_words": most,
-            "step": step,
+            "sliding": self.slides,
+            "flip": self.slides and work.widen and self.weights == "weights",
             "phase_count": len(phases),
             "phases": kernel.table("struct phase", phases),
             "weights_type": type_code(weights.dtype),
-            "weights_zero_point": work.problem._quants.weights.zero_point,
+            "integers": not on_floats,
+            "weights_zero_point": 0 if on_floats else work.problem._quants.weights.zero_point,
             "bit_block": weights.format._blocks[0][1],
             "sums_offset": weights._sums_offset,
         }
@@ -134,7 +154,7 @@ def _integer_fields(problem: Weighted, dot: str) -> dict[str, int]:
     if dot == "nibbles":
         return {"fill": {1: 0x0F0F0F0F, -1: 0, 0: 0x80808080 - 2**32}[getattr(problem, "pad_value", 0)]}
     zero_point: Any = problem._quants.src.zero_point
-    if dot == "pairs":
+    if dot != "quads":
         return {"offset": -zero_point}
     offset = 128 * (problem.src.dtype is DataType.s8)
     return {"offset": offset, "fill": int.from_bytes(bytes([zero_point + offset] * 4), "little", signed=True)}
@@ -165,16 +185,21 @@ def _plan(work: Pass) -> Plan:
     post_ops = list(post.named(problem.post_ops))
     fused = next((i for i, (each, _) in enumerate(post_ops) if isinstance(each, post.DepthwiseConv)), None)
     work.add_post_ops(chain, post_ops[:fused])
+    if fused is None and first.slides and first.reads_in_place(source):  # nothing is staged, so only outputs count
+        tile_panels = first.tile_panels(4 * _TILE_CHANNELS)
+        most = max(_CHUNK * 2 // first.pitch(tile_panels), min(first.axes[3].target, _MOST))
+        cycles = choose_tile(first.axes, most, most, 0)
+        return work.plan(first.fields(cycles, tile_panels, source) | work.stage(chain, "weights", bias))
     if fused is None:
-        tile_panels = first.tile_panels(_TILE_CHANNELS)
+        tile_panels = first.tile_panels(_TILE_CHANNELS * (1 + (dot == "depthwise")))
         phases = prod(len(axis.phases) for axis in first.axes)
-        most = 2 * _MOST if dot == "depthwise" else max(_MOST // phases, _FEWEST if phases <= 16 else 6)
+        most = max(_MOST // phases, _FEWEST if phases <= 16 else 6)
         cycles = choose_tile(first.axes, min(_FEWEST, most), most, _PATCH // first.pitch(tile_panels))
         if (
             prod(ceil_div(axis.cycles, n) for axis, n in zip(first.axes, cycles, strict=True)) * first.panels
             < _FEW_TASKS * tile_panels
         ):
-            tile_panels = first.tile_panels(work.width)
+            tile_panels = first.tile_panels(_TILE_CHANNELS if dot == "depthwise" else work.width)
         return work.plan(first.fields(cycles, tile_panels, source) | work.stage(chain, "weights", bias))
 
     require(not work.widen or all(axis.period == 1 for axis in first.axes), "the deconvolution before it has a stride")
@@ -191,7 +216,7 @@ def _plan(work: Pass) -> Plan:
     reads = [(n - 1) * axis.stride + axis.axis.kernel for axis, n in zip(second.axes, cycles, strict=True)]
     producer = first.fields(reads, panels[0], source) | work.stage(chain, "weights", bias, is_last=False)
     chain = work.add_post_ops(work.new_chain(), post_ops[fused + 1 :])
-    fields = second.fields(cycles, panels[1], source) | work.stage(
+    fields = second.fields(cycles, panels[1], None) | work.stage(
         chain, names["weights"], names["bias"] if post_op.bias else None
     )
     return work.plan(fields | {"producer": work.kernel.table("struct convolution_plan", [producer])})

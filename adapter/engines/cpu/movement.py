@@ -58,7 +58,7 @@ def shuffle(problem: Shuffle, direction: Direction, isa: Isa) -> Plan:
             return Plan(descs, in_turn([copy, *zero_padding(isa, desc, dst)]))
     kernel, pixels = (
         Kernel("shuffle", isa, 3 * desc.size),
-        even_piece(seen["pixels"], min(max(_PIECE // size, 32), 1024), 16),
+        even_piece(seen["pixels"], min(max(_PIECE // 2 // size, 32), 1024), 16),
     )
     each = size // groups
     places = kernel.table("int64_t", [(c % each * groups + c // each) * pixels for c in range(size)])

@@ -72,7 +72,7 @@ def sums(
     if times:
         factor.add("add", times[1], 1.0, operand=times[0])
     kernel = Kernel("channel_sums", isa, desc.size * 2)
-    fields, images = _cut(kernel, isa, chain, source, chain.operands + factor.operands, 64)
+    fields, images = _cut(kernel, isa, chain, source, chain.operands + factor.operands, 128)
     tiles = [ceil_div(fields["src"][axis], fields[f"tile_{axis}"]) for axis in ("pixels", "channels")]
     across, along = tiles if fields["planar"] else tiles[::-1]
     results = fields["images"] if per_image else 1

@@ -40,7 +40,9 @@ def softmax(problem: Softmax, direction: Direction, isa: Isa) -> Plan:
         )
     else:
         pixels = seen["pixels"]
-        channels = even_piece(seen["channels"], max(_PIECE // pixels, min(64, 16 * _PIECE // pixels)), 16)
+        channels = even_piece(
+            seen["channels"], max(_PIECE // pixels, min(64, 16 * _PIECE // pixels)), 16 if pixels > _PIECE else 32
+        )
     kernel = Kernel("softmax", isa, 6 * desc.size).fill(
         image=seen | {"stream": outgrows_cache(desc)},
         backward=not direction.is_forward,

@@ -38,12 +38,14 @@ def weight_gradient(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     groups = 1 if dot == "depthwise" else problem.groups
     inputs, outputs, taps = shape[1], shape[0] // groups, prod(shape[2:])
     tile_inputs = even_piece(inputs, min(max(_ROWS // taps, 24), 192), 24)
-    tile_panels = even_piece(ceil_div(outputs, width), _TILE_CHANNELS // width // (2 if dot == "depthwise" else 1))
+    tile_panels = even_piece(
+        ceil_div(outputs, width), _TILE_CHANNELS // width * (2 if dot == "depthwise" or taps == 1 else 1)
+    )
     pitch = round_up(min(tile_panels * width, outputs), isa.lanes) if dot == "depthwise" else tile_inputs
     pitch += 16 * (pitch % 64 == 0)  # or a column of pixels would share a few cache sets
     axes = sweeps(*window_axes(problem), False)
     most = max(_GRADIENT // width, 112)
-    patch = Patch(axes, choose_tile(axes, most // 2, most, _PATCH // pitch), pitch)
+    patch = Patch(axes, choose_tile(axes, most // 4, most, _PATCH // pitch), pitch)
     tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, patch.cycles, strict=True))
     tasks = groups * ceil_div(inputs, tile_inputs) * ceil_div(outputs, tile_panels * width)
     kernel = Kernel("weight_gradient", isa, descs[narrow].size * inputs * taps / 4 + problem.weights.size)

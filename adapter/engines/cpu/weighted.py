@@ -19,6 +19,7 @@ from adapter.primitives.weighted import UNIT, Weighted
 from adapter.primitives.window import Axis
 
 FORWARD_OR_DATA = (Direction.forward_inference, Direction.forward_training, Direction.backward_data)
+_REQUANTISING = (("dequantise", "relu"), ("eltwise", "clamp"), ("quantise", "relu"))
 PER_WORD = {"floats": 1, "depthwise": 1, "pairs": 2, "quads": 4}
 
 
@@ -104,7 +105,12 @@ class Pass:
     def stage(self, chain: Chain, weights: str, bias: str | None, is_last: bool = True) -> dict[str, Any]:
         """The fields of a plan that say what to do with its sums."""
         quant = self.problem._quants.dst
-        if is_last and quant != UNIT:
+        if (
+            is_last
+            and chain.floats
+            and self.descs[self.target].dtype.bits <= 16
+            and self.descs[self.target].dtype.is_integer
+        ):
             chain.add("quantise", quant.scale, quant.zero_point)  # type: ignore[arg-type]
         images = {name: image_of(self.problem, self.descs[name]) for name in (self.target, *chain.operands)}
         is_flat = all(each["type"] == constant("f32") and each["block"] == each["channels"] for each in images.values())
@@ -113,6 +119,9 @@ class Pass:
             steps.pop(0)
         if steps and (steps[0]["kind"], steps[0]["algorithm"]) == (constant("eltwise"), constant("clamp")):
             steps.pop(0)
+        kinds = [(step["kind"], step["algorithm"]) for step in chain.steps]
+        usual = [(constant(kind), constant(name)) for kind, name in _REQUANTISING]
+        target = images[self.target]
         sums_are_floats = self.problem.src.dtype.is_float or weights != "weights"
         return {
             "weights": chain.index(weights),
@@ -120,7 +129,10 @@ class Pass:
             "chain": chain.struct(self.kernel, images),
             "floats": chain.floats,
             "in_kernel": is_last and is_flat and sums_are_floats and not steps,
-            "target": images[self.target],
+            "requantises": kinds in (usual, usual[::2])
+            and target["block"] == target["channels"]
+            and self.descs[self.target].dtype.bits == 8,
+            "target": target,
         }
 
     def plan(self, fields: dict[str, Any]) -> Plan:

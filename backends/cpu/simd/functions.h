@@ -5,10 +5,11 @@
 #define LN2_HIGH 0.693359375f /* few bits, so its product with an exponent is exact */
 #define LN2_LOW -2.12194440e-4f
 
-/* exp(r) - 1 for |r| <= ln 2 / 2, by its Taylor series. */
+/* exp(r) - 1 for |r| <= ln 2 / 2, by a least-squares fit. */
 INLINE vf expm1_small(vf r) {
-    const vf tail = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
-    return r + r * r * (0.5f + r * (1.0f / 6 + r * tail));
+    return r +
+           r * r *
+               (0.500000005f + r * (0.166665409f + r * (0.0416663524f + r * (0.00836678525f + r * 0.00139411491f))));
 }
 
 /* Split x as n ln 2 + r. Adding 1.5 * 2^23 rounds to a whole number, which the low bits then hold. */
@@ -42,6 +43,13 @@ INLINE vf vf_log(vf x) {
 INLINE vf vf_abs(vf x) { return (vf)((vi)x & INT32_MAX); }
 INLINE vf vf_clamp(vf x, vf low, vf high) { return vf_min(high, vf_max(low, x)); } /* NaN stays */
 
+/* For x <= 0 or NaN, where a result that would be subnormal may as well be 0. */
+INLINE vf vf_exp_negative(vf x) {
+    vi n;
+    const vf r = reduce_by_ln2(x, &n), power = two_to_the(n);
+    return vf_where(vf_not_at_most(x, vf_splat(-87.3f)), expm1_small(r) * power + power);
+}
+
 /* exp(x) - 1, for x up to 88. */
 INLINE vf vf_expm1(vf x) {
     vi n;
@@ -59,14 +67,14 @@ INLINE vf vf_logistic(vf x) {
     return vf_select(vf_less(x, (vf){0}), e, vf_splat(1)) / (1.0f + e);
 }
 
-/* The standard normal distribution below x, and its density there. */
-INLINE vf vf_normal(vf x, vf *density) {
-    /* A least-squares fit of the tail beyond |x|, over t exp(-x^2 / 2), as a polynomial in t - 1/2. */
-    static const float fit[] = {0.0174865926f, 0.0109072113f, -0.0501913808f, -0.0561147872f, 0.0601870888f,
-                                0.241611068f,  0.373047596f,  0.387136976f,   0.303948287f,   0.188821284f};
-    const vf t = 1.0f / (1.0f + 0.25f * vf_abs(x)), bell = vf_exp(-0.5f * x * x);
+/* The standard normal distribution's tail beyond x >= 0, and its density there. */
+INLINE vf normal_tail(vf x, vf *density) {
+    /* A least-squares fit of the tail over t exp(-x^2 / 2), as a polynomial in t. */
+    static const float fit[] = {-0.0295848956f, 0.0454198523f, 0.076495849f, 0.00981182098f,
+                                0.113474646f,   0.0834121709f, 0.101337358f, 0.0996329716f};
+    const vf t = 4.0f / (4.0f + x), bell = vf_exp_negative(-0.5f * x * x);
     vf sum = vf_splat(fit[0]);
-    UNROLLED (int i = 1; i < 10; i++) sum = sum * (t - 0.5f) + fit[i];
+    UNROLLED (int i = 1; i < 8; i++) sum = sum * t + fit[i];
     *density = bell * 0.398942280f;
-    return vf_select(vf_less(x, (vf){0}), sum * t * bell, 1.0f - sum * t * bell);
+    return sum * (t * bell);
 }

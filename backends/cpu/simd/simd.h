@@ -103,6 +103,16 @@ INLINE vf sum_lanes(vf v) {
     return v;
 }
 
+/* sum + a b, in the sum's own register: the compiler would rotate an unrolled loop's registers, and spill one. */
+INLINE vf add_times(vf sum, vf a, vf b) {
+#if defined(ISA_avx2) || defined(ISA_avx512)
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+}
+
 /* Have a sum worked out here. The compiler would regroup an unrolled chain of integer sums, and spill them. */
 INLINE vi settled(vi v) {
 #ifdef __x86_64__

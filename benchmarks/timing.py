@@ -1,0 +1,49 @@
+"""Times contestants side by side."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+import adapter
+
+Call = Callable[[], object]
+
+
+def race(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
+    """Seconds for each: the median call of its best burst. A pause lets the last one's threads stop spinning."""
+    best = dict.fromkeys(calls, float("inf"))
+    for _ in range(rounds):
+        for name, call in calls.items():
+            time.sleep(0.02)
+            call()
+            samples: list[float] = []
+            while len(samples) < 3 or sum(samples) < 0.03:
+                start = time.perf_counter()
+                call()
+                samples.append(time.perf_counter() - start)
+            best[name] = min(best[name], statistics.median(samples))
+    return best
+
+
+def bound(problem: adapter.Problem, direction: str = "forward_inference") -> Call:
+    """The primitive's call on random data, with its weights packed and its outputs allocated beforehand."""
+    primitive, rng = adapter.primitive(problem, direction), np.random.default_rng(0)
+    declared, arguments = problem.arguments(primitive.direction)[0], {}
+    for name, desc in primitive.descs.items():
+        arguments[name] = adapter.empty(desc)
+        if name in declared and desc.size:
+            values: Any = rng.random(desc.shape, np.float32) - (name != "variance") / 2
+            values = values * 200 if declared[name].dtype.is_integer else values / (20 if "weights" in name else 1)
+            adapter.reorder(adapter.reorder(values, dtype=declared[name].dtype), out=arguments[name])
+    return lambda: primitive(**arguments)
+
+
+def copies(nbytes: int) -> dict[str, Call]:
+    """Plain copies that move this many bytes in all, read and written: NumPy's, and our own on every thread."""
+    source, target = (adapter.empty(adapter.MemoryDesc((nbytes // 8,), "f32")) for _ in range(2))
+    source.data[:] = 1
+    arrays = target.data, source.data
+    return {"memcpy": lambda: np.copyto(*arrays), "threaded copy": lambda: adapter.reorder(source, out=target)}

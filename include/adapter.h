@@ -229,8 +229,8 @@ struct convolution_plan {
     int64_t panel_words, chunk_words;
     int64_t phase_count;
     const struct phase *phases;
-    int32_t winograd;                /* the side of its output tiles, or 0 */
-    int32_t sliding, flip, integers; /* for depthwise.c; a sliding window has its taps in reverse if `flip` */
+    int32_t winograd;                          /* the side of its output tiles, or 0 */
+    int32_t sliding, flip, integers, prefetch; /* for depthwise.c; a sliding window has its taps in reverse if `flip` */
     int32_t weights, bias, weights_type, weights_zero_point;
     int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */
     struct chain chain;

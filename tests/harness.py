@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+from itertools import product
 
 import numpy as np
 import pytest
@@ -21,7 +22,12 @@ TOLERANCE = {"f32": 2e-5, "bf16": 2**-7, "f16": 2**-10}
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 
-every_backend = pytest.mark.parametrize("backend", [*ISAS, "ref"])
+every_backend = pytest.mark.parametrize("backend", ISAS if ONLY_ISA else [*ISAS, "ref"])
+
+
+def cases(*axes, emulated):
+    """Every combination. An emulated processor is slow, so it gets only those that `emulated` picks."""
+    return [pytest.param(*each, marks=[pytest.mark.kernels] * bool(emulated(*each))) for each in product(*axes)]
 
 
 def using(backend):

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from harness import check, desc, every_backend, using
+from harness import cases, check, desc, every_backend, using
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -10,9 +10,15 @@ from adapter import BinaryConvolution, ops, post
 FORWARD = ["forward_inference"]
 
 
-@pytest.mark.parametrize("pad_value", [-1, 0, 1])
-@pytest.mark.parametrize("tag", ["OhIw8o32i", "OhIw16o32i"])
-@pytest.mark.parametrize("shape", [pytest.param((1, 37, 3, 4), marks=pytest.mark.kernels), (2, 1100, 19, 20)])
+@pytest.mark.parametrize(
+    ("shape", "tag", "pad_value"),
+    cases(
+        [(1, 37, 3, 4), (2, 1100, 19, 20)],
+        ["OhIw8o32i", "OhIw16o32i"],
+        [-1, 0, 1],
+        emulated=lambda shape, tag, pad_value: shape[0] == 1 and pad_value == ("8" in tag),
+    ),
+)
 def test_each_weight_format(shape, tag, pad_value):
     weights = desc((70, shape[1], 3, 2), f"bin:{tag}")
     check(BinaryConvolution(desc(shape, "bin:nhwc"), weights, padding=1, pad_value=pad_value), directions=FORWARD)

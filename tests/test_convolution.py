@@ -31,6 +31,7 @@ def check_all(problem, **options):
         convolution((2, 17, 5), 33, 2, "bf16:nCw16c", dilation=2, padding=((2, 0),)),
         convolution((1, 6, 2, 3, 4), 48, 2, "f16:ndhwc", groups=3),
         convolution((1, 80, 2, 17), 80, 3, groups=80, padding=1),
+        convolution((1, 16, 3, 9), 16, 3, "u8:nhwc", groups=16, weights="s8:any", padding=1, bias=None),
         convolution((1, 19, 6, 5), 19, 3, "f32:nchw", groups=19, stride=2),
         convolution((1, 18, 8, 7), 20, 3, padding=1, algorithm="winograd"),
         convolution((1, 5, 2, 2), 66, 3, "f32:nchw", padding=1, algorithm="winograd"),
@@ -195,7 +196,6 @@ def test_a_fused_depthwise_convolution(shape, stride):
     check_all(convolution(shape, 70, 1, post_ops=chain))
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("name", DEFAULTS)
 def test_every_eltwise_post_op(name):
     problem = convolution((1, 1, 9), 3, 1, post_ops=[post.Eltwise(name, *BOUNDS.get(name, ()))], bias=None)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from harness import activation_tags, check, desc, every_backend, using
+from harness import activation_tags, cases, check, desc, every_backend, using
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,13 +9,17 @@ from adapter import LRN, ops
 from adapter.engines.cpu import tiling
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize("within", [False, True])
-@pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw16c"])
 @pytest.mark.parametrize(
-    ("dtype", "size", "beta"), [("f32", 5, 0.75), ("f32", 4, 0.6), ("bf16", 3, 0.75), ("f16", 2, 2)]
+    ("case", "tag", "within"),
+    cases(
+        [("f32", 5, 0.75), ("f32", 4, 0.6), ("bf16", 3, 0.75), ("f16", 2, 2)],
+        ["nchw", "nhwc", "nChw16c"],
+        [False, True],
+        emulated=lambda case, tag, within: case[1] == 5 or (tag == "nhwc" and not within),
+    ),
 )
-def test_small_problems(dtype, size, beta, tag, within):
+def test_small_problems(case, tag, within):
+    dtype, size, beta = case
     check(LRN(desc((1, 19, 4, 5), f"{dtype}:{tag}"), size, 2.0, beta, 1.5, within_channel=within))
 
 
@@ -41,7 +45,6 @@ def test_random_problems(data, rank, seed):
     check(LRN(desc(shape, spec), size, draw(st.sampled_from([0, 1e-4, 3])), beta, 0.7, **options), seed=seed)
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("within", [False, True])
 @pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c"])
 def test_nan_stays_in_its_own_windows(tag, within):

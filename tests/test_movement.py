@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from harness import activation_tags, check, desc, every_backend, holding, using
+from harness import activation_tags, cases, check, desc, every_backend, holding, using
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -31,9 +31,15 @@ def test_random_shuffles(shape, groups, data):
     check(Shuffle(any_layout(data, shape), groups, axis))
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c", "nChw16c"])
-@pytest.mark.parametrize("shape", [pytest.param((1, 36, 3, 6), marks=pytest.mark.kernels), (2, 144, 23, 25)])
+@pytest.mark.parametrize(
+    ("shape", "tag", "stream"),
+    cases(
+        [(1, 36, 3, 6), (2, 144, 23, 25)],
+        ["nchw", "nhwc", "nChw8c", "nChw16c"],
+        [False, True],
+        emulated=lambda shape, tag, stream: shape[0] == 1 and stream,
+    ),
+)
 def test_each_layout(shape, tag, stream, monkeypatch, fresh_plans):
     monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
     src = desc(shape, f"f32:{tag}")

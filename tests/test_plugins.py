@@ -135,7 +135,7 @@ def test_work_runs_where_the_data_is(toy, tmp_path):
 
 def test_an_engine_without_a_reorder_still_quantises_on_the_way(toy):
     there = adapter.reorder(X, "nhwc", dtype="u8", scale=0.5, engine="toy")
-    back = adapter.reorder(there, "nchw", dtype="f32", engine="cpu")
+    back = adapter.reorder(there, "nchw", dtype="f32", scale=0.5, engine="cpu")
     assert (there.engine, back.engine) == ("toy", "cpu")
     np.testing.assert_array_equal(back, X)
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from harness import activation_tags, check, desc, every_backend, using
+from harness import activation_tags, cases, check, desc, every_backend, using
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -27,17 +27,30 @@ LARGER = [
 ]
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize("algorithm", ["max", "avg_exclude_padding"])
-@pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw16c"])
-@pytest.mark.parametrize(("shape", "options"), SMALL)
-def test_small_problems(shape, options, tag, algorithm):
+@pytest.mark.parametrize(
+    ("case", "tag", "algorithm"),
+    cases(
+        SMALL,
+        ["nchw", "nhwc", "nChw16c"],
+        ["max", "avg_exclude_padding"],
+        emulated=lambda case, tag, algorithm: (
+            case is SMALL[0] or (tag, algorithm) in [("nhwc", "max"), ("nchw", "avg_exclude_padding")]
+        ),
+    ),
+)
+def test_small_problems(case, tag, algorithm):
+    shape, options = case
     check(Pooling(desc(shape, f"f32:{tag}"), algorithm, **options))
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize("dtype", ["bf16", "f16", "s32", "s16", "s8", "u8"])
-@pytest.mark.parametrize("tag", ["ncw", "nwc"])
+@pytest.mark.parametrize(
+    ("dtype", "tag"),
+    cases(
+        ["bf16", "f16", "s32", "s16", "s8", "u8"],
+        ["ncw", "nwc"],
+        emulated=lambda *case: case in [("bf16", "ncw"), ("s32", "ncw"), ("u8", "nwc")],
+    ),
+)
 def test_types(dtype, tag):
     for algorithm, kernel in [("max", 3), ("avg_include_padding", 2), ("max", 33), ("avg_include_padding", 33)]:
         check(Pooling(desc((1, 19, 35), f"{dtype}:{tag}"), algorithm, kernel, 8, 1))

@@ -1,9 +1,8 @@
-import itertools
 from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import ONLY_ISA, desc, every_backend, guarded, holding, implementations, random_values, using
+from harness import ONLY_ISA, cases, desc, every_backend, guarded, holding, implementations, random_values, using
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -42,8 +41,7 @@ def compare(src, dst, axis=None, quantized=False, seed=0):
         np.testing.assert_array_equal(results[impl], results["ref"], f"{impl}: {problem}")
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize(("source", "target"), list(itertools.product(TYPES, TYPES)))
+@pytest.mark.parametrize(("source", "target"), cases(TYPES, TYPES, emulated=lambda *pair: "f32" in pair))
 def test_every_pair_of_types(source, target):
     if ONLY_ISA and (source, target) == ("s16", "f16"):
         pytest.skip("these values include ties, which Bochs rounds away from zero")
@@ -53,9 +51,14 @@ def test_every_pair_of_types(source, target):
         compare(desc((2, 19, 5), f"{source}:nwc"), desc((2, 19, 5), f"{target}:nCw8c"), 1, True)
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize("channels", [1, 2, 3, 4, 5, 16, 35])
-@pytest.mark.parametrize("tags", [("nchw", "nhwc"), ("nhwc", "nchw"), ("nchw", "nChw16c"), ("nChw8c", "nhwc")])
+@pytest.mark.parametrize(
+    ("channels", "tags"),
+    cases(
+        [1, 2, 3, 4, 5, 16, 35],
+        [("nchw", "nhwc"), ("nhwc", "nchw"), ("nchw", "nChw16c"), ("nChw8c", "nhwc")],
+        emulated=lambda channels, tags: channels == 35 or (channels in (2, 3, 4) and set(tags) == {"nchw", "nhwc"}),
+    ),
+)
 def test_channel_counts(channels, tags):
     for dtype in ("u8", "f32"):
         compare(desc((2, channels, 5, 7), f"{dtype}:{tags[0]}"), desc((2, channels, 5, 7), f"f32:{tags[1]}"))

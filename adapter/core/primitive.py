@@ -33,6 +33,7 @@ class Primitive:
             for name, desc in self._declared.items()
         }
         self._run = plan.run if any(desc.size for desc in outputs.values()) else _do_nothing
+        self._last_ready: object = None  # Tensors never change, so those that needed no bridge need no second check
 
     @property
     def descs(self) -> dict[str, MemoryDesc]:
@@ -47,6 +48,10 @@ class Primitive:
 
     def __call__(self, /, **arguments: Any) -> dict[str, Tensor]:
         """Run it. Outputs that are passed are written in place; all outputs are returned."""
+        identity = [*arguments, *[type(value) is Tensor and value._serial for value in arguments.values()]]
+        if identity == self._last_ready and not current().verbose:
+            self._run(arguments)
+            return {name: arguments[name] for name in self.outputs}
         tensors, descs = {}, self._descs
         for name, value in arguments.items():
             if value is not None:
@@ -60,6 +65,9 @@ class Primitive:
                     raise InvalidArgument(f"{name} is missing: this primitive reads {', '.join(self.inputs)}")
                 ready[name] = allocate(descs[name], home)
         self._execute(ready)
+        is_ready = all(identity) and ready is tensors and len(arguments) == len(descs) and home == self.engine
+        if is_ready and all(tensor._desc == self._wanted[name] for name, tensor in tensors.items()):
+            self._last_ready = identity
         return {name: ready[name] for name in self.outputs}
 
     def _check(self, tensors: Mapping[str, Tensor]) -> None:

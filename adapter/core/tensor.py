@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from itertools import count
 from types import ModuleType
 from typing import Any
 
@@ -15,11 +16,13 @@ from adapter.layout.data_type import require_data_type
 from adapter.layout.desc import describe_array
 from adapter.layout.tag import plain_tag
 
+_next_serial = count(1).__next__
+
 
 class Tensor:
     """Made by `as_tensor`, `empty`, `from_buffer` and every primitive; plugins make one with `view_memory`."""
 
-    __slots__ = ("__weakref__", "_desc", "_engine", "_owner", "_pointer", "_quant", "_writable")
+    __slots__ = ("__weakref__", "_desc", "_engine", "_owner", "_pointer", "_quant", "_serial", "_writable")
 
     def __init__(self, desc: MemoryDesc, pointer: int, owner: object, writable: bool, engine: str) -> None:
         self._desc = desc
@@ -28,6 +31,7 @@ class Tensor:
         self._writable = writable
         self._engine = engine
         self._quant: Quant | None = None
+        self._serial = _next_serial()  # unlike id(), never reused
 
     @property
     def desc(self) -> MemoryDesc:

@@ -13,7 +13,7 @@ struct tap_row {
 
 struct outputs {
     const struct tap_row *rows, *end;
-    const int32_t *patch;
+    const void *patch;
     int32_t *to;
     const float *residual;
     int64_t step, pitch; /* between the source's columns, and between outputs */
@@ -25,34 +25,39 @@ size_t depthwise_bytes(const struct convolution_plan *plan) { return plan->panel
 
 #define EACH(u) UNROLLED (int u = 0; u < RUN_OF; u++)
 
-INLINE void convolve_run(int width, int stride, bool whole, const struct task *task, const struct outputs run) {
+INLINE void convolve_run(int type, int width, int stride, bool whole, bool full, const struct task *task,
+                         const struct outputs run) {
     const int64_t tap_step = task->plan->flip ? -PANEL : PANEL, panel_size = task->plan->panel_words * PANEL,
                   channels = task->channels;
     const float *panels = (const float *)task->weights + task->panel * panel_size, scale = task->finish.scale;
+    const vi offset = vi_splat(task->plan->patch.offset);
     const float zero_point = task->plan->weights_zero_point;
     const int32_t *bias = task->bias ? task->bias + task->channel : NULL;
     const bool clamps = task->finish.out && (task->finish.low > -INFINITY || task->finish.high < INFINITY),
                integers = task->plan->integers;
-    const int32_t *newest = run.patch + (run.rows < run.end ? run.end[-1].patch : 0);
+    const bool fetches = task->plan->prefetch && run.end - run.rows >= stride;
     for (uint64_t c = 0; c < (uint64_t)channels; c += VL) {
-        const int bytes = whole ? 4 * VL : 4 * (int)min(VL, channels - c);
+        const int bytes = full ? 4 * VL : 4 * (int)min(VL, channels - c);
         const vi first = bias ? load_bytes(bias + c, bytes) : (vi){0};
         const float *panel = panels + c / PANEL * panel_size + c % PANEL;
-        UNROLLED (int line = 0; line < RUN_OF * VL; line += LINE) { /* the next run's, in the order of memory */
+        for (int line = 0; fetches && line < RUN_OF * VL; line += LINE) { /* the next run's, in the order of memory */
             prefetch(run.to, 4 * (RUN_OF * (run.pitch + c) + line));
-            UNROLLED (int i = 0; i < stride; i++)
-                prefetch(newest, 4 * (stride * (RUN_OF * (run.step + c) + line) + i * LINE));
+            UNROLLED (int i = 0; i < stride * stride; i++) {
+                const int64_t at =
+                    run.end[-1 - i / stride].patch + stride * (RUN_OF * (run.step + c) + line) + i % stride * LINE;
+                prefetch(element(run.patch, at, type), 0);
+            }
         }
         vf sums[RUN_OF];
         EACH (u) sums[u] = integers ? (vf){0} : (vf)first;
         for (const struct tap_row *row = run.rows; row < run.end; row++) {
-            const char *from = (const char *)(run.patch + row->patch + c);
+            const char *from = element(run.patch, row->patch + c, type);
             vf weights[7];
             UNROLLED (int k = 0; k < width; k++) weights[k] = vf_load(panel + row->weights + k * tap_step) - zero_point;
             UNROLLED (int column = 0; column < (RUN_OF - 1) * stride + width;
-                      column++, from = opaque(from + 4 * run.step)) {
+                      column++, from = opaque(from + size_of(type) * run.step)) {
                 if (!whole && !(run.inside >> column & 1)) continue;
-                const vf x = vf_load(from);
+                const vf x = type == F32 ? vf_load(from) : to_float(load_lanes(from, type, VL) + offset);
                 UNROLLED (int k = 0; k < width; k++) {
                     const int u = (column - k) / stride;
                     if (column >= k && (column - k) % stride == 0 && u < RUN_OF)
@@ -85,30 +90,31 @@ INLINE bool is_inside(const struct task *task, int axis, int64_t at) {
 }
 
 /* `count` outputs of one row, from position `at` on. */
-INLINE void convolve_row(int width, int stride, const struct task *task, struct outputs run, const int64_t at[AXES],
-                         int64_t count) {
+INLINE void convolve_row(int type, int width, int stride, const struct task *task, struct outputs run,
+                         const int64_t at[AXES], int64_t count) {
     const struct product *finish = &task->finish;
     const struct patch_axis *w = &task->plan->patch.axes[W];
     const int64_t first = finish->out ? target_offset(task, at) + task->channel : sums_offset(task, at);
     run.step = w->pitch * w->stride / stride,
     run.pitch = w->period * (finish->out ? task->plan->target.block : task->pitch);
-    for (int64_t x = 0; x < count; x += RUN_OF, run.patch += RUN_OF * stride * run.step) {
+    for (int64_t x = 0; x < count; x += RUN_OF, run.patch = element(run.patch, RUN_OF * stride * run.step, type)) {
         run.to = (finish->out ? finish->out : task->sums) + first + x * run.pitch;
         run.residual = finish->residual ? finish->residual + first + x * run.pitch : NULL;
         run.count = (int)min(RUN_OF, count - x), run.inside = 0;
         const int columns = (run.count - 1) * stride + width;
         if (run.count == RUN_OF && task->channels % VL == 0 && is_inside(task, W, x * stride) &&
             is_inside(task, W, x * stride + columns - 1)) {
-            convolve_run(width, stride, true, task, run);
+            convolve_run(type, width, stride, true, true, task, run);
             continue;
         }
         for (int column = 0; column < columns; column++)
             run.inside |= is_inside(task, W, x * stride + column) << column;
-        convolve_run(width, stride, false, task, run);
+        if (task->channels % VL == 0) convolve_run(type, width, stride, false, true, task, run);
+        else if (type == F32) convolve_run(type, width, stride, false, false, task, run);
     }
 }
 
-INLINE void slide(int width, int stride, const struct task *task) {
+INLINE void slide(int type, int width, int stride, const struct task *task) {
     const struct convolution_plan *plan = task->plan;
     const struct patch_axis *axes = plan->patch.axes;
     int64_t at[AXES] = {0};
@@ -121,9 +127,10 @@ INLINE void slide(int width, int stride, const struct task *task) {
                     *end++ = (struct tap_row){z * axes[D].pitch + y * axes[H].pitch,
                                               (plan->flip ? plan->panel_words - 1 - tap : tap) * PANEL};
             }
-        convolve_row(width, stride, task,
-                     (struct outputs){.rows = rows, .end = end, .patch = task->patch + at[N] * axes[N].pitch}, at,
-                     task->tile.count[W]);
+        convolve_row(
+            type, width, stride, task,
+            (struct outputs){.rows = rows, .end = end, .patch = element(task->patch, at[N] * axes[N].pitch, type)}, at,
+            task->tile.count[W]);
     } while (next_position(at, task->tile.count, W));
 }
 
@@ -138,16 +145,21 @@ static void tap_by_tap(const struct task *task, const struct phase *phase) {
     if (!phase_counts(task, phase, count)) return;
     do {
         const int32_t *patch = task->patch + locate_cycle(axes, phase, cycle, at);
-        convolve_row(1, 1, task, (struct outputs){.rows = rows, .end = rows + taps, .patch = patch}, at, count[W]);
+        convolve_row(F32, 1, 1, task, (struct outputs){.rows = rows, .end = rows + taps, .patch = patch}, at, count[W]);
     } while (next_position(cycle, count, W));
+}
+
+INLINE void slide_window(int type, const struct task *task) {
+    const struct patch_axis *w = &task->plan->patch.axes[W];
+    if (w->kernel == 3) w->stride == 1 ? slide(type, 3, 1, task) : slide(type, 3, 2, task);
+    else if (w->kernel == 5) w->stride == 1 ? slide(type, 5, 1, task) : slide(type, 5, 2, task);
+    else slide(type, 7, 1, task);
 }
 
 void convolve_depthwise(const struct task *task) {
     const struct convolution_plan *plan = task->plan;
-    const struct patch_axis *w = &plan->patch.axes[W];
     if (!plan->sliding)
         for (int64_t i = 0; i < plan->phase_count; i++) tap_by_tap(task, &plan->phases[i]);
-    else if (w->stride == 2) w->kernel == 3 ? slide(3, 2, task) : slide(5, 2, task);
-    else if (w->kernel == 3) slide(3, 1, task);
-    else w->kernel == 5 ? slide(5, 1, task) : slide(7, 1, task);
+    else if (plan->patch.in_place && plan->patch.image.type == U8) slide_window(U8, task);
+    else slide_window(F32, task);
 }

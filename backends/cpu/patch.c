@@ -80,7 +80,7 @@ const int32_t *stage_patch(const struct patch *patch, const struct source *sourc
         count[axis] = a->pieces * (axis == W ? 1 : length[axis]);
         offset += (origin[axis] + a->starts[0]) * a->pitch;
     }
-    if (patch->in_place) return (const int32_t *)source->data + offset;
+    if (patch->in_place) return element(source->data, offset, source->image.type);
     int32_t *lanes = scratch + round_up(axes[N].length * axes[N].pitch, LINE);
     const int64_t pitch = axes[W].pitch, *size = source->box.count;
     do {

@@ -30,14 +30,14 @@ INLINE void add_word(int dot, int rows, int vectors, vi sums[][BLOCK_VECTORS], c
     UNROLLED (int r = 0; r < rows; r++) \
         UNROLLED (int v = 0; v < vectors; v++)
 
-INLINE void finish(int dot, int rows, int vectors, int last_bytes, vi sums[][BLOCK_VECTORS], const struct product *p,
-                   const struct row_place *places) {
+INLINE void finish(int dot, int rows, int vectors, int last_bytes, bool has_bias, vi sums[][BLOCK_VECTORS],
+                   const struct product *p, const struct row_place *places) {
 #define BYTES(v) (v == vectors - 1 ? last_bytes : 4 * VL)
     if (dot == NIBBLES) {
         EACH_SUM (r, v)
             sums[r][v] = dot_pairs((sums[r][v] & 0xff00ff) + (sums[r][v] >> 8 & 0xff00ff), vi_splat(0x10001));
     }
-    if (p->bias) {
+    if (p->bias && !has_bias) {
         EACH_SUM (r, v) sums[r][v] = add_words(dot, sums[r][v], load_bytes(p->bias + v * VL, BYTES(v)));
     }
     if (p->continues) {
@@ -68,7 +68,7 @@ static __attribute__((noinline)) void finish_ragged(int rows, int vectors, vi su
             struct product one = *p;
             one.bias = p->bias ? p->bias + v * VL : NULL, one.residual = p->residual ? p->residual + v * VL : NULL;
             one.partial += v * VL, one.out = p->out ? p->out + v * VL : NULL;
-            finish(p->dot, 1, 1, 4 * (int)min(VL, p->lanes - v * VL), &(vi[BLOCK_VECTORS]){sums[r][v]}, &one,
+            finish(p->dot, 1, 1, 4 * (int)min(VL, p->lanes - v * VL), false, &(vi[BLOCK_VECTORS]){sums[r][v]}, &one,
                    places + r);
         }
 }
@@ -78,6 +78,9 @@ INLINE void multiply_block(int dot, int rows, int vectors, const struct product 
     const int banks = rows * vectors <= 4 && rows <= BLOCK_ROWS / 2 ? 2 : 1; /* a few sums would wait on themselves */
     const bool is_usual = dot != DEPTHWISE && (dot == FLOATS || vectors == BLOCK_VECTORS); /* so worth unrolling */
     vi sums[BLOCK_ROWS][BLOCK_VECTORS] = {0};
+    if (p->bias && p->lanes == vectors * VL) {
+        EACH_SUM (r, v) sums[r][v] = vi_load(p->bias + v * VL);
+    }
     const int32_t *a[BLOCK_ROWS], *b = p->b;
     UNROLLED (int r = 0; r < rows; r++) a[r] = (const int32_t *)opaque(p->a + places[r].a);
     const bool final = dot <= DEPTHWISE && p->out;
@@ -104,7 +107,7 @@ INLINE void multiply_block(int dot, int rows, int vectors, const struct product 
         EACH_SUM (r, v) sums[r][v] = add_words(dot, sums[r][v], sums[r + rows][v]);
     }
     if (p->lanes == vectors * VL) {
-        finish(dot, rows, vectors, 4 * VL, sums, p, places);
+        finish(dot, rows, vectors, 4 * VL, true, sums, p, places);
     } else {
         vi spilled[BLOCK_ROWS][BLOCK_VECTORS];
         EACH_SUM (r, v) spilled[r][v] = sums[r][v];

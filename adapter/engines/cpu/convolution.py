@@ -98,11 +98,13 @@ class _Stage:
         return self.dot == "depthwise" and is_usual and is_regular
 
     def reads_in_place(self, source: dict[str, int] | None) -> bool:
-        if not source or source["type"] != constant("f32") or source["block"] != source["channels"]:
+        if not source or source["block"] != source["channels"]:
             return False
         if self.slides:
-            return source["channels"] % self.work.isa.lanes == 0
-        return self.dot == "floats" and all(axis.stays_inside for axis in self.axes)
+            return source["type"] in (constant("f32"), constant("u8")) and source["channels"] % self.work.isa.lanes == 0
+        return (
+            self.dot == "floats" and source["type"] == constant("f32") and all(axis.stays_inside for axis in self.axes)
+        )
 
     def tile_panels(self, channels: int) -> int:
         """Several groups only if they are whole."""
@@ -139,6 +141,7 @@ class _Stage:
             "panel_words": self.words * prod(axis.axis.kernel for axis in self.axes),
             "chunk_words": most,
             "sliding": self.slides,
+            "prefetch": in_place and tile_panels == self.panels and work.descs[work.source].nbytes > 4 * _PATCH * 4,
             "flip": self.slides and work.widen and self.weights == "weights",
             "phase_count": len(phases),
             "phases": kernel.table("struct phase", phases),
@@ -187,13 +190,22 @@ def _plan(work: Pass) -> Plan:
     work.add_post_ops(chain, post_ops[:fused])
     if fused is None and first.slides and first.reads_in_place(source):  # nothing is staged, so only outputs count
         tile_panels = first.tile_panels(4 * _TILE_CHANNELS)
-        most = max(_CHUNK * 2 // first.pitch(tile_panels), min(first.axes[3].target, _MOST))
+        most = max(
+            _CHUNK * (2 if problem.src.dtype.is_float else 1) // first.pitch(tile_panels),
+            min(first.axes[3].target, _MOST),
+        )
         cycles = choose_tile(first.axes, most, most, 0)
         return work.plan(first.fields(cycles, tile_panels, source) | work.stage(chain, "weights", bias))
     if fused is None:
         tile_panels = first.tile_panels(_TILE_CHANNELS * (1 + (dot == "depthwise")))
         phases = prod(len(axis.phases) for axis in first.axes)
         most = max(_MOST // phases, _FEWEST if phases <= 16 else 6)
+        if (
+            first.reads_in_place(source)
+            and (words := first.words * prod(axis.axis.kernel for axis in first.axes)) <= 48
+        ):
+            # Stores dominate, and all the weights fit the first-level cache: write whole rows of the target in order.
+            tile_panels, most = first.tile_panels(_CHUNK // 2 // words), min(most, 96)
         cycles = choose_tile(first.axes, min(_FEWEST, most), most, _PATCH // first.pitch(tile_panels))
         if (
             prod(ceil_div(axis.cycles, n) for axis, n in zip(first.axes, cycles, strict=True)) * first.panels

@@ -322,3 +322,35 @@ def test_bad_input_quotes_the_shapes_and_writes_nothing(weights, options, messag
     with pytest.raises(adapter.InvalidArgument, match=message):
         ops.conv(np.ones((1, 6, 8, 8), np.float32), np.ones(weights, np.float32), out=out, **options)
     assert not out.any()
+
+
+@pytest.mark.parametrize(
+    "options", [{"stride": 2**31 - 1}, {"stride": 2**30, "padding": 2**30}, {"dilation": 2**29, "padding": 2**29}]
+)
+@pytest.mark.parametrize("groups", [1, 8])
+def test_huge_steps_need_no_huge_scratch(options, groups):
+    check_all(convolution((1, 8, 5, 5), 8, 3, groups=groups, **options))
+
+
+def test_asking_for_wino_fmt_gives_its_full_descriptor():
+    step = adapter.primitive(convolution((1, 1, 5, 5), 2, 3, weights="f32:wino_fmt"))
+    assert step.impl.startswith("winograd")
+    assert step.descs["weights"].nbytes > 0
+
+
+@pytest.mark.parametrize(("code", "expected"), [(0, [-2, 4]), (1, [0, 4]), (2, [-1, -1]), (3, [0, 0])])
+def test_caffe2_fusion_types(code, expected):
+    residual = np.float32([[[1, -5]]]) if code >= 2 else None
+    chain = adapter.caffe2.FusionType(code).post_ops(residual)
+    result = ops.conv(np.float32([[[-1, 2]]]), np.float32([[[2]]]), post_ops=chain, out=residual)
+    assert result.ravel().tolist() == expected
+
+
+def test_a_repeated_call_checks_new_tensors_again():
+    step = adapter.primitive(convolution((1, 4, 3), 4, 1, bias=None))
+    arguments = {name: holding(each, np.ones(each.shape)) for name, each in step.descs.items()}
+    for value in (1, 2):
+        arguments["src"].data[...] = value
+        assert (step(**arguments)["dst"].data == 4 * value).all()
+    with pytest.raises(adapter.InvalidArgument, match="overlaps"):
+        step(**arguments | {"dst": arguments["src"]})

@@ -17,6 +17,7 @@ from adapter.core.tensor import Tensor
 from adapter.errors import InvalidArgument, Unimplemented
 from adapter.layout import MemoryDesc
 from adapter.layout.desc import split_axis
+from adapter.layout.tag import OPAQUE
 
 
 class Primitive:
@@ -139,7 +140,7 @@ def _do_nothing(tensors: Mapping[str, Tensor]) -> None:
 
 def _resolve(declared: MemoryDesc, wanted: MemoryDesc, is_parameter: bool) -> MemoryDesc:
     """Weights are packed once, so theirs is the kernel's type too. Other tensors keep the type that was declared."""
-    if declared.format != "any":
+    if declared.format not in ("any", *OPAQUE) or declared._packing:
         return declared
     return wanted if wanted.dtype == declared.dtype or is_parameter else wanted.replace(dtype=declared.dtype)
 

@@ -175,7 +175,7 @@ def _bit_weights(desc: MemoryDesc, width: int) -> MemoryDesc:
 def _plan(work: Pass) -> Plan:
     problem, descs = work.problem, work.descs
     require(problem.algorithm != "winograd", problem._winograd_refusal or "the algorithm asked for is winograd")
-    require(not problem.weights._packing, "the weights are packed for Winograd")
+    require(problem.weights.format != "wino_fmt", "the weights are packed for Winograd")
     dot, weights = dot_of(problem, work.isa), problem.weights
     if dot == "nibbles":
         descs["weights"] = _bit_weights(weights, work.width)

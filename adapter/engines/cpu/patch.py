@@ -8,9 +8,12 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
+from adapter.core.protocols import require
 from adapter.engines.cpu.library import Kernel
 from adapter.engines.cpu.tiling import ceil_div, even_piece
 from adapter.primitives.window import Axis, in_three_dimensions
+
+_MOST_PIXELS = 1 << 14  # of a patch, however few positions that leaves in its tile
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,10 @@ def choose_tile(axes: Sequence[Sweep], fewest: int, most: int, pixels: int) -> l
     for i in reversed(range(len(axes))):
         inner, whole = prod(cycles), max(axes[i].cycles, 1)
         cycles[i] = min(whole, max(most // inner, 1))
-        while cycles[i] > 1 and (cycles[i] - 1) * inner >= fewest and patch_pixels(axes, cycles) > pixels:
+        while cycles[i] > 1:
+            is_enough = (cycles[i] - 1) * inner >= fewest
+            if patch_pixels(axes, cycles) <= (pixels if is_enough else max(16 * pixels, _MOST_PIXELS)):
+                break
             cycles[i] = min(cycles[i] - 1, cycles[i] * 15 // 16)
         cycles[i] = even_piece(whole, cycles[i])
     return cycles
@@ -104,11 +110,14 @@ class Patch:
         return found
 
     def struct(self, kernel: Kernel, **fields: Any) -> dict[str, Any]:
+        staged = 0 if self.in_place else self._pitches[0] * self._pieces[0][1]
+        require(staged < 1 << 30, "one window reaches over too much of the source")
         axes = []
         for sweep, count, (starts, length), pitch in zip(
             self.axes, self.cycles, self._pieces, self._pitches, strict=True
         ):
-            sizes = (sweep.source, sweep.target, count * sweep.period, sweep.period, sweep.stride)
+            tile = count * min(sweep.period, max(sweep.target, 4))  # a stride may be far longer than the target
+            sizes = (sweep.source, sweep.target, tile, sweep.period, sweep.stride)
             window = (sweep.axis.kernel, sweep.axis.dilation, sweep.axis.before)
             axes.append((*sizes, len(starts), length, pitch, kernel.table("int64_t", starts), *window))
         return {"axes": axes, "in_place": self.in_place, **fields}

@@ -108,7 +108,8 @@ class Stack:
             )
 
     def __call__(self, tensors: Mapping[str, Tensor], d: int) -> list[Trace]:
-        problem, x, traces = self.problem, host_array(tensors["src"]), []
+        problem, x = self.problem, host_array(tensors["src"])
+        traces: list[Trace] = []
         (steps, batch, inputs), (layers, directions, *_, width) = x.shape, problem.weights_iter.shape
         if problem._reversed[d]:
             x = copy(np.empty_like(x), x[::-1])

@@ -82,7 +82,7 @@ class Pass:
         shift = bias if bias and not joins else -0.0
         if problem.src.dtype.is_integer:
             quants, chain.floats = problem._quants, False
-            scale = np.float32(quants.src.scale) * np.array(quants.weights.scale, np.float32)
+            scale = np.array(quants.src.scale, np.float32) * np.array(quants.weights.scale, np.float32)
             if (scale != 1).any() or shift or problem.post_ops or quants.dst != UNIT:
                 chain.add("dequantise", 0.0, scale if scale.ndim else float(scale), shift)
         return chain, bias if joins else None

@@ -71,8 +71,8 @@ def _cost(work: Pass, m: int) -> float:
 
 def _sums_fit(problem: Weighted) -> bool:
     """Integer Winograd works out four times each sum, in s32."""
-    sides = zip((problem.src, problem.weights), problem._quants, strict=False)
-    largest = prod(max(abs(end - quant.zero_point) for end in integer_range(desc.dtype)) for desc, quant in sides)  # type: ignore[operator]
+    sides: Any = zip((problem.src, problem.weights), problem._quants, strict=False)
+    largest = prod(max(abs(end - quant.zero_point) for end in integer_range(desc.dtype)) for desc, quant in sides)
     return bool(4 * 9 * problem.src.shape[1] * largest < 2**31)
 
 
@@ -95,7 +95,7 @@ def winograd(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     )
     work.descs["weights"] = packed
     plan = _plan(work, m, "floats" if floats else "pairs")
-    if problem.algorithm == "auto" and not given._packing and _cost(work, m) >= _cost(work, 0):
+    if problem.algorithm == "auto" and given.format != "wino_fmt" and _cost(work, m) >= _cost(work, 0):
         raise Outranked("the direct algorithm is estimated to be faster", plan)
     return plan
 

@@ -20,14 +20,14 @@ from adapter.primitives.window import Axis
 
 def _taps(axes: Sequence[Axis]) -> Iterator[tuple[Any, Any, Any]]:
     """For each tap: its index in the weights, and the indices of the narrow and the wide positions that it joins."""
-    per_axis = []
+    per_axis: list[Any] = []
     for axis in axes:
         wide = np.arange(axis.out) * axis.stride - axis.before + np.arange(axis.kernel)[:, None] * axis.dilation
         inside = (wide >= 0) & (wide < axis.size)
         per_axis.append([(tap, np.flatnonzero(inside[tap]), wide[tap][inside[tap]]) for tap in range(axis.kernel)])
     for taps in product(*per_axis):
-        tap, narrow, wide = ([each[side] for each in taps] for side in range(3))
-        yield (..., *tap), (..., *np.ix_(*narrow)), (..., *np.ix_(*wide))
+        tap, narrow, reached = ([each[side] for each in taps] for side in range(3))
+        yield (..., *tap), (..., *np.ix_(*narrow)), (..., *np.ix_(*reached))
 
 
 def _grouped(array: np.ndarray, groups: int, axis: int = 1) -> np.ndarray:
@@ -64,7 +64,7 @@ def _apply(post_op: post.PostOp, x: np.ndarray, given: Arrays) -> Any:
 
 
 def _accepts(problem: Weighted) -> None:
-    require(not problem.weights._packing, "the weights are packed for another implementation")
+    require(problem.weights.format != "wino_fmt", "the weights are packed for another implementation")
     require(problem.algorithm != "winograd" or not problem._winograd_refusal, str(problem._winograd_refusal))
 
 
@@ -85,7 +85,10 @@ def forward(problem: Weighted, src: np.ndarray, weights: np.ndarray, **given: np
     for post_op, names in post.named(problem.post_ops):
         x = _apply(post_op, x, {field: given[name] for field, name in names.items() if name in given})
     if quants.dst != UNIT:
-        x = np.rint(np.nan_to_num(x.astype(np.float32) / np.float32(quants.dst.scale))) + quants.dst.zero_point
+        x = (
+            np.rint(np.nan_to_num(x.astype(np.float32) / np.array(quants.dst.scale, np.float32)))
+            + quants.dst.zero_point
+        )
     return {"dst": x}
 
 

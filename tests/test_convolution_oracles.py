@@ -160,6 +160,15 @@ def test_linear(shape, outputs, framework, impl):
     agree(framework, impl, ops.linear, lambda x, w, b: x.flatten(1) @ w.flatten(1).T + b, arrays)
 
 
+@both_frameworks
+@reference_and_kernels
+def test_linear_on_a_channels_last_image(framework, impl):
+    def ours(x, w):
+        return ops.linear(x.moveaxis(1, -1).contiguous(), w, layout="NHWC")
+
+    agree(framework, impl, ours, lambda x, w: x.flatten(1) @ w.flatten(1).T, normal((2, 5, 3, 4), (7, 5, 3, 4)))
+
+
 RELU = post.Eltwise("relu")
 FUSIONS = {  # of the residual r and a vector v
     "unknown": (lambda r, v: [], lambda F, y, r, v: y),

@@ -271,6 +271,7 @@ struct softmax_plan {
 struct shuffle_plan {
     struct image image;
     int64_t images, tile_pixels;
+    int32_t interleaves;   /* the groups, if they are few enough for that; or 0 */
     const int64_t *places; /* each channel's new number, times tile_pixels */
 };
 

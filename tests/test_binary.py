@@ -74,3 +74,10 @@ def test_set_bits_in_the_padding_do_not_count(backend):
 def test_a_float_convolution_can_end_in_bits():
     x, w = np.float32([[[1, 2, 3]]]), np.float32([[[1]], [[-1]]])
     assert ops.conv(x, w, post_ops=[post.Binarize([1.5, -2.5])]).data.ravel().tolist() == [0b10, 0b11, 0b01]
+
+
+@every_backend
+def test_any_weights_stay_bits(backend):
+    with using(backend):
+        step = adapter.primitive(BinaryConvolution(desc((1, 4, 3), "bin:any"), desc((2, 4, 1), "bin:any")))
+    assert step.descs["weights"].dtype == "bin"

@@ -354,3 +354,25 @@ def test_a_repeated_call_checks_new_tensors_again():
         assert (step(**arguments)["dst"].data == 4 * value).all()
     with pytest.raises(adapter.InvalidArgument, match="overlaps"):
         step(**arguments | {"dst": arguments["src"]})
+
+
+def test_a_sum_past_s32_does_not_wrap():
+    x, w = np.full((1, 70000, 1), 255, np.uint8), np.full((1, 70000, 1), 127, np.int8)
+    assert ops.conv(x, w).item() == 2**31 - 1
+    assert ops.conv(x, w, dtype="f32").item() == np.float32(70000 * 255 * 127)
+
+
+def test_each_blob_is_read_by_its_own_scale():
+    def blob(value, scale, dtype=np.uint8, shape=(1, 1, 1), zero_point=0):
+        return adapter.caffe2.Blob(np.full(shape, value, dtype), scale=scale, zero_point=zero_point)
+
+    x, w, residual = blob(6, 0.5), blob(8, 0.25), blob(10, 0.5)
+    assert ops.conv(x, w, blob(16, 0.125, np.int32, 1), post_ops=[post.Sum(residual, 0.5)]).data.item() == 13
+    for call in (
+        lambda: ops.conv(x, w, post_ops=[post.Sum(residual)]),
+        lambda: ops.conv(x, w, blob(16, 0.5, np.int32, 1)),
+        lambda: ops.conv(x, w, quant={"src": Quant(2), "weights": Quant(0.5)}),
+        lambda: ops.binary_conv(blob(6, 0.5, zero_point=128), w),
+    ):
+        with pytest.raises(adapter.InvalidArgument, match="would ignore"):
+            call()

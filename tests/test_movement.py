@@ -34,7 +34,7 @@ def test_random_shuffles(shape, groups, data):
 @pytest.mark.parametrize(
     ("shape", "tag", "stream"),
     cases(
-        [(1, 36, 3, 6), (2, 144, 23, 25)],
+        [(1, 48, 3, 7), (2, 144, 23, 25)],
         ["nchw", "nhwc", "nChw8c", "nChw16c"],
         [False, True],
         emulated=lambda shape, tag, stream: shape[0] == 1 and stream,
@@ -44,6 +44,8 @@ def test_each_layout(shape, tag, stream, monkeypatch, fresh_plans):
     monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
     src = desc(shape, f"f32:{tag}")
     check(Shuffle(src, 3), directions=["forward_inference", "backward"])
+    check(Shuffle(src, 2), directions=["forward_inference"])
+    check(Shuffle(src, 4), directions=["forward_inference"])
     check(Concat([src, src]), directions=["forward_inference", "backward"])
 
 
@@ -112,3 +114,9 @@ def test_bad_input_quotes_the_shapes():
         ops.shuffle(x, 4)
     with pytest.raises(adapter.InvalidArgument, match=r"\(regions, 5\), not \(1, 4\)"):
         ops.roi_pool(x[None], [[0, 0, 1, 1]], 2)
+
+
+def test_blobs_of_both_orders_join():
+    x = np.arange(12, dtype=np.float32).reshape(1, 3, 2, 2)
+    joined = ops.concat([adapter.caffe2.Blob(x.transpose(0, 2, 3, 1).copy(), "NHWC"), adapter.caffe2.Blob(x)])
+    np.testing.assert_array_equal(joined.data, np.concatenate([x, x], 1).transpose(0, 2, 3, 1))

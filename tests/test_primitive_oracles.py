@@ -244,3 +244,7 @@ def test_a_chain_by_finite_differences(impl):
         return ops.softmax(ops.shuffle(ops.concat([ops.multiply(x, y), ops.scale_shift(y, shift, scale)]), 2, 3), 2)
 
     agrees_with_finite_differences(impl, ours, normal((2, 3, 4, 6), (3,), (3,)), 3e-3)
+
+
+def test_bits_carry_no_gradient(impl):
+    assert ops.binarize(torch.ones(1, 2, 3, requires_grad=True), 0).dtype == "bin"

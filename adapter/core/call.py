@@ -37,22 +37,37 @@ def call(
     framework = None if type(first) is Tensor else registry.framework_for(type(first))
     if framework is not None:
         tag = tag or framework.layout(first)
-        for value in inputs.values():
-            if framework.tracks(value):
-                check(out is None, "out cannot be used where a gradient is recorded")
-                recorded = _differentiate(framework, operation, inputs, options, engine, tag)
-                return recorded[0] if len(recorded) == 1 else recorded
     tensors = _view_all(inputs, tag)
     planned = _find(operation, tensors, options, Direction.forward_inference, engine)
     for name, tensor in tensors.items():
-        if tensor._quant and tensor is not inputs[name] and not planned.problem.honours(tensor._quant):
+        if tensor._quant and tensor is not inputs[name] and not planned.problem.honours(name, tensor._quant):
             raise InvalidArgument(f"{name} has a scale and zero point that this would ignore: convert it to f32 first")
-    results = _run(planned, tensors, operation.results, framework, first, tag, out)
+    results: Sequence[Any]
+    if (
+        framework
+        and any(map(framework.tracks, inputs.values()))
+        and planned._declared[operation.results[0]].dtype.is_float
+    ):
+        check(out is None, "out cannot be used where a gradient is recorded")
+        planned = _find(operation, tensors, options, Direction.forward_training, engine)
+        results = _differentiate(framework, planned, operation, inputs, tag)
+    else:
+        results = _run(planned, tensors, operation.results, framework, first, tag, out)
     return results[0] if len(results) == 1 else tuple(results)
 
 
+def _view(name: str, value: Any, tag: FormatTag | None) -> Tensor:
+    """The layout is for activations: not for one that declares its own, nor for a result of another rank."""
+    if tag is None or type(value) is Tensor or not is_activation(name):
+        return view(value)
+    if name not in ("src", "src0") and registry.framework_for(type(value)).layout(value):
+        return view(value)
+    fits = name.startswith("src") or len(getattr(value, "shape", tag._order)) == tag.rank
+    return view(value, tag if fits else None)
+
+
 def _view_all(inputs: dict[str, Any], tag: FormatTag | None) -> dict[str, Tensor]:
-    return {name: view(value, tag if tag and is_activation(name) else None) for name, value in inputs.items()}
+    return {name: _view(name, value, tag) for name, value in inputs.items()}
 
 
 def _find(
@@ -71,7 +86,7 @@ def _find(
 def _frozen(option: Any) -> Any:
     if isinstance(option, np.ndarray):
         option = option.tolist()
-    if isinstance(option, list | tuple):
+    if isinstance(option, list) or type(option) is tuple:
         return tuple(map(_frozen, option))
     if option.__hash__ is None:
         raise InvalidArgument(f"{option!r} is not a valid option")
@@ -112,7 +127,7 @@ def _run(
     first = next(iter(tensors.values()))
     results, tags = {}, {}
     if out is not None:
-        results[names[0]], tensors[names[0]] = out, view(out, layout)
+        results[names[0]], tensors[names[0]] = out, _view(names[0], out, layout)
         planned._check({names[0]: tensors[names[0]]})
         device_of(tensors)
     for name in planned.outputs:
@@ -140,17 +155,11 @@ def _run(
 
 
 def _differentiate(
-    framework: Framework,
-    operation: Operation,
-    inputs: dict[str, Any],
-    options: tuple[Any, ...],
-    engine: str | None,
-    tag: FormatTag | None,
+    framework: Framework, planned: Primitive, operation: Operation, inputs: dict[str, Any], tag: FormatTag | None
 ) -> tuple[Any, ...]:
     recorded = {name: value for name, value in inputs.items() if framework.takes(type(value))}
     needed = [f"diff_{name}" for name, value in recorded.items() if framework.tracks(value)]
     kept: dict[str, Any] = {name: value for name, value in inputs.items() if name not in recorded}
-    planned = _find(operation, _view_all(inputs, tag), options, Direction.forward_training, engine)
     names = tuple(inputs)
 
     def forward(values: Sequence[Any]) -> tuple[Any, ...]:

@@ -142,7 +142,8 @@ def _resolve(declared: MemoryDesc, wanted: MemoryDesc, is_parameter: bool) -> Me
     """Weights are packed once, so theirs is the kernel's type too. Other tensors keep the type that was declared."""
     if declared.format not in ("any", *OPAQUE) or declared._packing:
         return declared
-    return wanted if wanted.dtype == declared.dtype or is_parameter else wanted.replace(dtype=declared.dtype)
+    keeps_type = wanted.dtype == declared.dtype or (is_parameter and declared.dtype != "bin")
+    return wanted if keeps_type else wanted.replace(dtype=declared.dtype)
 
 
 def _same_place(a: Tensor, b: Tensor) -> bool:

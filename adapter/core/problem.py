@@ -52,8 +52,8 @@ class Problem:
         """The inputs whose memory this output may be."""
         return ()
 
-    def honours(self, quant: Quant) -> bool:
-        """Whether the result is right for a source whose framework gives it this scale and zero point."""
+    def honours(self, name: str, quant: Quant) -> bool:
+        """Whether the result is right for an argument whose framework gives it this scale and zero point."""
         return False
 
     def result_quant(self, source: Quant | None) -> Quant | None:

@@ -32,6 +32,11 @@ class Quant:
     def _is_vector(self) -> bool:
         return isinstance(self.scale, tuple) or isinstance(self.zero_point, tuple)
 
+    @property
+    def _keeps_sign(self) -> bool:
+        """Whether each integer has the sign of the value that it stands for."""
+        return self.zero_point == 0 and bool(np.min(self.scale) > 0)
+
     def _arrays(self, length: int, dtype: DataType) -> tuple[np.ndarray, np.ndarray]:
         """Both as vectors of this length, for integers of type `dtype`."""
         for name, values in (("scale", self.scale), ("zero_point", self.zero_point)):

@@ -12,7 +12,7 @@ from adapter.core.exchange import reorder
 from adapter.core.memory import layout_tag, view
 from adapter.core.problem import FORWARD, Descs, Direction, Problem, check
 from adapter.core.tensor import Tensor
-from adapter.layout import DataType, MemoryDesc
+from adapter.layout import DataType, FormatTag, MemoryDesc
 from adapter.layout.data_type import FLOATS
 from adapter.layout.tag import channels_last_tag
 from adapter.primitives.channels import as_parameter, check_per_channel
@@ -84,7 +84,12 @@ def binarize(x: Any, thresholds: Any, *, engine: str | None = None, out: Any = N
     return call(_BINARIZE, {"src": x, "thresholds": as_parameter(thresholds)}, (), engine, out, layout)
 
 
-def _bits(tensor: Tensor) -> Tensor:
+def _bits(obj: Any, tag: FormatTag | None = None) -> Tensor:
+    tensor = view(obj, tag)
+    quant = tensor.quant if tensor is not obj else None
+    check(
+        not quant or quant._keeps_sign, "an input has a zero point that its signs would ignore: convert it to f32 first"
+    )
     check_image("a binary convolution's input", tensor.desc, DataType)
     return tensor if tensor.dtype is DataType.bin else reorder(tensor, channels_last_tag(tensor.ndim), dtype="bin")
 
@@ -106,7 +111,5 @@ def binary_conv(
     framework = None if type(x) is Tensor else registry.framework_for(type(x))
     tag = layout_tag(layout) or (framework.layout(x) if framework else None)
     options = (stride, padding, dilation, pad_value)
-    result = call_weighted(
-        _BINARY_CONV, _bits(view(x, tag)), _bits(view(weights)), None, post_ops, None, options, engine, out, tag
-    )
+    result = call_weighted(_BINARY_CONV, _bits(x, tag), _bits(weights), None, post_ops, None, options, engine, out, tag)
     return result.to(framework.name, tag) if framework and out is None and result.dtype != "bin" else result

@@ -11,7 +11,7 @@ import numpy as np
 
 from adapter.core.call import Operation, call
 from adapter.core.memory import view
-from adapter.core.problem import Descs, Direction, check, check_desc, one_of
+from adapter.core.problem import Descs, Direction, check, check_desc, one_of, real
 from adapter.layout import MemoryDesc
 from adapter.layout.data_type import FLOATS
 from adapter.primitives.sources import ManySources, numbered
@@ -55,7 +55,7 @@ def _combine(algorithm: str, a: Any, b: Any, *rest: Any) -> Any:
     dtype = None
     if isinstance(b, Real):
         tensor = view(a)
-        b, dtype = np.full((1,) * tensor.ndim, b, np.float32), tensor.dtype
+        b, dtype = np.full((1,) * tensor.ndim, real("b", b, finite=False), np.float32), tensor.dtype
     return call(_BROADCAST, {"src0": a, "src1": b}, (algorithm, dtype), *rest)
 
 

@@ -43,8 +43,8 @@ class Eltwise(Problem):
     def in_place(self, output: str) -> Collection[str]:
         return ("src", "diff_dst")
 
-    def honours(self, quant: Quant) -> bool:
-        return quant == Quant(abs(quant.scale))  # type: ignore[arg-type]
+    def honours(self, name: str, quant: Quant) -> bool:
+        return quant._keeps_sign
 
     def result_quant(self, source: Quant | None) -> Quant | None:
         return source

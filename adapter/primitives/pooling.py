@@ -108,7 +108,7 @@ class Pooling(Problem):
             return {"diff_dst": dst, **record}, {"diff_src": self.src.replace()}
         return {"src": self.src}, {"dst": dst, **record}
 
-    def honours(self, quant: Quant) -> bool:
+    def honours(self, name: str, quant: Quant) -> bool:
         return True
 
     def result_quant(self, source: Quant | None) -> Quant | None:

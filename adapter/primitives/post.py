@@ -40,11 +40,14 @@ class Sum(PostOp):
     zero_point: int = 0
     _tensors: ClassVar = {"residual": "residual"}
 
+    def __post_init__(self) -> None:
+        vars(self).update(scale=real("scale", self.scale), zero_point=whole("zero_point", self.zero_point, -MAX_OPTION))
+
     def _fitted(self, dst: MemoryDesc) -> PostOp:
         residual = self.residual or dst
         check_desc("residual", residual, (*FLOATS, *INTEGERS))
         check(residual.shape == dst.shape, f"the residual has shape {residual.shape}, but the result has {dst.shape}")
-        return Sum(residual, real("scale", self.scale), whole("zero_point", self.zero_point, -MAX_OPTION))
+        return replace(self, residual=residual)
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,9 @@ class DepthwiseConv(PostOp):
     stride: int = 1
     _tensors: ClassVar = {"weights": "depthwise_weights", "bias": "depthwise_bias"}
 
+    def __post_init__(self) -> None:
+        vars(self).update(stride=whole("stride", self.stride))
+
     def _axes(self, shape: tuple[int, ...]) -> tuple[Axis, ...]:
         return slide(shape, 3, self.stride, 1, 1)
 
@@ -100,7 +106,7 @@ class DepthwiseConv(PostOp):
         if self.bias is not None:
             check_desc("the depthwise bias", self.bias, FLOATS)
             check(self.bias.shape == shape[:1], f"the depthwise bias has shape {self.bias.shape}, not {shape[:1]}")
-        return DepthwiseConv(weights, self.bias, whole("stride", self.stride))
+        return replace(self, weights=weights)
 
 
 def named(post_ops: Sequence[PostOp]) -> Iterator[tuple[Any, dict[str, str]]]:

@@ -38,7 +38,7 @@ class Shuffle(Problem):
             ({"src": self.src}, {"dst": dense}) if direction.is_forward else ({"diff_dst": dense}, {"diff_src": dense})
         )
 
-    def honours(self, quant: Quant) -> bool:
+    def honours(self, name: str, quant: Quant) -> bool:
         return True
 
     def result_quant(self, source: Quant | None) -> Quant | None:

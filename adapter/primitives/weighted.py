@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from math import prod
 from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from adapter.core.call import Operation, call
 from adapter.core.memory import view
@@ -11,7 +14,7 @@ from adapter.core.problem import FORWARD, Descs, Direction, Problem, check, chec
 from adapter.core.quant import Quant
 from adapter.core.tensor import Tensor
 from adapter.layout import DataType, MemoryDesc
-from adapter.layout.data_type import FLOATS, require_data_type
+from adapter.layout.data_type import FLOATS, integer_range, require_data_type
 from adapter.layout.tag import channels_last_tag
 from adapter.primitives import post
 from adapter.primitives.channels import as_parameter
@@ -108,6 +111,13 @@ class Weighted(Problem):
         return quants if self._dst.dtype.is_integer and self._dst.dtype.bits < 32 else quants._replace(dst=UNIT)
 
     @property
+    def _largest_sum(self) -> int:
+        """That an integer convolution can reach."""
+        sides: Any = zip((self.src, self.weights), self._quants, strict=False)
+        reaches = (max(abs(end - quant.zero_point) for end in integer_range(desc.dtype)) for desc, quant in sides)
+        return int(prod(reaches) * prod(self._weights_shape[1:]))
+
+    @property
     def _winograd_refusal(self) -> str | None:
         if [axis.kernel for axis in self._axes] != [3, 3]:
             return f"Winograd needs a 3x3 kernel, not {self._weights_shape[2:]}"
@@ -140,11 +150,14 @@ class Weighted(Problem):
                 residuals.append(names["residual"])
         return residuals
 
-    def honours(self, quant: Quant) -> bool:
-        sums = (
-            Quant(each.scale, each.zero_point) for each in self.post_ops if isinstance(each, post.Sum) and each.scale
-        )
-        return quant in (*self._quants, *sums)
+    def honours(self, name: str, quant: Quant) -> bool:
+        if name == "bias":  # Caffe2 gives an s32 bias the scale of the sums that it joins
+            sums = np.multiply(self._quants.src.scale, self._quants.weights.scale)
+            return self.src.dtype.is_integer and not quant.zero_point and np.allclose(quant.scale, sums, 1e-4, 0)
+        for post_op, names in post.named(self.post_ops):
+            if name == names.get("residual"):
+                return bool(post_op.scale and quant == Quant(post_op.scale, post_op.zero_point))
+        return name in Quants._fields and quant == getattr(self._quants, name)
 
     def result_quant(self, source: Quant | None) -> Quant | None:
         return self.quant.dst if self.quant and self._dst.dtype in BYTES else None

@@ -4,7 +4,7 @@
 #include "convolution.h"
 #include "simd/functions.h"
 
-enum { RUN_OF = 8 }; /* outputs along the width */
+enum { SUMS = 8 }; /* held at once: outputs along the width, times vectors of channels */
 
 /* A row of taps that slides, or else one tap. */
 struct tap_row {
@@ -23,62 +23,71 @@ struct outputs {
 
 size_t depthwise_bytes(const struct convolution_plan *plan) { return plan->panel_words * sizeof(struct tap_row); }
 
-#define EACH(u) UNROLLED (int u = 0; u < RUN_OF; u++)
+#define EACH(u, v) \
+    UNROLLED (int u = 0; u < outputs; u++) \
+        UNROLLED (int v = 0; v < vectors; v++)
 
-INLINE void convolve_run(int type, int width, int stride, bool whole, bool full, const struct task *task,
+/* If `whole`, every column and output is there; if `full`, every lane. */
+INLINE void convolve_run(int type, int width, int stride, int vectors, bool whole, bool full, const struct task *task,
                          const struct outputs run) {
-    const int64_t tap_step = task->plan->flip ? -PANEL : PANEL, panel_size = task->plan->panel_words * PANEL,
+    const struct convolution_plan *plan = task->plan;
+    const int outputs = SUMS / vectors;
+    const int64_t tap_step = plan->flip ? -PANEL : PANEL, panel_size = plan->panel_words * PANEL,
                   channels = task->channels;
     const float *panels = (const float *)task->weights + task->panel * panel_size, scale = task->finish.scale;
-    const vi offset = vi_splat(task->plan->patch.offset);
-    const float zero_point = task->plan->weights_zero_point;
+    const vi offset = vi_splat(plan->patch.offset);
+    const float zero_point = plan->weights_zero_point;
     const int32_t *bias = task->bias ? task->bias + task->channel : NULL;
-    const bool clamps = task->finish.out && (task->finish.low > -INFINITY || task->finish.high < INFINITY),
-               integers = task->plan->integers;
-    const bool fetches = task->plan->prefetch && run.end - run.rows >= stride;
-    for (uint64_t c = 0; c < (uint64_t)channels; c += VL) {
+    const bool clamps = task->finish.out && (task->finish.low > -INFINITY || task->finish.high < INFINITY);
+    const bool integers = plan->integers, fetches = plan->prefetch && run.end - run.rows >= stride;
+    for (uint64_t c = 0; c < (uint64_t)channels; c += vectors * VL) {
         const int bytes = full ? 4 * VL : 4 * (int)min(VL, channels - c);
-        const vi first = bias ? load_bytes(bias + c, bytes) : (vi){0};
         const float *panel = panels + c / PANEL * panel_size + c % PANEL;
-        for (int line = 0; fetches && line < RUN_OF * VL; line += LINE) { /* the next run's, in the order of memory */
-            prefetch(run.to, 4 * (RUN_OF * (run.pitch + c) + line));
+        for (int line = 0; fetches && line < SUMS * VL; line += LINE) { /* the next run's, in the order of memory */
+            prefetch(run.to, 4 * (outputs * (run.pitch + c) + line));
             UNROLLED (int i = 0; i < stride * stride; i++) {
                 const int64_t at =
-                    run.end[-1 - i / stride].patch + stride * (RUN_OF * (run.step + c) + line) + i % stride * LINE;
+                    run.end[-1 - i / stride].patch + stride * (outputs * (run.step + c) + line) + i % stride * LINE;
                 prefetch(element(run.patch, at, type), 0);
             }
         }
-        vf sums[RUN_OF];
-        EACH (u) sums[u] = integers ? (vf){0} : (vf)first;
+        vi first[2];
+        vf sums[SUMS][2];
+        UNROLLED (int v = 0; v < vectors; v++) first[v] = bias ? load_bytes(bias + c + v * VL, bytes) : (vi){0};
+        EACH (u, v) sums[u][v] = integers ? (vf){0} : (vf)first[v];
         for (const struct tap_row *row = run.rows; row < run.end; row++) {
             const char *from = element(run.patch, row->patch + c, type);
-            vf weights[7];
-            UNROLLED (int k = 0; k < width; k++) weights[k] = vf_load(panel + row->weights + k * tap_step) - zero_point;
-            UNROLLED (int column = 0; column < (RUN_OF - 1) * stride + width;
+            vf weights[7][2];
+            UNROLLED (int k = 0; k < width; k++)
+                UNROLLED (int v = 0; v < vectors; v++)
+                    weights[k][v] = vf_load(panel + row->weights + k * tap_step + v * VL) - zero_point;
+            UNROLLED (int column = 0; column < (outputs - 1) * stride + width;
                       column++, from = opaque(from + size_of(type) * run.step)) {
                 if (!whole && !(run.inside >> column & 1)) continue;
-                const vf x = type == F32 ? vf_load(from) : to_float(load_lanes(from, type, VL) + offset);
-                UNROLLED (int k = 0; k < width; k++) {
-                    const int u = (column - k) / stride;
-                    if (column >= k && (column - k) % stride == 0 && u < RUN_OF)
-                        sums[u] = add_times(sums[u], x, weights[k]);
+                UNROLLED (int v = 0; v < vectors; v++) {
+                    const vi lanes = load_lanes(element(from, v * VL, type), type, VL);
+                    const vf x = type == F32 ? (vf)lanes : to_float(lanes + offset);
+                    UNROLLED (int k = 0; k < width; k++) {
+                        const int u = (column - k) / stride;
+                        if (column >= k && (column - k) % stride == 0 && u < outputs)
+                            sums[u][v] = add_times(sums[u][v], x, weights[k][v]);
+                    }
                 }
             }
         }
         if (integers)
-            EACH (u) sums[u] = (vf)((vu) __builtin_convertvector(sums[u], vi) + (vu)first);
+            EACH (u, v) sums[u][v] = (vf)((vu) __builtin_convertvector(sums[u][v], vi) + (vu)first[v]);
         if (run.residual)
-            EACH (u)
-                sums[u] +=
-                    whole || u < run.count ? scale * (vf)load_bytes(run.residual + u * run.pitch + c, bytes) : (vf){0};
+            EACH (u, v)
+                if (whole || u < run.count)
+                    sums[u][v] += scale * (vf)load_bytes(run.residual + u * run.pitch + c + v * VL, bytes);
         if (clamps)
-            EACH (u) sums[u] = vf_clamp(sums[u], vf_splat(task->finish.low), vf_splat(task->finish.high));
+            EACH (u, v) sums[u][v] = vf_clamp(sums[u][v], vf_splat(task->finish.low), vf_splat(task->finish.high));
         const char *to = (const char *)(run.to + c);
-        if (whole || (run.count == RUN_OF && bytes == 4 * VL))
-            EACH (u) vf_store((void *)to, sums[u]), to = opaque(to + 4 * run.pitch);
-        else
-            EACH (u)
-                if (u < run.count) store_bytes((void *)(to + 4 * u * run.pitch), (vi)sums[u], bytes);
+        UNROLLED (int u = 0; u < outputs; u++, to = opaque(to + 4 * run.pitch)) {
+            if (!whole && u >= run.count) break;
+            UNROLLED (int v = 0; v < vectors; v++) store_bytes(element(to, v * VL, F32), (vi)sums[u][v], bytes);
+        }
     }
 }
 
@@ -90,31 +99,32 @@ INLINE bool is_inside(const struct task *task, int axis, int64_t at) {
 }
 
 /* `count` outputs of one row, from position `at` on. */
-INLINE void convolve_row(int type, int width, int stride, const struct task *task, struct outputs run,
+INLINE void convolve_row(int type, int width, int stride, int vectors, const struct task *task, struct outputs run,
                          const int64_t at[AXES], int64_t count) {
     const struct product *finish = &task->finish;
+    const int outputs = SUMS / vectors;
     const struct patch_axis *w = &task->plan->patch.axes[W];
     const int64_t first = finish->out ? target_offset(task, at) + task->channel : sums_offset(task, at);
     run.step = w->pitch * w->stride / stride,
     run.pitch = w->period * (finish->out ? task->plan->target.block : task->pitch);
-    for (int64_t x = 0; x < count; x += RUN_OF, run.patch = element(run.patch, RUN_OF * stride * run.step, type)) {
+    for (int64_t x = 0; x < count; x += outputs, run.patch = element(run.patch, outputs * stride * run.step, type)) {
         run.to = (finish->out ? finish->out : task->sums) + first + x * run.pitch;
         run.residual = finish->residual ? finish->residual + first + x * run.pitch : NULL;
-        run.count = (int)min(RUN_OF, count - x), run.inside = 0;
+        run.count = (int)min(outputs, count - x), run.inside = 0;
         const int columns = (run.count - 1) * stride + width;
-        if (run.count == RUN_OF && task->channels % VL == 0 && is_inside(task, W, x * stride) &&
+        if (run.count == outputs && task->channels % VL == 0 && is_inside(task, W, x * stride) &&
             is_inside(task, W, x * stride + columns - 1)) {
-            convolve_run(type, width, stride, true, true, task, run);
+            convolve_run(type, width, stride, vectors, true, true, task, run);
             continue;
         }
         for (int column = 0; column < columns; column++)
             run.inside |= is_inside(task, W, x * stride + column) << column;
-        if (task->channels % VL == 0) convolve_run(type, width, stride, false, true, task, run);
-        else if (type == F32) convolve_run(type, width, stride, false, false, task, run);
+        if (task->channels % VL == 0) convolve_run(type, width, stride, vectors, false, true, task, run);
+        else if (type == F32 && vectors == 1) convolve_run(type, width, stride, vectors, false, false, task, run);
     }
 }
 
-INLINE void slide(int type, int width, int stride, const struct task *task) {
+INLINE void slide(int type, int width, int stride, int vectors, const struct task *task) {
     const struct convolution_plan *plan = task->plan;
     const struct patch_axis *axes = plan->patch.axes;
     int64_t at[AXES] = {0};
@@ -128,7 +138,7 @@ INLINE void slide(int type, int width, int stride, const struct task *task) {
                                               (plan->flip ? plan->panel_words - 1 - tap : tap) * PANEL};
             }
         convolve_row(
-            type, width, stride, task,
+            type, width, stride, vectors, task,
             (struct outputs){.rows = rows, .end = end, .patch = element(task->patch, at[N] * axes[N].pitch, type)}, at,
             task->tile.count[W]);
     } while (next_position(at, task->tile.count, W));
@@ -145,15 +155,18 @@ static void tap_by_tap(const struct task *task, const struct phase *phase) {
     if (!phase_counts(task, phase, count)) return;
     do {
         const int32_t *patch = task->patch + locate_cycle(axes, phase, cycle, at);
-        convolve_row(F32, 1, 1, task, (struct outputs){.rows = rows, .end = rows + taps, .patch = patch}, at, count[W]);
+        convolve_row(F32, 1, 1, 1, task, (struct outputs){.rows = rows, .end = rows + taps, .patch = patch}, at,
+                     count[W]);
     } while (next_position(cycle, count, W));
 }
 
 INLINE void slide_window(int type, const struct task *task) {
     const struct patch_axis *w = &task->plan->patch.axes[W];
-    if (w->kernel == 3) w->stride == 1 ? slide(type, 3, 1, task) : slide(type, 3, 2, task);
-    else if (w->kernel == 5) w->stride == 1 ? slide(type, 5, 1, task) : slide(type, 5, 2, task);
-    else slide(type, 7, 1, task);
+    if (VL == LINE / 2 && w->kernel == 3 && task->channels % LINE == 0) /* use up each cache line while it is there */
+        w->stride == 1 ? slide(type, 3, 1, 2, task) : slide(type, 3, 2, 2, task);
+    else if (w->kernel == 3) w->stride == 1 ? slide(type, 3, 1, 1, task) : slide(type, 3, 2, 1, task);
+    else if (w->kernel == 5) w->stride == 1 ? slide(type, 5, 1, 1, task) : slide(type, 5, 2, 1, task);
+    else slide(type, 7, 1, 1, task);
 }
 
 void convolve_depthwise(const struct task *task) {

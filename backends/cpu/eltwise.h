@@ -27,7 +27,7 @@ INLINE vf eltwise(int algorithm, vf x, vf alpha, vf beta) {
     case HARDSWISH: return gated(x, vf_clamp((x + 3.0f) * (1.0f / 6), zero, one));
     case HARDSIGMOID: return vf_clamp(alpha * x + beta, zero, one);
     case SWISH: return gated(x, vf_logistic(alpha * x));
-    default: e = vf_min(vf_abs(x), vf_splat(20)); return vf_max(zero, x) - e * normal_tail(e, &(vf){0});
+    default: e = vf_min(vf_abs(x), vf_splat(6)); return vf_max(zero, x) - e * normal_tail(e);
     }
 }
 
@@ -61,7 +61,7 @@ INLINE vf eltwise_gradient(int algorithm, vf gradient, vf x, vf alpha, vf beta) 
     case HARDSIGMOID: return vf_where(between(alpha * x + beta, zero, one), gradient * alpha);
     case SWISH: return gradient * (vf_logistic(alpha * x) + gated(alpha * x, logistic_slope(alpha * x)));
     default:
-        tail = normal_tail(vf_abs(x), &density);
+        tail = normal_tail(vf_abs(x)), density = 0.398942280f * vf_exp_negative(-0.5f * x * x);
         return gradient * (vf_select(vf_less(x, zero), tail, 1.0f - tail) + gated(x, density));
     }
 }

@@ -26,7 +26,9 @@ _MOST_NIBBLE_WORDS = 62
 
 
 def is_depthwise(problem: Weighted) -> bool:
-    is_exact = problem.src.dtype.is_float or prod(problem._weights_shape[2:]) * 255**2 < 2**24  # summed in f32
+    is_exact = problem.src.dtype.is_float or (
+        problem.src.dtype.is_integer and problem._largest_sum < 2**24
+    )  # summed in f32
     return is_exact and problem._weights_shape[:2] == (problem.groups, 1) and problem.groups > 1
 
 
@@ -44,7 +46,8 @@ def dot_of(problem: Weighted, isa: Isa) -> str:
 @implements(Weighted, "depthwise", 70, FORWARD_OR_DATA)
 def depthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(
-        is_depthwise(problem), "it needs one input and one output channel in each group, and for int8 at most 258 taps"
+        is_depthwise(problem),
+        "it needs one input and one output channel in each group, and for int8 sums that f32 holds exactly",
     )
     return _plan(Pass(problem, direction, isa))
 
@@ -176,6 +179,9 @@ def _plan(work: Pass) -> Plan:
     problem, descs = work.problem, work.descs
     require(problem.algorithm != "winograd", problem._winograd_refusal or "the algorithm asked for is winograd")
     require(problem.weights.format != "wino_fmt", "the weights are packed for Winograd")
+    require(
+        not problem.src.dtype.is_integer or problem._largest_sum < 2**31, "a sum of so many terms could overflow s32"
+    )
     dot, weights = dot_of(problem, work.isa), problem.weights
     if dot == "nibbles":
         descs["weights"] = _bit_weights(weights, work.width)

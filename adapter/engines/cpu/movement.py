@@ -15,7 +15,7 @@ from adapter.layout.loops import plan_loops, plan_part
 from adapter.primitives.concat import Concat
 from adapter.primitives.shuffle import Shuffle
 
-_PIECE = 8192  # elements
+_PIECE = 4096  # elements
 
 
 @implements(Concat, "tiled", 50)
@@ -50,17 +50,20 @@ def shuffle(problem: Shuffle, direction: Direction, isa: Isa) -> Plan:
     else:
         outer, inner = prod(desc._stored_shape[:stored_axis]), prod(desc._stored_shape[stored_axis + 1 :])
         images, seen = 1, {"channels": size, "block": size, "pixels": outer}
-        if inner > 1 or size > _PIECE:
+        if inner > 1 or size > 4 * _PIECE:
             source, target = (
                 MemoryDesc((outer, groups, size // groups, inner), desc.dtype, tag) for tag in ("abcd", "acbd")
             )
             copy = copier(isa, plan_loops(source, target), desc.dtype, target).on(src, dst, None, None)
             return Plan(descs, in_turn([copy, *zero_padding(isa, desc, dst)]))
-    kernel, pixels = (
-        Kernel("shuffle", isa, 3 * desc.size),
-        even_piece(seen["pixels"], min(max(_PIECE // 2 // size, 32), 1024), 16),
-    )
-    each = size // groups
+    each, block = size // groups, seen["block"]
+    is_whole = each >= isa.lanes if block == size else block == isa.lanes and each % block == 0
+    interleaves = groups if 2 <= groups <= 4 and desc.dtype.bits == 32 and is_whole else 0
+    kernel = Kernel("shuffle", isa, 3 * desc.size)
+    pixels = even_piece(seen["pixels"], min(max(_PIECE // size, 32), 1024) * (8 if interleaves else 1), 16)
     places = kernel.table("int64_t", [(c % each * groups + c // each) * pixels for c in range(size)])
     seen |= {"type": type_code(same_bits(desc.dtype)), "stream": outgrows_cache(desc)}
-    return Plan(descs, kernel.fill(image=seen, images=images, tile_pixels=pixels, places=places).on(src, dst))
+    return Plan(
+        descs,
+        kernel.fill(image=seen, images=images, tile_pixels=pixels, places=places, interleaves=interleaves).on(src, dst),
+    )

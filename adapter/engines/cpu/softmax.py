@@ -35,9 +35,8 @@ def softmax(problem: Softmax, direction: Direction, isa: Isa) -> Plan:
         seen = dict(zip(("type", "channels", "block", "pixels"), (type_code(desc.dtype), *shape), strict=True))
     if along_channels:
         channels = seen["channels"]
-        pixels = even_piece(
-            seen["pixels"], max(_PIECE // round_up(channels, isa.lanes), 1 if seen["block"] >= channels else 16)
-        )
+        rows = _PIECE // round_up(channels, isa.lanes)
+        pixels = even_piece(seen["pixels"], rows, 16 if seen["block"] < channels else 4 if rows > 1 else 1)
     else:
         pixels = seen["pixels"]
         channels = even_piece(

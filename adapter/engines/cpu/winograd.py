@@ -19,7 +19,6 @@ from adapter.engines.cpu.patch import Patch, Sweep, choose_tile, sweeps
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
 from adapter.engines.cpu.weighted import FORWARD_OR_DATA, Pass, image_of, in_panels
 from adapter.layout import DataType, MemoryDesc
-from adapter.layout.data_type import integer_range
 from adapter.layout.desc import Packing
 from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
@@ -69,19 +68,14 @@ def _cost(work: Pass, m: int) -> float:
     return packing + max(products, fetching) + transforms
 
 
-def _sums_fit(problem: Weighted) -> bool:
-    """Integer Winograd works out four times each sum, in s32."""
-    sides: Any = zip((problem.src, problem.weights), problem._quants, strict=False)
-    largest = prod(max(abs(end - quant.zero_point) for end in integer_range(desc.dtype)) for desc, quant in sides)
-    return bool(4 * 9 * problem.src.shape[1] * largest < 2**31)
-
-
 @implements(Weighted, "winograd", 60, FORWARD_OR_DATA)
 def winograd(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(problem.algorithm != "direct", "the algorithm is direct")
     require(not problem._winograd_refusal, str(problem._winograd_refusal))
     floats, work, given = problem.src.dtype.is_float, Pass(problem, direction, isa), problem.weights
-    require(floats or _sums_fit(problem), "with so many channels, Winograd's integer sums could overflow")
+    require(
+        floats or 4 * problem._largest_sum < 2**31, "Winograd works out four times each sum, which could overflow s32"
+    )
     m = (
         given._packing.stored[1] - 2
         if given._packing

@@ -67,14 +67,16 @@ INLINE vf vf_logistic(vf x) {
     return vf_select(vf_less(x, (vf){0}), e, vf_splat(1)) / (1.0f + e);
 }
 
-/* The standard normal distribution's tail beyond x >= 0, and its density there. */
-INLINE vf normal_tail(vf x, vf *density) {
-    /* A least-squares fit of the tail over t exp(-x^2 / 2), as a polynomial in t. */
-    static const float fit[] = {-0.0295848956f, 0.0454198523f, 0.076495849f, 0.00981182098f,
-                                0.113474646f,   0.0834121709f, 0.101337358f, 0.0996329716f};
-    const vf t = 4.0f / (4.0f + x), bell = vf_exp_negative(-0.5f * x * x);
-    vf sum = vf_splat(fit[0]);
-    UNROLLED (int i = 1; i < 8; i++) sum = sum * t + fit[i];
-    *density = bell * 0.398942280f;
-    return sum * (t * bell);
+/* The standard normal distribution's tail beyond 0 <= x < 6, to 1e-7; further out it is below 1e-9, and this gives 0.
+ * Both polynomials are least-squares fits: of the tail's base-2 logarithm, and of 2^r for |r| <= 1/2. */
+INLINE vf normal_tail(vf x) {
+    static const float logarithm[] = {-1.10067529e-06f, 1.79686751e-05f, -8.19332715e-05f,
+                                      -0.000392586383f, 0.00739741533f,  -0.0527217553f,
+                                      -0.459138603f,    -1.15111218f,    -1},
+                       power[] = {0.00132186725f, 0.00967169794f, 0.0555089295f, 0.24022238f, 0.693146856f, 1};
+    vf y = vf_splat(logarithm[0]), fraction = vf_splat(power[0]);
+    UNROLLED (int i = 1; i < 9; i++) y = y * x + logarithm[i];
+    const vf shifted = y + 0x1.8p23f, r = y - (shifted - 0x1.8p23f);
+    UNROLLED (int i = 1; i < 6; i++) fraction = fraction * r + power[i];
+    return vf_where(vf_less(x, vf_splat(6)), (vf)((vu)fraction + ((vu)shifted << 23)));
 }

@@ -9,7 +9,7 @@ import numpy as np
 from adapter.core import dlpack, registry
 from adapter.core.arrays import host_array, raw_bytes, stored_layout, view_array
 from adapter.core.config import choose_device, current
-from adapter.core.memory import allocate, layout_tag, view
+from adapter.core.memory import allocate, layout_tag, overlap, view
 from adapter.core.primitive import Primitive, copy_into, primitive
 from adapter.core.problem import check, logical_axis
 from adapter.core.protocols import Framework
@@ -38,7 +38,7 @@ def reorder(
 
     `scale` and `zero_point` are numbers, or vectors along the logical `axis`.
     """
-    source = view(src)
+    source = src if type(src) is Tensor else view(src)
     device = choose_device(engine, current(), source._engine)
     if out is None:
         desc = format if isinstance(format, MemoryDesc) else _target(source._desc, format, dtype)
@@ -154,7 +154,7 @@ def _run(
         device = "cpu"
     planned = _planned(src._desc, dst._desc, quant is not None, axis, device, settings.isa, settings.impl)
     tensors = {"src": src, "dst": dst}
-    if is_callers:
+    if is_callers and (not dst._writable or dst._desc.format == "strided" or overlap(dst, src)):
         planned._separate(tensors, ["dst"], "out")
     if quant is not None:
         integer = dst.dtype if dst.dtype.is_integer else src.dtype

@@ -36,7 +36,7 @@ INLINE void convolve_run(int type, int width, int stride, int vectors, bool whol
                   channels = task->channels;
     const float *panels = (const float *)task->weights + task->panel * panel_size, scale = task->finish.scale;
     const vi offset = vi_splat(plan->patch.offset);
-    const float zero_point = plan->weights_zero_point;
+    const int32_t zero_point = plan->weights_zero_point;
     const int32_t *bias = task->bias ? task->bias + task->channel : NULL;
     const bool clamps = task->finish.out && (task->finish.low > -INFINITY || task->finish.high < INFINITY);
     const bool integers = plan->integers, fetches = plan->prefetch && run.end - run.rows >= stride;
@@ -60,7 +60,9 @@ INLINE void convolve_run(int type, int width, int stride, int vectors, bool whol
             vf weights[7][2];
             UNROLLED (int k = 0; k < width; k++)
                 UNROLLED (int v = 0; v < vectors; v++)
-                    weights[k][v] = vf_load(panel + row->weights + k * tap_step + v * VL) - zero_point;
+                    weights[k][v] = vf_load(panel + row->weights + k * tap_step + v * VL);
+            if (zero_point)
+                UNROLLED (int k = 0; k < width * vectors; k++) weights[k / vectors][k % vectors] -= (float)zero_point;
             UNROLLED (int column = 0; column < (outputs - 1) * stride + width;
                       column++, from = opaque(from + size_of(type) * run.step)) {
                 if (!whole && !(run.inside >> column & 1)) continue;
@@ -162,7 +164,8 @@ static void tap_by_tap(const struct task *task, const struct phase *phase) {
 
 INLINE void slide_window(int type, const struct task *task) {
     const struct patch_axis *w = &task->plan->patch.axes[W];
-    if (VL == LINE / 2 && w->kernel == 3 && task->channels % LINE == 0) /* use up each cache line while it is there */
+    /* Where a run's columns share few cache sets, use up each line while it is there. */
+    if (VL == LINE / 2 && w->kernel == 3 && task->channels % LINE == 0 && w->pitch % 256 == 0)
         w->stride == 1 ? slide(type, 3, 1, 2, task) : slide(type, 3, 2, 2, task);
     else if (w->kernel == 3) w->stride == 1 ? slide(type, 3, 1, 1, task) : slide(type, 3, 2, 1, task);
     else if (w->kernel == 5) w->stride == 1 ? slide(type, 5, 1, 1, task) : slide(type, 5, 2, 1, task);

@@ -71,6 +71,8 @@ INLINE void transpose_small(int type, const struct rows *rows, const struct runs
 INLINE void transpose_strips(int type, int groups, const struct rows *rows, const struct runs *runs) {
     static const int32_t zeros[LONGEST_RUN];
     const int strip = groups * VL, size = size_of(type);
+    /* One row over, as with 3x3 or 7x7, is not worth a block. */
+    const int64_t length = runs->length - (size == 4 && runs->length % VL == 1 && !rows->stream && !rows->to_float);
     for (int64_t next = 0; next < rows->width; next += strip) {
         const int64_t first = max(0, min(next, rows->width - strip));
         const char *from[LINE];
@@ -83,11 +85,15 @@ INLINE void transpose_strips(int type, int groups, const struct rows *rows, cons
         /* These are more streams than the processor's own prefetcher follows. */
         const int64_t ahead = next + strip < runs->count ? run_start(runs, next + strip, type) - from[0]
                                                          : run_start(runs, 0, type) - from[0] + runs->ahead * size;
-        for (int64_t i = 0; i < runs->length; i += VL) {
+        for (int64_t i = 0; i < length; i += VL) {
             if (runs->ahead && i * size % 64 == 0) {
                 UNROLLED (int r = 0; r < strip; r++) prefetch(from[r], ahead + i * size);
             }
             transpose_block(type, groups, rows, first, from, min(i, runs->length - VL));
+        }
+        if (length < runs->length) {
+            int32_t *to = row_start(rows, length) + first;
+            UNROLLED (int r = 0; r < strip; r++) memcpy(to + r, element(from[r], length, type), 4);
         }
     }
 }
@@ -130,6 +136,10 @@ INLINE vi lanes_for(int type, vi v, bool floats) {
 
 INLINE void convert_row(int type, void *to, const int32_t *lanes, bool floats, int64_t count) {
     int64_t i = 0;
+#ifdef ISA_avx2
+    for (; size_of(type) == 1 && i + 4 * VL <= count; i += 4 * VL)
+        vi_store(element(to, i, type), narrow_four(lanes + i, floats, type == S8));
+#endif
     _Pragma("GCC unroll 2") for (; i + VL <= count; i += VL)
         store_lanes(element(to, i, type), lanes_for(type, vi_load(lanes + i), floats), type, VL);
     if (i < count) {

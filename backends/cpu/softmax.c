@@ -22,6 +22,19 @@ struct place {
 #define EACH(u) UNROLLED (int u = 0; u < together; u++)
 #define AT(place, u, i) (place.base + (first + u) * place.set + (i) * place.step)
 
+/* In the order of memory, for the streaming stores. */
+INLINE void scale_out(int together, bool stream, int64_t first, int64_t count, struct place powers, struct place out,
+                      const vf factor[4]) {
+    if (out.step < out.set) {
+        EACH (u)
+            for (int64_t i = 0; i < count; i++)
+                put_lanes(AT(out, u, i), (vi)(vf_load(AT(powers, u, i)) * factor[u]), false, stream);
+    } else {
+        for (int64_t i = 0; i < count; i++)
+            EACH (u) put_lanes(AT(out, u, i), (vi)(vf_load(AT(powers, u, i)) * factor[u]), false, stream);
+    }
+}
+
 /* `together` sets of `count` vectors. If `across`, a set's lanes are all one softmax. */
 INLINE void normalise(int together, bool across, int64_t first, int64_t count, struct place in, struct place powers,
                       struct place out, bool stream, struct prefetcher *next) {
@@ -41,14 +54,8 @@ INLINE void normalise(int together, bool across, int64_t first, int64_t count, s
         EACH (u) total[u] += sum[u];
     }
     EACH (u) total[u] = 1.0f / (across ? sum_lanes(total[u]) : total[u]);
-    /* In memory order, for the streaming stores. */
-    if (out.step < out.set)
-        EACH (u)
-            for (int64_t i = 0; i < count; i++)
-                put_lanes(AT(out, u, i), (vi)(vf_load(AT(powers, u, i)) * total[u]), false, stream);
-    else
-        for (int64_t i = 0; i < count; i++)
-            EACH (u) put_lanes(AT(out, u, i), (vi)(vf_load(AT(powers, u, i)) * total[u]), false, stream);
+    stream ? scale_out(together, true, first, count, powers, out, total)
+           : scale_out(together, false, first, count, powers, out, total);
 }
 
 INLINE void forward(bool across, const struct job *job, const struct piece *piece, int32_t *lanes) {

@@ -160,7 +160,7 @@ def same_bits(dtype: DataType) -> DataType:
 def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantized: bool = False) -> Kernel:
     """The kernel that runs these nests."""
     source, target = (same_bits(src),) * 2 if src is dst.dtype else (src, dst.dtype)
-    kernel = Kernel("reorder", isa, 2 * sum(prod(loop.extent for loop in nest.loops) for nest in nests))
+    kernel = Kernel("reorder", isa, sum(prod(loop.extent for loop in nest.loops) for nest in nests) / 2)
     tiles = kernel.table(
         "struct reorder_nest", [_tile(nest, kernel, source, target, quantized) for nest in _fitting(nests)]
     )

@@ -43,12 +43,17 @@ INLINE vf vf_log(vf x) {
 INLINE vf vf_abs(vf x) { return (vf)((vi)x & INT32_MAX); }
 INLINE vf vf_clamp(vf x, vf low, vf high) { return vf_min(high, vf_max(low, x)); } /* NaN stays */
 
-/* For x <= 0 or NaN, where a result that would be subnormal may as well be 0. */
-INLINE vf vf_exp_negative(vf x) {
-    vi n;
-    const vf r = reduce_by_ln2(x, &n), power = two_to_the(n);
-    return vf_where(vf_not_at_most(x, vf_splat(-87.3f)), expm1_small(r) * power + power);
+/* 2^y where that is normal, by a least-squares fit for |r| <= 1/2. The rounded sum's low bits are its exponent. */
+INLINE vf vf_exp2_normal(vf y) {
+    static const float fit[] = {0.00132186725f, 0.00967169794f, 0.0555089295f, 0.24022238f, 0.693146856f, 1};
+    const vf shifted = y + (0x1.8p23f + 127), r = y - (shifted - (0x1.8p23f + 127));
+    vf fraction = vf_splat(fit[0]);
+    UNROLLED (int i = 1; i < 6; i++) fraction = fraction * r + fit[i];
+    return fraction * (vf)((vu)shifted << 23);
 }
+
+/* For x <= 0 or NaN, where the result counts beside 1: one that would be subnormal is 0. */
+INLINE vf vf_exp_negative(vf x) { return vf_where(vf_not_at_most(x, vf_splat(-87)), vf_exp2_normal(x * 1.44269504f)); }
 
 /* exp(x) - 1, for x up to 88. */
 INLINE vf vf_expm1(vf x) {
@@ -68,15 +73,12 @@ INLINE vf vf_logistic(vf x) {
 }
 
 /* The standard normal distribution's tail beyond 0 <= x < 6, to 1e-7; further out it is below 1e-9, and this gives 0.
- * Both polynomials are least-squares fits: of the tail's base-2 logarithm, and of 2^r for |r| <= 1/2. */
+ */
 INLINE vf normal_tail(vf x) {
-    static const float logarithm[] = {-1.10067529e-06f, 1.79686751e-05f, -8.19332715e-05f,
-                                      -0.000392586383f, 0.00739741533f,  -0.0527217553f,
-                                      -0.459138603f,    -1.15111218f,    -1},
-                       power[] = {0.00132186725f, 0.00967169794f, 0.0555089295f, 0.24022238f, 0.693146856f, 1};
-    vf y = vf_splat(logarithm[0]), fraction = vf_splat(power[0]);
-    UNROLLED (int i = 1; i < 9; i++) y = y * x + logarithm[i];
-    const vf shifted = y + 0x1.8p23f, r = y - (shifted - 0x1.8p23f);
-    UNROLLED (int i = 1; i < 6; i++) fraction = fraction * r + power[i];
-    return vf_where(vf_less(x, vf_splat(6)), (vf)((vu)fraction + ((vu)shifted << 23)));
+    static const float fit[] = {-1.10067529e-06f, 1.79686751e-05f, -8.19332715e-05f,
+                                -0.000392586383f, 0.00739741533f,  -0.0527217553f,
+                                -0.459138603f,    -1.15111218f,    -1}; /* of its base-2 logarithm */
+    vf y = vf_splat(fit[0]);
+    UNROLLED (int i = 1; i < 9; i++) y = y * x + fit[i];
+    return vf_where(vf_less(x, vf_splat(6)), vf_exp2_normal(y));
 }

@@ -90,7 +90,7 @@ struct lrn_axis {
 };
 
 struct lrn_plan {
-    int32_t type, backward, three_quarters, stream;
+    int32_t type, backward, three_quarters, stream, direct;
     float alpha, beta, k; /* alpha is already divided by the window's size */
     struct lrn_axis images, lines, segments, lanes;
     int64_t block;               /* a segment's lanes are adjacent in runs of this many */

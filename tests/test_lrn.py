@@ -26,7 +26,7 @@ def test_small_problems(case, tag, within):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("within", [False, True])
 @pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c", "nChw16c"])
-@pytest.mark.parametrize("shape", [(2, 21, 47, 49), (1, 300, 7, 9), (1, 3, 200, 30), (1, 70, 2, 90)])
+@pytest.mark.parametrize("shape", [(2, 21, 47, 49), (1, 300, 7, 9), (1, 3, 200, 30), (1, 70, 2, 90), (2, 1, 9, 9)])
 def test_more_than_one_tile(shape, tag, within, stream, monkeypatch, fresh_plans):
     monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
     check(LRN(desc(shape, f"f32:{tag}"), 4, 2.0, within_channel=within))
@@ -73,3 +73,10 @@ def test_what_the_kernels_refuse_still_has_an_answer():
     x = np.ones((1, 1, 3, 3, 3), np.float32)
     assert ops.lrn(x, 3, 1, 1, 0, within_channel=True)[0, 0, 1, 1, 1] == 1
     assert ops.lrn(x, 1, 1, 1, -3).ravel()[0] == -0.5
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("shape", "tag"), [((1, 6, 70), "ncw"), ((1, 70, 10), "nwc")])
+def test_rows_long_enough_to_need_no_ring(shape, tag):
+    for size in (3, 5):
+        check(LRN(desc(shape, f"f32:{tag}"), size, 2.0, k=1.5), directions=["forward_inference"])

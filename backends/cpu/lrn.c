@@ -182,6 +182,63 @@ INLINE void sum_windows(int stage, const struct job *job, const struct scratch *
     else run_stage(stage, squares, false, job, scratch, tile, count, line);
 }
 
+/* `length` floats, at least STRIDE, straight into the result. The taps are `step` apart, and the last group overlaps.
+ */
+INLINE void normalise_run(int64_t taps, const struct lrn_plan *plan, const float *first_tap, int64_t step,
+                          const float *x, float *out, int64_t length, const float *soon) {
+    const float alpha = plan->alpha, k = plan->k;
+    for (int64_t next = 0; next < length; next += STRIDE) {
+        const int64_t i = min(next, length - STRIDE);
+        const char *from = (const char *)(first_tap + i);
+        vf sum[TOGETHER], factor[TOGETHER], unused[TOGETHER];
+        EACH (u) sum[u] = (vf){0};
+        for (int64_t tap = 0; tap < taps; tap++, from = opaque(from + 4 * step)) {
+            EACH (u) {
+                const vf v = vf_load(from + 4 * u * VL);
+                sum[u] = tap || !__builtin_constant_p(taps) ? add_times(sum[u], v, v) : v * v;
+            }
+        }
+        UNROLLED (int line = 0; line < STRIDE; line += LINE)
+            prefetch(soon, 4 * (i + line)), prefetch(out, 4 * (i + line) + 512);
+        EACH (u) sum[u] = k + alpha * sum[u];
+        find_factors(sum, 0.75f, true, factor, unused);
+        EACH (u) vf_store(out + i + u * VL, vf_load(x + i + u * VL) * factor[u]);
+    }
+}
+
+static void normalise_any_run(int64_t taps, const struct lrn_plan *plan, const float *first_tap, int64_t step,
+                              const float *x, float *out, int64_t length, const float *soon) {
+    if (taps == 5) normalise_run(5, plan, first_tap, step, x, out, length, soon);
+    else if (taps == 3) normalise_run(3, plan, first_tap, step, x, out, length, soon);
+    else normalise_run(taps, plan, first_tap, step, x, out, length, soon);
+}
+
+/* The usual forward pass needs no ring: planes are read where they lie, and adjacent channels are staged only once. */
+static void normalise_directly(const struct job *job, const struct scratch *scratch, const struct tile *tile,
+                               int64_t first, int64_t end) {
+    const struct lrn_plan *plan = job->plan;
+    const float *src = (const float *)job->src + tile->offset;
+    float *out = (float *)job->out + tile->offset;
+    if (plan->lines.extent == 1) {
+        const int64_t taps = plan->along[0] + plan->along[1] + 1, stride = plan->segments.stride;
+        for (int64_t i = 0; i < tile->segments; i++) {
+            const float *x = scratch->x + i * plan->pitch;
+            if (i % 4 == 0) /* a few pixels ahead, since unaligned loads cannot follow their stores closely */
+                read_runs((int32_t *)x + (i ? 4 : 0) * plan->pitch, plan->pitch,
+                          &(struct runs){src + (i ? i + 4 : 0) * stride, NULL, stride,
+                                         min(i ? 4 : 8, tile->segments - (i ? i + 4 : 0)), tile->lanes, F32, 0});
+            normalise_any_run(taps, plan, x - plan->along[0], 1, x, out + i * stride, tile->lanes,
+                              src + (i + 12) * stride);
+        }
+        return;
+    }
+    for (int64_t line = first, stride = plan->lines.stride; line < end; line++) {
+        const int64_t low = max(0, line - plan->across[0]), high = min(line + plan->across[1], plan->lines.extent - 1);
+        normalise_any_run(high - low + 1, plan, src + low * stride, stride, src + line * stride, out + line * stride,
+                          tile->lanes, src + (high + 1) * stride);
+    }
+}
+
 static int64_t tiles_along(const struct lrn_axis *axis) { return ceil_div(axis->extent, axis->tile); }
 
 static void normalise_tile(const void *context, void *memory, int64_t task) {
@@ -199,6 +256,10 @@ static void normalise_tile(const void *context, void *memory, int64_t task) {
                             plan->lines.extent > 1 ? plan->lines.stride : plan->segments.tile * plan->segments.stride};
     tile.real_lanes = (image + 1) % plan->image_blocks ? tile.lanes : max(0, min(tile.lanes, plan->tail - lane));
     tile.floats = tile.segments * plan->pitch;
+    if (plan->direct && tile.lanes >= STRIDE) {
+        normalise_directly(job, &scratch, &tile, first, end);
+        return;
+    }
     if (plan->backward && !*scratch.ready) {
         const int64_t real = min(plan->lanes.tile, plan->image_blocks > 1 ? plan->block : plan->tail);
         for (int64_t i = 0; i < plan->segments.tile; i++) memset(scratch.real + i * plan->pitch, 0xff, 4 * real);

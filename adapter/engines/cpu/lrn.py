@@ -78,10 +78,13 @@ def _plan(problem: LRN, direction: Direction, isa: Isa, **shape: Any) -> Plan:
     tag = channel_block(problem.src, max(isa.lanes, 8))[0]
     inputs, outputs = problem.arguments(direction)
     descs = {name: desc.replace(format=tag) for name, desc in (inputs | outputs).items() if name != "workspace"}
+    three_quarters = problem.beta == 0.75 and problem.k > 1e-20  # the estimate of a root needs a normal base
+    is_usual = three_quarters and problem.src.dtype == "f32" and tag.is_plain and not problem.within_channel
     kernel = Kernel("lrn", isa, 6 * problem.src.size).fill(
         type=type_code(problem.src.dtype),
         backward=not direction.is_forward,
-        three_quarters=problem.beta == 0.75 and problem.k > 1e-20,  # the estimate of a root needs a normal base
+        three_quarters=three_quarters,
+        direct=is_usual and direction.is_forward,
         stream=outgrows_cache(descs["src"]),
         alpha=problem._scaled_alpha,
         beta=problem.beta,

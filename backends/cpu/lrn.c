@@ -114,6 +114,16 @@ INLINE void find_factors(const vf base[TOGETHER], float beta, bool three_quarter
     }
 }
 
+INLINE void add_terms(bool squares, int64_t count, const float *const *terms, int64_t first, vf sum[TOGETHER]) {
+    for (int64_t term = 0; term < count; term++) {
+        const float *from = (const float *)opaque(terms[term] + first);
+        EACH (u) {
+            const vf v = vf_load(from + u * VL);
+            sum[u] = !term ? squares ? v * v : v : squares ? add_times(sum[u], v, v) : sum[u] + v;
+        }
+    }
+}
+
 INLINE void run_stage(int stage, bool squares, bool three_quarters, const struct job *job,
                       const struct scratch *scratch, const struct tile *tile, int64_t term_count, int64_t line) {
     const struct lrn_plan *plan = job->plan;
@@ -127,12 +137,9 @@ INLINE void run_stage(int stage, bool squares, bool three_quarters, const struct
                       next_gradient = next_line(plan, tile, job->diff_dst, line);
     for (int64_t first = 0; first < floats; first += STRIDE) {
         vf sum[TOGETHER] = {0}, factor[TOGETHER], over_base[TOGETHER];
-        for (int64_t term = 0; term < term_count; term++) {
-            EACH (u) {
-                const vf v = vf_load(terms[term] + first + u * VL);
-                sum[u] += squares ? v * v : v;
-            }
-        }
+        if (term_count == 5) add_terms(squares, 5, terms, first, sum);
+        else if (term_count == 3) add_terms(squares, 3, terms, first, sum);
+        else add_terms(squares, term_count, terms, first, sum);
         if (stage == NORMALISE || stage == PREPARE_GRADIENT) {
             prefetch_lines(&next_x, ceil_div(STRIDE, LINE));
             if (stage == PREPARE_GRADIENT) prefetch_lines(&next_gradient, ceil_div(STRIDE, LINE));

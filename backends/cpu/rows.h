@@ -56,6 +56,11 @@ INLINE struct prefetcher prefetcher(const void *first, int64_t length, int64_t s
 }
 
 INLINE void prefetch_lines(struct prefetcher *p, int64_t count) {
+    if (__builtin_constant_p(count) && p->at + 64 * (count - 1) < p->end) {
+        UNROLLED (int64_t i = 0; i < count; i++) __builtin_prefetch((const void *)(p->at + 64 * i), 0, 2);
+        p->at += 64 * count;
+        return;
+    }
     for (; count > 0; count--, p->at += 64) {
         if (p->at >= p->end) {
             if (p->left <= 0) return;

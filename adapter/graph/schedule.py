@@ -21,7 +21,7 @@ from adapter.graph.buffers import Buffer
 from adapter.graph.steps import Foreign, Step, Value, View
 from adapter.layout import MemoryDesc
 from adapter.layout.desc import describe_array
-from adapter.layout.tag import plain_tag
+from adapter.layout.tag import channels_last_tag, plain_tag
 from adapter.primitives import post
 from adapter.primitives.sources import ManySources
 from adapter.primitives.weighted import Weighted
@@ -62,6 +62,12 @@ def _pack(tensor: Tensor, desc: MemoryDesc, device: str) -> Tensor:
         copy_into(packed := allocate(desc, device), dense)
         _packed[key] = packed
     return packed
+
+
+def _keeping_order(desc: MemoryDesc) -> MemoryDesc:
+    """A strided source gives a plain result, so a slice of channels-last data is made dense first."""
+    is_slice = desc.format == "strided" and desc.ndim > 2 and desc.strides and desc.strides[1] == 1
+    return desc.replace(format=channels_last_tag(desc.ndim)) if is_slice else desc
 
 
 def _bound(problem: Any, descs: Mapping[str, MemoryDesc], has_constant_weights: bool) -> Problem:
@@ -142,7 +148,7 @@ class Schedule:
         if isinstance(action, Foreign):
             planned, wanted = action, {name: value.desc for name, value in (step.inputs | step.outputs).items()}
         else:
-            descs = {name: self._desc(value) for name, value in step.inputs.items()}
+            descs = {name: _keeping_order(self._desc(value)) for name, value in step.inputs.items()}
             is_constant = "weights" in step.inputs and bool(step.inputs["weights"].tensor)
             planned = primitive(_bound(action, descs, is_constant), engine=self.device)
             wanted = planned._wanted

@@ -1,0 +1,5 @@
+"""Paddle's conventions: `accelerate` for inference, and `nn` for training."""
+
+from adapter.paddle.accelerated import accelerate
+
+__all__ = ["accelerate"]

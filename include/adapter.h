@@ -231,11 +231,12 @@ struct convolution_plan {
     const struct phase *phases;
     int32_t winograd;                          /* the side of its output tiles, or 0 */
     int32_t sliding, flip, integers, prefetch; /* for depthwise.c; a sliding window has its taps in reverse if `flip` */
+    int32_t by_planes;                         /* the source is blocked, for depthwise_planes.c */
     int32_t weights, bias, weights_type, weights_zero_point;
     int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */
     struct chain chain;
-    int32_t floats;    /* the chain's result */
-    int32_t in_kernel; /* the target is f32 and channels-last, and the chain at most an ADD and then a CLAMP or RELU */
+    int32_t floats;      /* the chain's result */
+    int32_t in_kernel;   /* the algorithm can write the f32 target, and the chain is at most an ADD and a CLAMP */
     int32_t requantises; /* see convolution.c */
     struct image target;
     const struct convolution_plan *producer; /* if any, it makes the source, tile by tile */

@@ -376,3 +376,29 @@ def test_each_blob_is_read_by_its_own_scale():
     ):
         with pytest.raises(adapter.InvalidArgument, match="would ignore"):
             call()
+
+
+@given(st.data())
+def test_depthwise_planes(data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    (kernel, stride), channels = pick((3, 1), (3, 2), (5, 1), (5, 2), (7, 1)), pick(8, 16, 19, 48, 160)
+    shape = (pick(1, 2), channels, pick(1, 2, 7, 12, 61), pick(1, 3, 7, 14, 70))
+    options = {"groups": channels, "stride": stride, "padding": [(pick(0, 1, 3, 8), pick(0, 1, 3)) for _ in "hw"]}
+    relu, dtype = post.Eltwise("relu"), pick("f32", "u8")
+    options["post_ops"] = pick([], [relu], [post.Sum(scale=0.5), relu], [post.Eltwise("hardswish")])
+    if dtype == "u8":
+        quant = {"src": Quant(0.02, pick(0, 201)), "weights": Quant(0.01, pick(0, -3)), "dst": Quant(0.1, 7)}
+        options |= {"quant": quant, "weights": "s8:any", "dtype": pick("f32", "u8"), "bias": pick("f32", "s32", None)}
+    problem = valid(convolution, shape, channels, kernel, f"{dtype}:{pick('any', 'nChw8c', 'nChw16c')}", **options)
+    check_all(problem, rounded=True, seed=pick(0, 3))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("spec", "kernel", "stride"), [("f32:any", 7, 1), ("f32:any", 3, 2), ("u8:any", 3, 1)])
+def test_small_depthwise_planes(spec, kernel, stride):
+    options = {"weights": "s8:any"} if spec == "u8:any" else {"post_ops": [post.Sum(), post.Eltwise("relu")]}
+    problem = convolution((1, 32, 5, 4), 32, kernel, spec, groups=32, stride=stride, padding=kernel // 2, **options)
+    assert adapter.primitive(problem).descs["src"].format.is_blocked
+    check(problem, directions=["forward_inference"])

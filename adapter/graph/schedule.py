@@ -73,10 +73,12 @@ def _keeping_order(desc: MemoryDesc) -> MemoryDesc:
 def _bound(problem: Any, descs: Mapping[str, MemoryDesc], has_constant_weights: bool) -> Problem:
     """The problem for sources that lie like this. One with weights chooses its own layouts."""
     if isinstance(problem, Weighted):
-        free = {name: desc.replace(format="any") for name, desc in descs.items() if name.startswith("residual")}
+        # Depthwise kernels would choose blocks, which gain less than the reorders to and from their neighbours cost.
+        tag = channels_last_tag(problem.src.ndim) if problem.groups > 1 else "any"
+        free = {name: desc.replace(format=tag) for name, desc in descs.items() if name.startswith("residual")}
         post_ops = post.with_tensors(problem.post_ops, {**post.tensors_of(problem.post_ops), **free})
         weights = problem.weights.replace(format="any") if has_constant_weights else descs["weights"]
-        return replace(problem, src=problem.src.replace(format="any"), weights=weights, post_ops=post_ops)  # type: ignore[type-var]
+        return replace(problem, src=problem.src.replace(format=tag), weights=weights, post_ops=post_ops)  # type: ignore[type-var]
     if isinstance(problem, ManySources):
         return replace(problem, srcs=[descs[f"src{i}"] for i in range(len(descs))])  # type: ignore[type-var]
     if isinstance(problem, Reorder):

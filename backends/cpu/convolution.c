@@ -27,6 +27,7 @@ static struct scratch carve(const struct convolution_plan *plan, int64_t *staged
     scratch.sums = take(arena, 4 * tile_size(&plan->patch) * sums_pitch(plan));
     scratch.operand = take(arena, 4 * max(PIECE, sums_pitch(plan)));
     scratch.algorithm = take(arena, plan->winograd                 ? winograd_bytes(plan)
+                                    : plan->by_planes              ? planes_bytes(plan)
                                     : plan->patch.dot == DEPTHWISE ? depthwise_bytes(plan)
                                                                    : direct_bytes(plan));
     return scratch;
@@ -63,7 +64,7 @@ static void count_agreement(const struct task *task) {
     } while (next_position(at, task->tile.count, AXES));
 }
 
-/* The usual end of an int8 layer, in one pass: DEQUANTISE, perhaps a CLAMP, and QUANTISE into channels-last bytes. */
+/* The usual end of an int8 layer, in one pass: DEQUANTISE, perhaps a CLAMP, and QUANTISE into rows of bytes. */
 INLINE void requantise(int type, const struct convolution_plan *plan, const uintptr_t *args, const struct piece *piece,
                        const int32_t *sums, void *target) {
     const struct step *first = plan->chain.steps, *last = first + plan->chain.count - 1;
@@ -132,6 +133,7 @@ static struct task convolve(const struct convolution_plan *plan, const uintptr_t
     struct task task = {.plan = plan, .tile = tile, .panel = panel, .channel = panel_channel(plan, panel)};
     task.panels = min(plan->tile_panels, plan->groups * panels_per_group(plan) - panel);
     task.channels = panel_channel(plan, panel + task.panels) - task.channel;
+    task.source = (const void *)args[0];
     task.weights = (const void *)args[plan->weights], task.bias = plan->bias ? (const int32_t *)args[plan->bias] : NULL;
     task.sums = scratch.sums, task.pitch = round_up(task.channels, VL), task.scratch = scratch.algorithm;
     if (plan->in_kernel) task.finish = finish_in_kernel(plan, args);
@@ -153,7 +155,10 @@ static struct task convolve(const struct convolution_plan *plan, const uintptr_t
                      ? stage_patch(patch, &source, &tile, first, end - first, scratch.patch)
                      : scratch.patch;
 
-    (plan->winograd ? convolve_winograd : depthwise ? convolve_depthwise : convolve_direct)(&task);
+    (plan->winograd    ? convolve_winograd
+     : plan->by_planes ? convolve_planes
+     : depthwise       ? convolve_depthwise
+                       : convolve_direct)(&task);
     if (patch->dot == NIBBLES) count_agreement(&task);
     if (!plan->in_kernel) finish_tile(&task, args, scratch.operand, target);
     return task;

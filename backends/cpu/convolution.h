@@ -7,6 +7,8 @@
 #define convolve_direct PER_ISA(convolve_direct)
 #define depthwise_bytes PER_ISA(depthwise_bytes)
 #define convolve_depthwise PER_ISA(convolve_depthwise)
+#define planes_bytes PER_ISA(planes_bytes)
+#define convolve_planes PER_ISA(convolve_planes)
 #define winograd_bytes PER_ISA(winograd_bytes)
 #define convolve_winograd PER_ISA(convolve_winograd)
 
@@ -18,7 +20,7 @@ struct task {
     int64_t panel, panels, channel, channels; /* the same outputs, counted both ways */
     const int32_t *patch;
     bool new_patch; /* since this thread's last task; if not, what the algorithm made of it is still in its scratch */
-    const void *weights;
+    const void *source, *weights;
     const int32_t *bias;
     int32_t *sums; /* the tile's positions in order, `pitch` apart */
     int64_t pitch;
@@ -30,6 +32,8 @@ size_t direct_bytes(const struct convolution_plan *plan);
 void convolve_direct(const struct task *task);
 size_t depthwise_bytes(const struct convolution_plan *plan);
 void convolve_depthwise(const struct task *task);
+size_t planes_bytes(const struct convolution_plan *plan);
+void convolve_planes(const struct task *task);
 size_t winograd_bytes(const struct convolution_plan *plan);
 void convolve_winograd(const struct task *task);
 

@@ -16,6 +16,7 @@ from adapter.engines.cpu.weighted import FORWARD_OR_DATA, PER_WORD, Pass, image_
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
+from adapter.primitives.window import Axis
 
 _CHUNK = 6144  # words of weights, which stay in the first-level cache while a tile's positions pass
 _PATCH = 65536  # words, for the second-level cache
@@ -100,7 +101,21 @@ class _Stage:
         is_regular = all(axis.period == 1 == axis.axis.dilation for axis in self.axes)
         return self.dot == "depthwise" and is_usual and is_regular
 
+    @property
+    def takes_planes(self) -> bool:
+        """Whether the kernel for blocked channels has a loop for this window."""
+        _, depth, height, width = self.axes
+        is_square = (height.axis.kernel, height.stride) == (width.axis.kernel, width.stride)
+        is_alone = not any(isinstance(each, post.DepthwiseConv) for each in self.work.problem.post_ops)
+        return self.slides and is_square and is_alone and depth.axis == Axis(1, 1, 1)
+
+    def by_planes(self, source: dict[str, int] | None) -> bool:
+        fits = source and source["block"] == self.work.isa.lanes and source["type"] in (constant("f32"), constant("u8"))
+        return bool(fits) and self.takes_planes
+
     def reads_in_place(self, source: dict[str, int] | None) -> bool:
+        if self.by_planes(source):
+            return True
         if not source or source["block"] != source["channels"]:
             return False
         if self.slides:
@@ -144,6 +159,7 @@ class _Stage:
             "panel_words": self.words * prod(axis.axis.kernel for axis in self.axes),
             "chunk_words": most,
             "sliding": self.slides,
+            "by_planes": self.by_planes(source),
             "prefetch": in_place and tile_panels == self.panels and work.descs[work.source].nbytes > 4 * _PATCH * 4,
             "flip": self.slides and work.widen and self.weights == "weights",
             "phase_count": len(phases),
@@ -190,10 +206,21 @@ def _plan(work: Pass) -> Plan:
     first = _Stage(
         work, sweeps(work.batch, work.axes, work.widen), dot, "weights", problem.groups, work.inputs, work.outputs
     )
+    is_free = work.direction is Direction.forward_inference and problem.src.format == "any"
+    if is_free and first.takes_planes and problem.src.dtype in ("f32", "u8"):
+        work.choose_blocks()
     source, (chain, bias) = image_of(problem, descs[work.source]), work.start_chain()
     post_ops = list(post.named(problem.post_ops))
     fused = next((i for i, (each, _) in enumerate(post_ops) if isinstance(each, post.DepthwiseConv)), None)
     work.add_post_ops(chain, post_ops[:fused])
+    if first.by_planes(source):
+        finish = work.stage(chain, "weights", bias, block=work.isa.lanes)
+        # A task is whole planes, or a band of one panel's. Its sums, if they wait for the post-ops, stay in the cache.
+        room, (_, _, height, width) = _PATCH // 2 if finish["in_kernel"] else _CHUNK, first.axes
+        tile_panels = first.tile_panels(min(room // (height.target * width.target), problem.groups // 8))
+        rows = even_piece(height.target, room // (width.target * tile_panels * work.width), 2)
+        cycles = [1, 1, rows, even_piece(width.target, _PATCH // work.width)]
+        return work.plan(first.fields(cycles, tile_panels, source) | finish)
     if fused is None and first.slides and first.reads_in_place(source):  # nothing is staged, so only outputs count
         tile_panels = first.tile_panels(4 * _TILE_CHANNELS)
         most = max(

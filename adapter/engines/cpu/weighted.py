@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from adapter.core.problem import Direction
+from adapter.core.problem import Direction, is_activation
 from adapter.core.protocols import Plan
 from adapter.engines.cpu.chain import Chain, image, native_descs
 from adapter.engines.cpu.library import Argument, Isa, Kernel, constant
 from adapter.layout import DataType, FormatTag, MemoryDesc
-from adapter.layout.tag import spell
+from adapter.layout.tag import channels_blocked_tag, spell
 from adapter.primitives import post
 from adapter.primitives.weighted import UNIT, Weighted
 from adapter.primitives.window import Axis
@@ -57,7 +57,7 @@ class Pass:
     """A forward pass or a data gradient: from `source` through the weights to `target`."""
 
     def __init__(self, problem: Weighted, direction: Direction, isa: Isa) -> None:
-        self.problem, self.isa, self.width = problem, isa, panel_width(isa)
+        self.problem, self.direction, self.isa, self.width = problem, direction, isa, panel_width(isa)
         self.source, self.target = ("src", "dst") if direction.is_forward else ("diff_dst", "diff_src")
         self.widen = problem._transposed == direction.is_forward
         self.descs = native_descs(problem, direction)
@@ -67,6 +67,13 @@ class Pass:
         self.inputs, self.outputs = (narrow, wide) if self.widen else (wide, narrow)  # of one group
         self.products = self.batch * prod(axis.out for axis in self.axes) * problem.weights.size
         self.kernel = Kernel("convolution", isa, self.products / 4 + 2 * self.descs[self.target].size)
+
+    def choose_blocks(self) -> None:
+        """Have the activations whose format is `any` in blocks of one vector, and not channels-last."""
+        inputs, outputs = self.problem.arguments(self.direction)
+        for name, desc in (inputs | outputs).items():
+            if is_activation(name) and desc.format == "any" and desc.dtype is not DataType.bin:
+                self.descs[name] = desc.replace(format=channels_blocked_tag(desc.ndim, self.isa.lanes))
 
     def new_chain(self) -> Chain:
         return Chain(self.descs, self.arguments)
@@ -102,8 +109,10 @@ class Pass:
                     chain.add("threshold", names["thresholds"])
         return chain
 
-    def stage(self, chain: Chain, weights: str, bias: str | None, is_last: bool = True) -> dict[str, Any]:
-        """The fields of a plan that say what to do with its sums."""
+    def stage(
+        self, chain: Chain, weights: str, bias: str | None, is_last: bool = True, block: int = 0
+    ) -> dict[str, Any]:
+        """The fields of a plan that say what to do with its sums. Its algorithm writes channels last or in `block`s."""
         quant = self.problem._quants.dst
         if (
             is_last
@@ -113,7 +122,10 @@ class Pass:
         ):
             chain.add("quantise", quant.scale, quant.zero_point)  # type: ignore[arg-type]
         images = {name: image_of(self.problem, self.descs[name]) for name in (self.target, *chain.operands)}
-        is_flat = all(each["type"] == constant("f32") and each["block"] == each["channels"] for each in images.values())
+        target = images[self.target]
+        block = block or target["channels"]
+        is_whole = target["channels"] % block == 0 and all(each["block"] == block for each in images.values())
+        is_flat = is_whole and all(each["type"] == constant("f32") for each in images.values())
         steps = list(chain.steps)
         if steps and steps[0]["kind"] == constant("add") and not steps[0]["parameters"][0]["value"]:
             steps.pop(0)
@@ -121,7 +133,6 @@ class Pass:
             steps.pop(0)
         kinds = [(step["kind"], step["algorithm"]) for step in chain.steps]
         usual = [(constant(kind), constant(name)) for kind, name in _REQUANTISING]
-        target = images[self.target]
         sums_are_floats = self.problem.src.dtype.is_float or weights != "weights"
         return {
             "weights": chain.index(weights),
@@ -129,9 +140,7 @@ class Pass:
             "chain": chain.struct(self.kernel, images),
             "floats": chain.floats,
             "in_kernel": is_last and is_flat and sums_are_floats and not steps,
-            "requantises": kinds in (usual, usual[::2])
-            and target["block"] == target["channels"]
-            and self.descs[self.target].dtype.bits == 8,
+            "requantises": kinds in (usual, usual[::2]) and is_whole and self.descs[self.target].dtype.bits == 8,
             "target": target,
         }
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
+from itertools import compress
+from types import SimpleNamespace
 from typing import Any
 
 from adapter.core.problem import check
 from adapter.core.protocols import Framework, hookimpl
 from adapter.core.tensor import Tensor, view_memory
-from adapter.errors import InvalidArgument
+from adapter.errors import InvalidArgument, Unimplemented
 from adapter.layout import DataType, FormatTag
 from adapter.layout.data_type import COMMON_NAMES
 from adapter.plugins import load_framework, unless_overwritten
@@ -39,23 +42,36 @@ def _engine(place: Any) -> str:
 def _layer() -> Any:
     class Adapter(_paddle().autograd.PyLayer):  # type: ignore[misc]
         @staticmethod
-        def forward(context: Any, forward: Any, backward: Any, *inputs: Any) -> Any:
+        def forward(context: Any, tracked: list[Any], call: SimpleNamespace) -> Any:
+            forward, backward, inputs = call.forward, call.backward, call.inputs
             outputs = forward(inputs)
             context.mark_non_differentiable(*(each for each in outputs if not each.is_floating_point()))
             # An output itself would own this context and be owned by it, and never be freed.
             saved = [each.detach() for each in (*inputs, *outputs)]
             context.save_for_backward(*saved)
             context.versions = [each.inplace_version for each in saved]
-            context.gradient_of, context.count = backward, len(inputs)
+            context.gradient_of, context.tracked = backward, [not each.stop_gradient for each in inputs]
             return outputs
 
         @staticmethod
         def backward(context: Any, *gradients: Any) -> Any:
+            if _paddle().is_grad_enabled():  # or the terms that pass through this gradient would be lost unseen
+                raise Unimplemented("adapter's gradients have no gradients of their own: create_graph=True cannot work")
             saved = context.saved_tensor()
             saved = unless_overwritten(saved, context.versions, [each.inplace_version for each in saved])
-            return context.gradient_of(saved[: context.count], saved[context.count :], gradients)
+            inputs, outputs = saved[: len(context.tracked)], saved[len(context.tracked) :]
+            return (list(compress(context.gradient_of(inputs, outputs, gradients), context.tracked)),)
 
     return Adapter
+
+
+def _refuse_once_freed(backward: weakref.ref[Any], gradient: Any) -> None:
+    """`backward()` frees a PyLayer's context, even with retain_graph, and the next crashes. A hook runs before that."""
+    if backward() is None:
+        raise Unimplemented(
+            "Paddle cannot run a second backward pass through adapter's functions or layers, even with "
+            "retain_graph=True: add the losses and call backward once, or use paddle.grad"
+        )
 
 
 class Paddle(Framework):
@@ -89,8 +105,12 @@ class Paddle(Framework):
     def differentiate(
         self, forward: Callable[..., tuple[Any, ...]], backward: Callable[..., tuple[Any, ...]], inputs: Sequence[Any]
     ) -> tuple[Any, ...]:
-        outputs = _layer().apply(forward, backward, *inputs)
-        return tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
+        # Only in one list of tracked tensors does Paddle accept a gradient that `paddle.grad` did not ask for.
+        tracked = [each for each in inputs if not each.stop_gradient]
+        outputs = _layer().apply(tracked, SimpleNamespace(forward=forward, backward=backward, inputs=inputs))
+        outputs = tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
+        outputs[0].register_hook(partial(_refuse_once_freed, weakref.ref(backward)))  # only the context holds it
+        return outputs
 
 
 @hookimpl

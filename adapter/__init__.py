@@ -94,6 +94,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name in ("caffe2",):  # loaded on first use
+    if name in ("caffe2", "paddle"):  # loaded on first use
         return _import_module(f"adapter.{name}")
     raise AttributeError(f"module 'adapter' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+from adapter.paddle import nn as nn

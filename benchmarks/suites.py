@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from timing import Call, bound, copies
+from training import training
 
 import adapter
 from adapter import MemoryDesc, Quant
@@ -132,4 +133,4 @@ def recurrent() -> Iterator[Case]:
                 )
 
 
-SUITES = {suite.__name__: suite for suite in (gradients, int8, binary, pointwise, recurrent)}
+SUITES = {suite.__name__: suite for suite in (gradients, int8, binary, pointwise, recurrent, training)}

@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(adapter C)
 
 option(ADAPTER_WERROR "Treat warnings as errors" OFF)
+option(ADAPTER_QUICK_BUILD "Only the portable kernels, unoptimised: built in seconds, and slow to run" OFF)
 set(ADAPTER_SANITIZE "" CACHE STRING "The value of -fsanitize=, if any")
 
 set(CMAKE_C_STANDARD 11)
@@ -45,7 +46,10 @@ function(add_isa isa)
 endfunction()
 
 add_isa(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+if(ADAPTER_QUICK_BUILD)
+  target_compile_options(portable PRIVATE -O0 -w -Dalways_inline=unused) # Forced inlining is slower still at -O0.
+  target_compile_options(kernels PRIVATE "-D__builtin_cpu_supports(feature)=0") # So no missing kernel is chosen.
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_isa(avx2 -mavx2 -mfma -mf16c -mpopcnt)
   add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mpopcnt)
 endif()

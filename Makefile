@@ -27,7 +27,7 @@ format: .venv/has-dev
 	$(BIN)/clang-format -i $(C_SOURCES)
 
 test-packaging: .venv/has-dev
-	$(BIN)/pytest -q -m packaging
+	$(BIN)/pytest -q -n 2 -m packaging
 
 test-avx512: .venv/has-dev
 	rm -rf build/wheel

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -16,6 +17,12 @@ assert adapter.ops.max_pool(adapter.load("x.safetensors")["x"], 2).numpy().item(
 """
 
 
+@pytest.fixture(autouse=True)
+def quick_build(monkeypatch):
+    """The other tests run on the full library, which takes minutes to compile."""
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "ADAPTER_QUICK_BUILD=ON")
+
+
 def install_and_use(requirement, folder):
     scripts = folder / "venv/bin"
     subprocess.run([sys.executable, "-m", "venv", scripts.parent], check=True)
@@ -26,6 +33,9 @@ def install_and_use(requirement, folder):
 
 def test_a_wheel_built_from_the_sdist(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], cwd=tmp_path, check=True)
+    with tarfile.open(*tmp_path.glob("*.tar.gz")) as sdist:  # the quick build reads only some of the headers
+        packed = {ROOT / name.partition("/")[2] for name in sdist.getnames()}
+    assert {*ROOT.glob("backends/**/*.[ch]"), *ROOT.glob("include/*.h")} <= packed
     (wheel,) = tmp_path.glob("*-py3-none-*.whl")
     folders = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {name for name in folders if not name.endswith(".dist-info")} == {"adapter"}

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -28,7 +29,7 @@ def fresh_plans():
 def pytest_ignore_collect(collection_path, config):
     """The `kernels` tests run where Paddle and PyTorch are absent and every import is slow."""
     if config.option.markexpr == "kernels" and collection_path.match("test_*.py"):
-        return "mark.kernels" not in collection_path.read_text() or None
+        return not re.search(r"mark\.kernels|emulated=", collection_path.read_text()) or None
 
 
 def _backend(item):

@@ -274,6 +274,13 @@ def test_weight_norm():
     assert_same(everything(ours, image(2)), everything(theirs, image(2)))
 
 
+def test_a_linear_result_may_be_changed_in_place():
+    ours, theirs = twins()
+    for model in (ours, theirs):
+        model[-1].register_forward_post_hook(lambda layer, x, y: paddle.nn.functional.relu_(y))
+    assert_same(everything(ours, image(2)), everything(theirs, image(2)))
+
+
 def test_a_swapped_model_pickles():
     ours, theirs = twins()
     clone = pickle.loads(pickle.dumps(ours))

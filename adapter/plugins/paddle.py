@@ -70,7 +70,7 @@ def _refuse_once_freed(backward: weakref.ref[Any], gradient: Any) -> None:
     if backward() is None:
         raise Unimplemented(
             "Paddle cannot run a second backward pass through adapter's functions or layers, even with "
-            "retain_graph=True: add the losses and call backward once, or use paddle.grad"
+            "retain_graph=True: add the losses and call backward once, or run the forward pass again"
         )
 
 

@@ -1,12 +1,12 @@
 PYTHON ?= python3
 WERROR ?= $(if $(CI),ON,OFF)
 BIN := .venv/bin
-C_SOURCES := $(shell find backends include -name '*.[ch]')
+C_SOURCES := $(shell find backends include tests -name '*.[ch]')
 # Without isolation the build tools keep their paths, so a change recompiles only what it touches.
 INSTALL := $(BIN)/pip install -q --disable-pip-version-check
 BUILD := --no-build-isolation -Cbuild-dir=build/editable -Ccmake.define.ADAPTER_WERROR=$(WERROR)
 
-.PHONY: run test lint format test-packaging test-avx512 clean
+.PHONY: run test lint format test-packaging test-avx512 test-sanitizers test-arm benchmark clean
 
 run: .venv/has-demo
 	$(BIN)/python examples/photograph.py
@@ -34,6 +34,15 @@ test-avx512: .venv/has-dev
 	$(BIN)/pip wheel -q --disable-pip-version-check --no-deps -w build/wheel $(BUILD) .
 	tools/test-avx512 build/wheel/*.whl
 
+test-sanitizers test-arm: .venv/has-dev
+	tools/test-build $(@:test-%=%)
+
+benchmark: .venv/has-benchmark build/onednn
+	LD_LIBRARY_PATH=$(CURDIR)/build/onednn/lib OPENBLAS_NUM_THREADS=1 $(BIN)/python benchmarks/run.py $(SUITES)
+
+build/onednn:
+	micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge 'onednn=3.*=omp*'
+
 clean:
 	rm -rf .venv build dist
 
@@ -42,7 +51,7 @@ clean:
 	$(INSTALL) 'scikit-build-core>=0.11' cmake ninja
 	touch $@
 
-.venv/has-demo .venv/has-dev: .venv/has-%: .venv/has-tools pyproject.toml CMakeLists.txt $(C_SOURCES)
+.venv/has-demo .venv/has-dev .venv/has-benchmark: .venv/has-%: .venv/has-tools pyproject.toml CMakeLists.txt $(C_SOURCES)
 	@echo 'Installing the $* dependencies and compiling the kernels; the first time takes a few minutes.'
 	$(INSTALL) $(BUILD) -e '.[$*]'
 	touch $@

@@ -1,17 +1,17 @@
-"""The cases. Each yields its name, our call, and groups of rivals; the fastest of a group is the one that counts."""
+"""The other primitives, and the cost of a call."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from timing import Call, bound, copies
-from training import training
+from peers import plain_copies
+from timing import Call, Case, bound, streaming_copy
 
 import adapter
 from adapter import MemoryDesc, Quant
 
-Case = tuple[str, Call, dict[str, dict[str, Call]]]
 # Input shape, output channels, kernel, stride, groups.
 CONVOLUTIONS = [
     ((8, 3, 224, 224), 64, 7, 2, 1),
@@ -109,7 +109,8 @@ def pointwise() -> Iterator[Case]:
     for name, (problem, theirs, passes) in operations.items():
         for tag, layout in (("nchw", torch.contiguous_format), ("nhwc", torch.channels_last), ("nChw8c", None)):
             src = MemoryDesc(shape, "f32", tag)
-            rivals = {"copy": copies(passes * src.nbytes)}
+            moved = passes * src.nbytes
+            rivals = {"copy": plain_copies(moved), "streaming copy": {"streaming": streaming_copy(moved)}}
             if layout:
                 tensors = [torch.randn(shape).contiguous(memory_format=layout) for _ in range(3)]
                 rivals["PyTorch"] = {tag: lambda theirs=theirs, tensors=tensors: theirs(*tensors)}
@@ -133,4 +134,22 @@ def recurrent() -> Iterator[Case]:
                 )
 
 
-SUITES = {suite.__name__: suite for suite in (gradients, int8, binary, pointwise, recurrent, training)}
+def calls() -> Iterator[Case]:
+    """Tiny arrays, where the time is all Python's."""
+    x = np.ones((1, 4, 8, 8), np.float32)
+    theirs = torch.from_numpy(x)
+    yield "ops.max_pool", lambda: adapter.ops.max_pool(x, 2), {"PyTorch": {"": lambda: F.max_pool2d(theirs, 2)}}
+    rival = {"": lambda: theirs.permute(0, 2, 3, 1).contiguous()}
+    yield "convert", lambda: adapter.convert(x, "NCHW", "NHWC"), {"PyTorch": rival}
+
+
+def scaling() -> Iterator[Case]:
+    """A batch of 320 against ten calls on separate batches of 32, which also come from memory."""
+    problems: dict[str, Callable[[MemoryDesc], adapter.Problem]] = {
+        "reorder": lambda src: adapter.Reorder(src, src.replace(format="nhwc")),
+        "pooling": lambda src: adapter.Pooling(src, "max", 3, 2, 1),
+        "lrn": lambda src: adapter.LRN(src, 5),
+    }
+    for name, problem in problems.items():
+        whole, *parts = (bound(problem(MemoryDesc((batch, 64, 56, 56), "f32"))) for batch in (320, *[32] * 10))
+        yield name, whole, {"ten tenths": {"": lambda parts=parts: [part() for part in parts]}}

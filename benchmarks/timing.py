@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 import adapter
 
 Call = Callable[[], object]
+Case = tuple[str, Call, dict[str, dict[str, Call]]]  # its name, our call, and groups of rivals
 
 
 def race(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
@@ -41,9 +43,12 @@ def bound(problem: adapter.Problem, direction: str = "forward_inference") -> Cal
     return lambda: primitive(**arguments)
 
 
-def copies(nbytes: int) -> dict[str, Call]:
-    """Plain copies that move this many bytes in all, read and written: NumPy's, and our own on every thread."""
-    source, target = (adapter.empty(adapter.MemoryDesc((nbytes // 8,), "f32")) for _ in range(2))
-    source.data[:] = 1
-    arrays = target.data, source.data
-    return {"memcpy": lambda: np.copyto(*arrays), "threaded copy": lambda: adapter.reorder(source, out=target)}
+def random_tensor(desc: adapter.MemoryDesc) -> adapter.Tensor:
+    values = np.random.default_rng(0).normal(0, 20, desc.shape).astype(np.float32)
+    return adapter.reorder(np.abs(values) if desc.dtype == "u8" else values, desc)
+
+
+def streaming_copy(nbytes: int) -> Call:
+    """Our own, which reads and writes this many bytes in all, on every thread and past the cache."""
+    source = random_tensor(adapter.MemoryDesc((nbytes // 8,), "f32"))
+    return partial(adapter.reorder, source, out=adapter.empty(source.desc))

@@ -1,4 +1,4 @@
-"""What a plugin provides: frameworks, engines and implementations."""
+"""What a plugin provides: frameworks, engines, implementations and Caffe2 operators."""
 
 from __future__ import annotations
 
@@ -117,6 +117,14 @@ class Implementation:
     plan: Callable[[Any, Direction], Plan]
 
 
+@dataclass(frozen=True, slots=True)
+class Operator:
+    """A Caffe2 operator. `build(**arguments)` checks them, and returns a function from the inputs to the outputs."""
+
+    type: str
+    build: Callable[..., Callable[..., Any]]
+
+
 class Outranked(Unimplemented):
     """Refuses only because a later implementation should be faster, so a caller who asks by name gets the plan."""
 
@@ -142,4 +150,8 @@ class Hooks:
 
     @_hookspec
     def adapter_implementations(self) -> Iterable[Implementation]:
+        return ()
+
+    @_hookspec
+    def adapter_caffe2_operators(self) -> Iterable[Operator]:
         return ()

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import pluggy
 
 from adapter.core.problem import Direction, Problem, check
-from adapter.core.protocols import Engine, Framework, Hooks, Implementation
+from adapter.core.protocols import Engine, Framework, Hooks, Implementation, Operator
 from adapter.errors import EngineUnavailable, InvalidArgument
 
 # Later plugins are asked first, so DLPack, which takes almost anything, leads.
@@ -35,6 +35,7 @@ class Registry:
     frameworks: list[Framework] = field(default_factory=list)
     engines: dict[str, Engine] = field(default_factory=dict)
     implementations: list[Implementation] = field(default_factory=list)
+    operators: dict[str, Operator] = field(default_factory=dict)
     status: dict[str, str] = field(default_factory=dict)  # by plugin name
 
     def add(self, plugin: object, name: str | None) -> None:
@@ -43,12 +44,14 @@ class Registry:
         try:
             self.manager.check_pending()
             frameworks, engines, implementations = (self._ask(plugin, *hook) for hook in _PROVIDES.items())
+            operators = self._ask(plugin, "adapter_caffe2_operators", Operator)
             ordered = sorted(implementations + self.implementations, key=lambda each: -each.priority)
         except BaseException:
             self.manager.unregister(plugin)
             raise
         self.frameworks, self.implementations = frameworks + self.frameworks, ordered
         self.engines |= {engine.kind: engine for engine in engines}
+        self.operators |= {operator.type: operator for operator in operators}
         self.status[str(name)] = "loaded"
 
     def _ask(self, plugin: object, hook: str, expected: type) -> list[Any]:
@@ -66,6 +69,8 @@ def _is_complete(item: Any) -> bool:
         return isinstance(getattr(item, "name", None), str) and type(item).takes is not Framework.takes
     if isinstance(item, Engine):
         return isinstance(getattr(item, "kind", None), str)
+    if isinstance(item, Operator):
+        return isinstance(item.type, str) and callable(item.build)
     return isinstance(item.problem, type) and isinstance(item.name, str)
 
 

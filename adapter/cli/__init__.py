@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import adapter
-from adapter.cli import convert, explain, info, layout
+from adapter.cli import convert, explain, info, layout, run
 
-_COMMANDS = {"info": info, "convert": convert, "explain": explain, "layout": layout}
+_COMMANDS = {"info": info, "convert": convert, "explain": explain, "layout": layout, "run": run}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -29,9 +29,9 @@ def read(path: Path) -> tuple[storage.Entries, dict[str, str]]:
 def write(path: Path, entries: storage.Entries, metadata: dict[str, str]) -> None:
     if not is_npy(path):
         return storage.write(path, entries, metadata)
-    (tensor,) = entries.values()
-    assert not isinstance(tensor, np.ndarray)
-    fits = tensor.dtype not in ("bf16", "bin") and not tensor.desc._sums_axes
-    check(fits, f"a .npy file cannot hold {tensor.desc}: write a .safetensors file")
+    (entry,) = entries.values()
+    if not isinstance(entry, np.ndarray):
+        fits = entry.dtype not in ("bf16", "bin") and not entry.desc._sums_axes
+        check(fits, f"a .npy file cannot hold {entry.desc}: write a .safetensors file")
     with storage.replacing(path) as partial, partial.open("wb") as file:
-        np.save(file, tensor.data, allow_pickle=False)
+        np.save(file, entry if isinstance(entry, np.ndarray) else entry.data, allow_pickle=False)

@@ -170,6 +170,8 @@ def test_creating_nets():
         (op("MaxPool", "x", "z"), "needs a kernel"),
         (op("Relu", "missing", "z"), "'missing' does not exist"),
         (op("Dropout", "x", "z"), "needs the argument is_test"),
+        (op("Add", ["x", "w"], "z", broadcast=1, axis=2**31 - 1), "unknown axis"),
+        (op("ConvTranspose", ["x", "w"], "z", kernel=3, strides=[2, 1], adj=1), "below the stride"),
         (op("Clip", "x", "z", min=1.0, max=0.0), "lower bound"),
         (op("Int8Quantize", "x", "z", Y_zero_point=256), "outside the range of u8"),
         (op("Int8Quantize", "x", "z", engine="DNNLOWP"), "needs the argument Y_scale"),
@@ -213,6 +215,12 @@ def test_a_failed_run_changes_nothing(bad, message):
 def test_many_fills_have_a_limit_together():
     with pytest.raises(InvalidArgument, match=r"operator 2 .*fills pass the limit"):
         Workspace().RunOperatorsOnce([op("GaussianFill", [], f"w{i}", shape=[2**30]) for i in range(9)])
+
+
+def test_the_results_to_keep_have_a_limit_together():
+    wide = [op("Conv", ["x", "w"], f"y{i}", kernel=3, pad=5000) for i in range(20)]
+    with pytest.raises(InvalidArgument, match="results to keep pass the limit"):
+        holding(x=X, w=W).RunOperatorsOnce(wide)
 
 
 def test_an_argument_that_has_no_effect_is_pointed_out():

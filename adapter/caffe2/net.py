@@ -17,7 +17,7 @@ from adapter.caffe2.blobs import Stored, fetch, store
 from adapter.caffe2.definition import Arguments
 from adapter.caffe2.operators import build
 from adapter.caffe2.operators.table import Eager, Lowering
-from adapter.caffe2.trace import NotComputedYet, Operand, Trace, tensor_named
+from adapter.caffe2.trace import NotComputedYet, Trace, as_list, tensor_named
 from adapter.core.config import choose_device, current
 from adapter.core.problem import check
 from adapter.errors import AdapterError
@@ -104,7 +104,7 @@ class Net:
                 declared += arguments.declared_bytes
                 check(declared <= MAX_FILL_BYTES, f"the net's fills pass the limit of {MAX_FILL_BYTES} bytes in all")
             if arguments.unread:  # Caffe2 ignores them too, so real files have them, but one may be a slip
-                warnings.warn(f"{where} ignores {sorted(arguments.unread, key=str)}", stacklevel=4)
+                warnings.warn(f"{where} ignores {sorted(arguments.unread, key=str)}", stacklevel=3)
             label = " ".join((str(position), operator.type, *operator.output[:1]))
             self.operators.append(_Operator(label, where, tuple(operator.input), tuple(operator.output), action))
             self.needs |= {name: self.needs.get(name, where) for name in operator.input if name not in self.writes}
@@ -167,18 +167,19 @@ class Net:
             try:
                 with _naming(operator.where):
                     results = operator.action(trace, *map(trace.operand, operator.inputs))
+                    # An operator gives all its results, and the net may name only the first.
+                    named = dict(zip(operator.outputs, as_list(results), strict=False))
+                    trace.hold(sum(x.nbytes for x in named.values() if x.blob and x.source is None))
             except NotComputedYet:
                 break
-            # An operator gives all its results, and the net may name only the first.
-            trace.operands |= zip(
-                operator.outputs, [results] if isinstance(results, Operand) else results, strict=False
-            )
+            trace.operands |= named
             end += 1
         kept = {*wanted, *(name for operator in self.operators[end:] for name in operator.inputs)}
         names = (name for operator in self.operators[start:end] for name in operator.outputs if name in kept)
         outputs = {name: trace.operands[name] for name in names}
         values = {name: x for name, x in outputs.items() if x.blob is None}
         with _naming(self.title):
+            trace.hold(sum(x.nbytes for x in values.values()))
             program = trace.graph.compile([trace.value(x) for x in values.values()], self._engine)
         return _Stage(
             key,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -17,6 +17,8 @@ from adapter.errors import InvalidArgument
 from adapter.graph import Graph, Value
 from adapter.layout import DataType, MemoryDesc, to_data_type
 from adapter.plugins.caffe2 import Blob
+
+MAX_RESULT_BYTES = 2**33
 
 
 class NotComputedYet(Exception):
@@ -44,8 +46,16 @@ class Operand:
         return prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def fits_graph(self) -> bool:
         return to_data_type(self.dtype) is not DataType.undef
+
+
+def as_list(results: Operand | Sequence[Operand]) -> Sequence[Operand]:
+    return [results] if isinstance(results, Operand) else results
 
 
 def computed(value: Value, quant: Quant | None = None) -> Operand:
@@ -74,7 +84,7 @@ class Trace:
         self.seen: dict[str, Blob] = {}  # each blob whose shape and type the graph depends on
         self.constants: dict[str, Blob] = {}  # those whose elements it depends on too
         self.inputs: list[str] = []
-        self._blobs, self._varying = blobs, varying
+        self._blobs, self._varying, self._held = blobs, varying, 0
 
     def operand(self, name: str) -> Operand:
         if name not in self.operands:
@@ -117,17 +127,28 @@ class Trace:
         operand.channels_last = channels_last
         return operand
 
+    def hold(self, nbytes: int) -> None:
+        """Count memory that no later step will reuse."""
+        self._held += nbytes
+        check(self._held <= MAX_RESULT_BYTES, f"the results to keep pass the limit of {MAX_RESULT_BYTES} bytes in all")
+
+    def _make_room(self, result: MemoryDesc, inputs: Iterable[Value]) -> None:
+        checked_shape(result.shape, numpy_dtype(result.dtype))
+        if all(value.tensor for value in inputs):  # the graph computes it at once
+            self.hold(result.nbytes)
+
     def add_all(self, problem: Problem, **inputs: Value | None) -> dict[str, Value]:
+        given = {name: value for name, value in inputs.items() if value}
         for desc in problem.arguments(Direction.forward_inference)[1].values():
-            checked_shape(desc.shape, numpy_dtype(desc.dtype))
-        return self.graph.add(self.label, problem, **{name: value for name, value in inputs.items() if value})
+            self._make_room(desc, given.values())
+        return self.graph.add(self.label, problem, **given)
 
     def add(self, problem: Problem, **inputs: Value | None) -> Value:
         return self.add_all(problem, **inputs)["dst"]
 
     def in_numpy(self, reason: str, function: Callable[..., Any], inputs: Sequence[Value], like: MemoryDesc) -> Value:
         """A step that no primitive does."""
-        checked_shape(like.shape, numpy_dtype(like.dtype))
+        self._make_room(like, inputs)
 
         def call(tensors: list[Any]) -> list[np.ndarray]:
             with np.errstate(all="ignore"):

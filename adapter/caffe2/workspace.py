@@ -29,6 +29,15 @@ def _checked(name: str) -> str:
     return name
 
 
+def _net_of(operators: Iterable[Any]) -> SimpleNamespace:
+    """In place of a NetDef, which would copy each operator's weights."""
+    check(isinstance(operators, Iterable), f"operators must be a list, not {type(operators).__name__}")
+    defs = [decode("OperatorDef", bytes(op), "the operator") if isinstance(op, BYTES) else op for op in operators]
+    for each in defs:
+        check(is_message(each, "OperatorDef"), f"an operator is an OperatorDef, not {type(each).__name__}")
+    return SimpleNamespace(name="", op=defs)
+
+
 class Workspace:
     """The functions of Caffe2's `workspace` module. A call that fails leaves every blob and net as it was."""
 
@@ -78,14 +87,10 @@ class Workspace:
         return True
 
     def RunOperatorOnce(self, operator: Any) -> bool:
-        return self.RunOperatorsOnce([operator])
+        return self._run(Net(_net_of([operator]), self._engine))
 
     def RunOperatorsOnce(self, operators: Iterable[Any]) -> bool:
-        check(isinstance(operators, Iterable), f"operators must be a list, not {type(operators).__name__}")
-        defs = [decode("OperatorDef", bytes(op), "the operator") if isinstance(op, BYTES) else op for op in operators]
-        for each in defs:
-            check(is_message(each, "OperatorDef"), f"an operator is an OperatorDef, not {type(each).__name__}")
-        return self._run(Net(SimpleNamespace(name="", op=defs), self._engine))
+        return self._run(Net(_net_of(operators), self._engine))
 
     def RunNetOnce(self, net: Any) -> bool:
         """`net` is a NetDef, or whatever `load_net` takes."""

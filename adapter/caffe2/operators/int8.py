@@ -9,7 +9,7 @@ import numpy as np
 from adapter.caffe2.definition import Arguments
 from adapter.caffe2.operators import fill, normalization, pointwise, pooling, shapes, weighted
 from adapter.caffe2.operators.table import MANY, TABLE, Lowering, operator
-from adapter.caffe2.trace import Operand, Trace, known
+from adapter.caffe2.trace import Operand, Trace, as_list, known
 from adapter.core.problem import check
 from adapter.core.quant import Quant
 from adapter.core.reorder import Reorder
@@ -103,8 +103,7 @@ def _in_floats(lowering: Lowering, arguments: Arguments) -> Lowering:
     quant, rectifies = _output(arguments), arguments.type.endswith("Relu") and "Leaky" not in arguments.type
 
     def lower(trace: Trace, *inputs: Operand) -> list[Operand]:
-        results = lowering(trace, *(_dequantized(trace, x) for x in inputs))
-        y, *rest = [results] if isinstance(results, Operand) else results
+        y, *rest = as_list(lowering(trace, *(_dequantized(trace, x) for x in inputs)))
         return [_quantized(trace, y, quant, rectifies), *rest]
 
     return lower

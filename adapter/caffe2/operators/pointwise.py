@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from adapter.caffe2.blobs import checked_shape
+from adapter.caffe2.blobs import MAX_RANK, checked_shape
 from adapter.caffe2.definition import Arguments
 from adapter.caffe2.operators.fill import data_type
 from adapter.caffe2.operators.table import MANY, Eager, Lowering, operator
@@ -132,7 +132,7 @@ def arithmetic(arguments: Arguments) -> Lowering:
         order = "NHWC" if arguments.channels_last() else "NCHW"
         axis = order.index(arguments.word("axis_str", "", tuple(order)))
     elif is_legacy:
-        axis = arguments.integer("axis", -1, -1)
+        axis = arguments.choice("axis", -1, range(-1, MAX_RANK))
 
     def lower(trace: Trace, a: Operand, b: Operand) -> Operand:
         is_float, channels_last = _check_types((a, b)), a.channels_last or b.channels_last

@@ -34,10 +34,15 @@ def shape_of(arguments: Arguments) -> Lowering:
     return lower
 
 
+def _check_sizes(sizes: Sequence[int]) -> None:
+    checked_shape((1 if size == -1 else size for size in sizes), np.dtype(np.uint8))
+    check(sizes.count(-1) < 2, f"shape {sizes} has more than one -1")
+
+
 def _resolved(sizes: Sequence[int], x: Operand) -> list[int]:
     """0 keeps the input's size, and -1 takes what is left."""
+    _check_sizes(sizes)
     sizes = [x.shape[i] if size == 0 and i < x.ndim and x.size else size for i, size in enumerate(sizes)]
-    check(sizes.count(-1) < 2, f"shape {sizes} has more than one -1")
     return [x.size // max(1, -prod(sizes)) if size == -1 else size for size in sizes]
 
 
@@ -45,8 +50,7 @@ def _resolved(sizes: Sequence[int], x: Operand) -> list[int]:
 def reshape(arguments: Arguments) -> Lowering:
     check(("shape" in arguments) == (arguments.inputs == 1), "it needs either the argument shape or a second input")
     sizes = arguments.integers("shape", (), -1)
-    checked_shape((abs(size) for size in sizes), np.dtype(np.uint8))
-    check(sizes.count(-1) < 2, f"shape {sizes} has more than one -1")
+    _check_sizes(sizes)
 
     def lower(trace: Trace, x: Operand, shape: Operand | None = None) -> list[Operand]:
         y = trace.reshape(x, _resolved(integers_in(trace.array(shape)) if shape else sizes, x))

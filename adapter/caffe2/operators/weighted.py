@@ -51,6 +51,8 @@ def convolution(arguments: Arguments) -> Layer:
 def deconvolution(arguments: Arguments) -> Layer:
     window, groups = Window(arguments, (EXPLICIT, VALID, SAME)), arguments.integer("group", 1, 1)
     extra = spelt(arguments, "adj", 0, 0)
+    pairs = zip(*([each] * 3 if isinstance(each, int) else each for each in (extra, window.stride)), strict=False)
+    check(all(adj < stride for adj, stride in pairs), f"adj {extra} must be below the stride {window.stride}")
     check(is_all(window.dilation, 1) and not window.is_global, "it takes no dilation or global_pooling")
 
     def layer(trace: Trace, x: Value, weights: Value, bias: Value | None) -> Value:

@@ -281,7 +281,7 @@ def test_a_predictor_fuses_and_reports(compilations):
     assert_convolved(predictor.run([X])[0], w=2 * W)  # what was fed stays, as in Caffe2
 
 
-@pytest.mark.parametrize("placeholder", [[], [op("ConstantFill", [], "x", shape=[1])]])
+@pytest.mark.parametrize("placeholder", [[], *([op("ConstantFill", [], "x", shape=shape)] for shape in ([1], X.shape))])
 def test_a_predictor_finds_an_image_that_is_listed_after_the_weights(placeholder):
     predictor = Predictor(net(FILL_W, *placeholder), net(*CONV, external_input=["w", "x", "unread_queue"]))
     assert_convolved(predictor.run([X])[0])

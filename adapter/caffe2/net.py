@@ -109,6 +109,7 @@ class Net:
             self.operators.append(_Operator(label, where, tuple(operator.input), tuple(operator.output), action))
             self.needs |= {name: self.needs.get(name, where) for name in operator.input if name not in self.writes}
             self.writes |= dict.fromkeys(operator.output)
+        self.data = {name for each in self.operators for name in each.inputs[:1]}  # weights never come first
         self._rewritten = {name for each in self.operators if each.inputs for name in each.outputs}
 
     def check_inputs(self, blobs: Collection[str]) -> None:

@@ -10,7 +10,6 @@ from adapter.caffe2.files import as_net
 from adapter.caffe2.net import Net
 from adapter.core.config import choose_device, current
 from adapter.core.problem import check
-from adapter.plugins.caffe2 import Blob
 
 
 class Predictor:
@@ -31,7 +30,10 @@ class Predictor:
             check(exists, f"no operator of {net.title} writes its output {name!r}")
         self._state = [name for name in net.needs if name in net.writes]  # such as running statistics
         self._blobs = init.run({}, (), {*net.needs, *self.outputs})
-        self._unfilled = [name for name in {**dict.fromkeys(self._external), **net.needs} if self._is_unfilled(name)]
+        read = [name for name in {**dict.fromkeys(self._external), **net.needs} if name in net.needs]
+        self._unfilled = [name for name in read if name not in self._blobs]
+        if read and not self._unfilled and read[0] not in net.data:  # the init net filled the image with a placeholder
+            self._unfilled = [name for name in net.needs if name in net.data][:1]
 
     def run(self, inputs: Sequence[Any] | Mapping[str, Any]) -> list[Any]:
         """The outputs as NumPy arrays, for a list of tensors or a dict of them by name."""
@@ -53,15 +55,8 @@ class Predictor:
         check(self._net.report, "there is no report before the first run")
         return "\n".join(part() for part in self._net.report)
 
-    def _is_unfilled(self, name: str) -> bool:
-        """The zoo's init nets fill the image with a single placeholder value."""
-        blob = self._blobs.get(name)
-        if not isinstance(blob, Blob):
-            return blob is None and name in self._net.needs
-        return blob.shape == (1,) and name in self._net.operators[0].inputs[:1]
-
     def _names(self, count: int) -> list[str]:
-        """Caffe2 feeds the first external inputs, but some published nets list their weights before the image."""
+        """Caffe2 feeds the first external inputs, but many published nets list the image after the weights."""
         if count == len(self._unfilled):
             return self._unfilled
         check(count <= len(self._external), f"{self._net.title} has {len(self._external)} inputs, not {count}")

@@ -125,9 +125,8 @@ class Workspace:
         return self._blobs[name]
 
     def _run(self, net: Net, iterations: int = 1) -> bool:
-        data = {name for operator in net.operators for name in operator.inputs[:1]}  # weights never come first
         written: dict[str, blobs.Stored] = {}
         for _ in range(iterations):
-            written = net.run(self._blobs | written, data, net.writes)
+            written = net.run(self._blobs | written, net.data, net.writes)
         self._blobs |= written
         return True

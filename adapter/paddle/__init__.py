@@ -1,5 +1,6 @@
 """Paddle's conventions: `accelerate` for inference, and `nn` for training."""
 
+from adapter.paddle import nn
 from adapter.paddle.accelerated import accelerate
 
-__all__ = ["accelerate"]
+__all__ = ["accelerate", "nn"]

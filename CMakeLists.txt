@@ -52,3 +52,4 @@ endif()
 
 install(TARGETS kernels LIBRARY DESTINATION adapter/engines/cpu)
 install(FILES include/adapter.h DESTINATION adapter/engines/cpu)
+install(DIRECTORY backends/cuda/ DESTINATION adapter/engines/cuda/kernels) # compiled on demand, by CuPy

@@ -6,7 +6,7 @@ from types import ModuleType as _ModuleType
 from adapter import ops, post
 from adapter.core.config import config
 from adapter.core.exchange import convert, reorder
-from adapter.core.memory import as_tensor, empty, from_buffer
+from adapter.core.memory import as_tensor, empty, from_buffer, synchronize
 from adapter.core.primitive import Primitive, explain, primitive
 from adapter.core.problem import Direction, Problem
 from adapter.core.protocols import Engine, Framework, Implementation, Plan, hookimpl, require
@@ -14,6 +14,7 @@ from adapter.core.quant import Quant
 from adapter.core.registry import register
 from adapter.core.reorder import Reorder
 from adapter.core.storage import load, save
+from adapter.core.streams import stream
 from adapter.core.tensor import Tensor, view_memory
 from adapter.errors import AdapterError, EngineUnavailable, InvalidArgument, Unimplemented
 from adapter.layout import DataLayout, DataType, FormatTag, MemoryDesc, to_data_layout, to_data_type, to_format_tag
@@ -86,6 +87,8 @@ __all__ = [
     "reorder",
     "require",
     "save",
+    "stream",
+    "synchronize",
     "to_data_layout",
     "to_data_type",
     "to_format_tag",

@@ -19,6 +19,10 @@ _word_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__
 
 
+class Constant(np.ndarray):
+    """Numbers that the caller wrote in Python. They are on no device, and go to the one that the call runs on."""
+
+
 def address(array: np.ndarray) -> int:
     # What NumPy's PyArray_DATA macro reads, so it is fixed by NumPy's ABI. `array.ctypes.data` is ten times slower.
     return _word_at(id(array) + _DATA_FIELD).value
@@ -47,12 +51,12 @@ def new_array(shape: tuple[int, ...], dtype: DataType) -> np.ndarray:
 
 def view_array(array: np.ndarray, layout: FormatTag | None = None) -> Tensor:
     shape = array.shape
-    dtype, strides = _in_elements(array.dtype, shape, array.strides)
+    dtype, strides = in_elements(array.dtype, shape, array.strides)
     return view_memory(address(array), shape, strides, dtype, layout, array, array.flags.writeable)
 
 
 @lru_cache(maxsize=1024)
-def _in_elements(
+def in_elements(
     dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[DataType, tuple[int, ...]]:
     known = require_data_type(dtype)
@@ -82,6 +86,12 @@ def host_array(tensor: Tensor) -> np.ndarray:
     data = (tensor._pointer, not tensor._writable)
     interface = {"version": 3, "data": data, "shape": shape, "strides": strides, "typestr": f"=u{dtype.itemsize}"}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor._owner)).view(dtype)
+
+
+def spanned_bytes(tensor: Tensor) -> Tensor:
+    """All the bytes that a tensor reaches, gaps included, as one u8 vector."""
+    low, high = tensor._desc._span
+    return tensor._as(MemoryDesc((high - low,), DataType.u8), low)
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from adapter.core import registry
+from adapter.core import registry, streams
 from adapter.core.config import choose_device, current
-from adapter.core.memory import allocate, layout_tag, view
+from adapter.core.memory import allocate_beside, layout_tag, on_stream_of, view
 from adapter.core.primitive import Primitive, device_of, primitive
 from adapter.core.problem import Direction, Problem, check, is_activation
 from adapter.core.protocols import Framework
@@ -125,6 +125,9 @@ def _run(
 ) -> list[Any]:
     """Add the outputs to `tensors`, run, and return those in `names`."""
     first = next(iter(tensors.values()))
+    if first._stream and not streams.passed():  # so that the results belong to that stream too
+        with on_stream_of(first):
+            return _run(planned, tensors, names, framework, like, layout, out)
     results, tags = {}, {}
     if out is not None:
         results[names[0]], tensors[names[0]] = out, _view(names[0], out, layout)
@@ -135,12 +138,12 @@ def _run(
         if name in results:
             continue
         if name not in names:
-            tensors[name] = allocate(desc, planned.engine)
+            tensors[name] = allocate_beside(first, desc, planned.engine)
             continue
         tag = layout if layout and is_activation(name) else None
         if framework is None or desc.dtype == "bin":
             desc = desc.replace(format=tag) if tag and tag.rank == desc.ndim else desc
-            results[name] = tensors[name] = allocate(desc, first._engine)
+            results[name] = tensors[name] = allocate_beside(first, desc, first._engine)
         else:
             declared = planned._declared[name]
             tags[name], shape, order = _framework_array(declared, tag)

@@ -147,8 +147,8 @@ def config(**settings: Any) -> Iterator[None]:
         _context.reset(token)
 
 
-@registry.cached
 def _device(name: str) -> str:
+    """Not cached: a kind stands for the caller's current device."""
     engine = registry.available_engine(name)
     return engine.default_device() if name in (engine.kind, "cpu:0") else name
 

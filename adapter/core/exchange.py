@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from adapter.core import dlpack, registry
+from adapter.core import dlpack, registry, streams
 from adapter.core.arrays import host_array, raw_bytes, stored_layout, view_array
 from adapter.core.config import choose_device, current
-from adapter.core.memory import allocate, layout_tag, overlap, view
+from adapter.core.memory import allocate, allocate_beside, layout_tag, overlap, view
 from adapter.core.primitive import Primitive, copy_into, primitive
 from adapter.core.problem import check, logical_axis
 from adapter.core.protocols import Framework
@@ -44,7 +44,7 @@ def reorder(
         desc = format if isinstance(format, MemoryDesc) else _target(source._desc, format, dtype)
         check(dtype is None or require_data_type(dtype) == desc.dtype, f"dtype {dtype} contradicts {desc}")
         check(desc.format != "strided", "a strided result needs memory of its own: pass it as out")
-        result = allocate(desc, device)
+        result = allocate_beside(source, desc, device)
     else:
         result = view(out)
         if format is not None or dtype is not None:
@@ -77,7 +77,7 @@ def convert(
         axis = channel_axis(desc.format)
     device = choose_device(engine, current(), source._engine)
     if to is None and source is obj:
-        result = allocate(desc, source._engine)
+        result = allocate_beside(source, desc, source._engine)
         _run(source, result, _quant(obj, source, result, scale, zero_point), axis, device)
         return result
     framework = registry.framework_for(type(obj)) if to is None else _framework(to)
@@ -117,13 +117,6 @@ def _planned(
 
 
 @registry.cached
-def _has_reorder(device: str) -> bool:
-    """An engine need only copy bytes: the CPU reorders for one that cannot."""
-    kind = registry.engine_of(device).kind
-    return any(each.problem is Reorder and each.engine == kind for each in registry.registry().implementations)
-
-
-@registry.cached
 def _quant_tensors(quant: Quant, length: int, dtype: DataType) -> dict[str, Tensor]:
     scales, zeros = quant._arrays(length, dtype)
     return {"scale": view_array(scales), "zero_point": view_array(zeros)}
@@ -150,8 +143,10 @@ def _run(
     elif axis is None:
         raise InvalidArgument("a vector scale or zero_point needs an axis")
     settings = current()
-    if device != "cpu" and not _has_reorder(device):
+    if device != "cpu" and not registry.implements(Reorder, device):  # an engine need only copy bytes
         device = "cpu"
+    if device != "cpu" and src._engine == "cpu" and src.format == "strided":
+        src, src._quant = on_host(src), src._quant  # its gaps need not cross
     planned = _planned(src._desc, dst._desc, quant is not None, axis, device, settings.isa, settings.impl)
     tensors = {"src": src, "dst": dst}
     if is_callers and (not dst._writable or dst._desc.format == "strided" or overlap(dst, src)):
@@ -159,7 +154,7 @@ def _run(
     if quant is not None:
         integer = dst.dtype if dst.dtype.is_integer else src.dtype
         tensors |= _quant_tensors(quant, 1 if axis is None else src.shape[axis], integer)
-    if quant is None and src._engine != dst._engine:
+    if quant is None and src._engine != dst._engine and (device == "cpu" or src._desc._memory == dst._desc._memory):
         copy_into(dst, src)
     else:
         planned._execute(tensors)
@@ -211,7 +206,7 @@ def export(tensor: Tensor, name: str, layout: object, copy: bool | None) -> Any:
 
 
 def stored_array(tensor: Tensor) -> Any:
-    return registry.engine_of(tensor._engine).array(tensor)
+    return registry.available_engine(tensor._engine).array(tensor)
 
 
 def dlpack_device(device: str) -> tuple[int, int]:
@@ -226,13 +221,20 @@ def export_dlpack(tensor: Tensor, stream: Any, max_version: Any, dl_device: Any,
         raise BufferError(f"the tensor is on {tensor._engine}: move it with adapter.reorder")
     shared = None if copy else _permuted(tensor, plain_tag(tensor.ndim))
     # A negative stride aborts PyTorch, and DLPack before version 1 cannot say that memory is read-only.
-    if shared is None or min(shared._desc.strides or (0,)) < 0 or not (tensor._writable or max_version):
+    # Nor can CuPy, which makes the capsule for a GPU.
+    says_read_only = max_version and tensor._engine == "cpu"
+    if shared is None or min(shared._desc.strides or (0,)) < 0 or not (tensor._writable or says_read_only):
         if copy is False:
             raise BufferError(f"DLPack cannot hold {tensor._desc} without a copy")
         dtype = DataType.f32 if tensor.dtype is DataType.bin else tensor.dtype
-        shared = allocate(MemoryDesc(tensor.shape, dtype), tensor._engine)
+        shared = allocate_beside(tensor, MemoryDesc(tensor.shape, dtype), tensor._engine)
         copy_into(shared, tensor)
-    array = stored_array(shared)
+    if shared._engine.startswith("cuda"):
+        check(stream is None or (type(stream) is int and stream >= -1), f"{stream!r} is not a CUDA stream's handle")
+        consumer = None if stream == -1 else streams.from_handle(stream or 0)  # -1 asks for no ordering
+        array, stream = registry.available_engine(shared._engine)._array_for(shared, consumer), -1
+    else:
+        array = stored_array(shared)
     if shared.dtype is not DataType.bf16:
         return array.__dlpack__(stream=stream, max_version=max_version)
     capsule = array.view(np.uint16).__dlpack__(stream=stream, max_version=max_version)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from adapter.core import registry
+from adapter.core import registry, streams
 from adapter.core.arrays import host_array, raw_bytes, view_array
 from adapter.core.config import choose_device, current
 from adapter.core.problem import check
@@ -44,6 +45,28 @@ def allocate(desc: MemoryDesc, device: str, zeroed: bool = False) -> Tensor:
     low, high = desc._span
     pointer, owner = registry.available_engine(device).allocate(high - low, device, zeroed)
     return Tensor(desc, pointer - low, owner, True, device)
+
+
+def on_stream_of(like: Tensor) -> AbstractContextManager[None]:
+    """For a tensor of a GPU framework: unless a stream was passed, work goes on that framework's."""
+    assert like._stream
+    return streams.stream(streams.passed() or like._stream(like._engine))
+
+
+def allocate_beside(like: Tensor, desc: MemoryDesc, device: str) -> Tensor:
+    """Memory that belongs to the same stream as `like`, so that a framework's call touches no other."""
+    if like._stream is None or like._engine != device:
+        return allocate(desc, device)
+    with on_stream_of(like):
+        tensor = allocate(desc, device)
+    tensor._stream = like._stream
+    return tensor
+
+
+def synchronize(engine: str = "cuda") -> None:
+    """Wait for the work queued on a device; within `adapter.stream`, for only that stream's."""
+    device = choose_device(engine, current())
+    registry.engine_of(device).synchronize(device)
 
 
 def empty(desc: MemoryDesc, engine: str | None = None) -> Tensor:

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from adapter.core import registry
+from adapter.core.arrays import Constant, spanned_bytes
 from adapter.core.config import choose_device, current, implementation_name
-from adapter.core.memory import allocate, check_output, overlap, view
+from adapter.core.memory import allocate, allocate_beside, check_output, overlap, view
 from adapter.core.problem import Direction, Problem, check, is_activation, one_of
 from adapter.core.protocols import Implementation, Outranked, Plan
 from adapter.core.reorder import Reorder
@@ -34,6 +35,7 @@ class Primitive:
             for name, desc in self._declared.items()
         }
         self._run = plan.run if any(desc.size for desc in outputs.values()) else _do_nothing
+        self._follows_data = False  # no engine was named, so a call with tensors on another one is planned for that
         self._last_ready: object = None  # Tensors never change, so those that needed no bridge need no second check
 
     @property
@@ -45,7 +47,7 @@ class Primitive:
         return f"<Primitive {type(self.problem).__name__} {self.direction} {self.impl}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return primitive, (self.problem, self.direction, self.engine)
+        return primitive, (self.problem, self.direction, None if self._follows_data else self.engine)
 
     def __call__(self, /, **arguments: Any) -> dict[str, Tensor]:
         """Run it. Outputs that are passed are written in place; all outputs are returned."""
@@ -56,15 +58,17 @@ class Primitive:
         tensors, descs = {}, self._descs
         for name, value in arguments.items():
             if value is not None:
-                tensors[name] = tensor = value if type(value) is Tensor else view(value)
-                if tensor._desc is not descs.get(name):
-                    self._check({name: tensor})
-        home, ready = device_of(tensors, self.engine), self._separate(tensors, self.outputs)
+                tensors[name] = value if type(value) is Tensor else view(value)
+        home = device_of(tensors, self.engine)
+        if home != self.engine and self._follows_data and registry.implements(type(self.problem), home):
+            return primitive(self.problem, self.direction, home)(**tensors)
+        self._check(tensors)
+        ready = self._separate(tensors, self.outputs)
         if len(tensors) < len(descs):
             for name in descs.keys() - tensors.keys():
                 if name in self.inputs and descs[name].size:
                     raise InvalidArgument(f"{name} is missing: this primitive reads {', '.join(self.inputs)}")
-                ready[name] = allocate(descs[name], home)
+                ready[name] = _allocate_for(tensors, descs[name], home)
         self._execute(ready)
         is_ready = all(identity) and ready is tensors and len(arguments) == len(descs) and home == self.engine
         if is_ready and all(tensor._desc == self._wanted[name] for name, tensor in tensors.items()):
@@ -125,13 +129,19 @@ class Primitive:
             if tensor._desc._memory == wanted._memory and tensor._engine == self.engine:
                 stand_ins[name] = tensor._as(wanted)
             elif name in self.inputs:
-                stand_ins[name] = _bridge(tensor, wanted, self.engine)
+                stand_ins[name] = _allocate_for(tensors, wanted, self.engine)
+                copy_into(stand_ins[name], tensor)
             else:
-                stand_ins[name] = allocate(wanted, self.engine)
+                stand_ins[name] = _allocate_for(tensors, wanted, self.engine)
                 to_copy_back.append(name)
         self._execute(stand_ins, note)
         for name in to_copy_back:
             copy_into(tensors[name], stand_ins[name])
+
+
+def _allocate_for(tensors: Mapping[str, Tensor], desc: MemoryDesc, device: str) -> Tensor:
+    like = next((each for each in tensors.values() if each._stream), None) if device != "cpu" else None
+    return allocate(desc, device) if like is None else allocate_beside(like, desc, device)
 
 
 def _do_nothing(tensors: Mapping[str, Tensor]) -> None:
@@ -158,6 +168,8 @@ def device_of(tensors: Mapping[str, Tensor], default: str = "cpu") -> str:
     """The one device that the tensors of a call are on."""
     device = None
     for tensor in tensors.values():
+        if type(tensor._owner) is Constant:
+            continue
         if device is not None and tensor._engine != device:
             places = ", ".join(f"{name} is on {each._engine}" for name, each in tensors.items())
             raise InvalidArgument(f"the tensors are on different devices: {places}")
@@ -166,7 +178,7 @@ def device_of(tensors: Mapping[str, Tensor], default: str = "cpu") -> str:
 
 
 def _bridge(tensor: Tensor, desc: MemoryDesc, device: str) -> Tensor:
-    result = allocate(desc, device)
+    result = allocate_beside(tensor, desc, device)
     copy_into(result, tensor)
     return result
 
@@ -175,6 +187,8 @@ def copy_into(dst: Tensor, src: Tensor) -> None:
     """Copy between separate tensors of any layouts, types and devices. One may have its first axis split in groups."""
     if src._engine != dst._engine:
         return _transfer(dst, src)
+    if src._engine != "cpu" and not registry.implements(Reorder, src._engine):
+        return _reorder_on_host(dst, src)
     if src.ndim > dst.ndim:
         plain = src if src._desc.strides else _bridge(src, MemoryDesc(src.shape, src.dtype), src._engine)
         if dst._desc.strides is None:
@@ -195,6 +209,16 @@ def _reorder_between(src: MemoryDesc, dst: MemoryDesc, device: str, isa: str, im
     return primitive(Reorder(src, dst), engine=device)
 
 
+def _reorder_on_host(dst: Tensor, src: Tensor) -> None:
+    """For an engine that only copies bytes. A strided `dst` makes the trip too, so that its gaps are kept."""
+    source, target = allocate(src._desc, "cpu"), allocate(dst._desc, "cpu")
+    _transfer(spanned_bytes(source), spanned_bytes(src))
+    if dst.format == "strided":
+        _transfer(spanned_bytes(target), spanned_bytes(dst))
+    copy_into(target, source)
+    _transfer(spanned_bytes(dst), spanned_bytes(target))
+
+
 def _transfer(dst: Tensor, src: Tensor) -> None:
     """Bytes cross between devices as they are; any reorder runs on a side that needs it."""
     kinds = {registry.engine_of(each._engine).kind for each in (src, dst)} - {"cpu"}
@@ -205,7 +229,7 @@ def _transfer(dst: Tensor, src: Tensor) -> None:
             return copy_into(dst, _bridge(src, dst._desc, "cpu"))
         return copy_into(dst, _bridge(src, src._desc, dst._engine))
     start = time.perf_counter()
-    registry.engine_of(kinds.pop()).copy(dst, src)
+    registry.available_engine(dst._engine if src._engine == "cpu" else src._engine).copy(dst, src)
     if current().verbose:
         _log(f"transfer from {src._engine} to {dst._engine}; {src._desc}", start)
 
@@ -238,6 +262,13 @@ def _plan(problem: Problem, direction: Direction, device: str, isa: str, impl: s
     raise Unimplemented(f"{which} on {device} takes {direction} of {problem}{''.join(reasons)}")
 
 
+@registry.cached
+def _plan_anywhere(*key: Any) -> Primitive:
+    planned = object.__new__(Primitive)
+    vars(planned).update(vars(_plan(*key)), _follows_data=True)
+    return planned
+
+
 def primitive(
     problem: Problem, direction: str = "forward_inference", engine: str | None = None, impl: str | None = None
 ) -> Primitive:
@@ -245,7 +276,8 @@ def primitive(
     settings = current()
     name = settings.impl if impl is None else implementation_name(impl)
     device, strict = choose_device(engine, settings), impl is not None and name != "any"
-    return _plan(problem, _direction_of(problem, direction), device, settings.isa, name, strict)
+    planner = _plan_anywhere if (engine or settings.engine) == "any" and not strict else _plan
+    return planner(problem, _direction_of(problem, direction), device, settings.isa, name, strict)
 
 
 def explain(

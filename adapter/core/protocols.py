@@ -10,6 +10,7 @@ import pluggy
 
 from adapter.core.problem import Direction, Problem
 from adapter.core.quant import Quant
+from adapter.core.streams import Stream
 from adapter.core.tensor import Tensor
 from adapter.errors import Unimplemented
 from adapter.layout import DataType, FormatTag, MemoryDesc
@@ -95,6 +96,14 @@ class Engine:
 
     def synchronize(self, device: str) -> None:
         """Wait for the work queued so far."""
+
+    def _stream(self, device: str) -> Stream | None:
+        """The CUDA stream that work would go on now."""
+        return None
+
+    def _array_for(self, tensor: Tensor, consumer: Stream | None) -> Any:
+        """The array, with the consumer's CUDA stream made to wait for the work queued on it."""
+        return self.array(tensor)
 
 
 @dataclass(frozen=True, slots=True)

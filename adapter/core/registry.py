@@ -17,10 +17,10 @@ from adapter.core.problem import Direction, Problem, check
 from adapter.core.protocols import Engine, Framework, Hooks, Implementation
 from adapter.errors import EngineUnavailable, InvalidArgument
 
-# Later plugins are asked first, so DLPack, which takes almost anything, leads.
+# Later plugins are asked first, so the two protocols, which take almost anything, lead.
 _BUILT_IN = (
-    *(f"adapter.plugins.{name}" for name in ("dlpack", "numpy", "caffe2", "paddle", "torch")),
-    *(f"adapter.engines.{name}" for name in ("reference", "cpu")),
+    *(f"adapter.plugins.{name}" for name in ("cuda_array", "dlpack", "numpy", "caffe2", "cupy", "paddle", "torch")),
+    *(f"adapter.engines.{name}" for name in ("reference", "cpu", "cuda")),
 )
 _PROVIDES = {"adapter_frameworks": Framework, "adapter_engines": Engine, "adapter_implementations": Implementation}
 _lock = threading.RLock()
@@ -154,6 +154,13 @@ def available_engine(device: str) -> Engine:
     if reason := engine.unavailable(device):
         raise EngineUnavailable(f"engine {device} is unavailable: {reason}")
     return engine
+
+
+@cached
+def implements(problem_type: type[Problem], device: str) -> bool:
+    """Whether the device's engine has any implementation of this type of problem."""
+    kind = engine_of(device).kind
+    return any(issubclass(problem_type, each.problem) and each.engine == kind for each in registry().implementations)
 
 
 def implementations(problem: Problem, direction: Direction, kind: str) -> list[Implementation]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import count
 from types import ModuleType
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from adapter.core.quant import Quant
+from adapter.core.streams import Stream
 from adapter.errors import InvalidArgument
 from adapter.layout import DataType, FormatTag, MemoryDesc
 from adapter.layout.data_type import require_data_type
@@ -22,7 +24,7 @@ _next_serial = count(1).__next__
 class Tensor:
     """Made by `as_tensor`, `empty`, `from_buffer` and every primitive; plugins make one with `view_memory`."""
 
-    __slots__ = ("__weakref__", "_desc", "_engine", "_owner", "_pointer", "_quant", "_serial", "_writable")
+    __slots__ = ("__weakref__", "_desc", "_engine", "_owner", "_pointer", "_quant", "_serial", "_stream", "_writable")
 
     def __init__(self, desc: MemoryDesc, pointer: int, owner: object, writable: bool, engine: str) -> None:
         self._desc = desc
@@ -31,6 +33,7 @@ class Tensor:
         self._writable = writable
         self._engine = engine
         self._quant: Quant | None = None
+        self._stream: Callable[[str], Stream] | None = None  # on a GPU, asks its framework for the current stream
         self._serial = _next_serial()  # unlike id(), never reused
 
     @property
@@ -102,7 +105,9 @@ class Tensor:
 
     def _as(self, desc: MemoryDesc, offset: int = 0) -> Tensor:
         """The same memory from `offset` bytes on, under a descriptor that the caller knows to fit."""
-        return Tensor(desc, self._pointer + offset, self._owner, self._writable, self._engine)
+        tensor = Tensor(desc, self._pointer + offset, self._owner, self._writable, self._engine)
+        tensor._stream = self._stream
+        return tensor
 
 
 def _exchange() -> ModuleType:

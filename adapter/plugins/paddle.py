@@ -9,6 +9,7 @@ from typing import Any
 
 from adapter.core.problem import check
 from adapter.core.protocols import Framework, hookimpl
+from adapter.core.streams import Stream, as_stream
 from adapter.core.tensor import Tensor, view_memory
 from adapter.errors import InvalidArgument
 from adapter.layout import DataType, FormatTag
@@ -33,6 +34,10 @@ def _engine(place: Any) -> str:
         return "cpu"
     check(place.is_gpu_place(), f"{place} has no engine: move the tensor to the CPU")
     return f"cuda:{place.gpu_device_id()}"
+
+
+def _current_stream(engine: str) -> Stream:
+    return as_stream(_paddle().device.current_stream(_place(engine)))
 
 
 @cache
@@ -69,7 +74,10 @@ class Paddle(Framework):
             raise InvalidArgument("the Paddle tensor is sparse, distributed or uninitialised, not plain memory")
         shape, strides = tuple(obj.shape), tuple(obj.strides)
         pointer = obj.data_ptr() if obj._is_initialized() else 0
-        return view_memory(pointer, shape, strides, obj.dtype, layout, obj, True, _engine(obj.place))
+        tensor = view_memory(pointer, shape, strides, obj.dtype, layout, obj, True, _engine(obj.place))
+        if tensor._engine != "cpu":
+            tensor._stream = _current_stream
+        return tensor
 
     def retain(self, obj: Any) -> object:
         # contiguous() and others swap the memory under a tensor and all its detached copies, but not under a capsule.

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from adapter.core.protocols import Framework, hookimpl
+from adapter.core.streams import Stream, as_stream
 from adapter.core.tensor import Tensor, view_memory
 from adapter.errors import InvalidArgument
 from adapter.layout import DataType, FormatTag
@@ -18,6 +19,10 @@ from adapter.plugins import load_framework, unless_overwritten
 @cache
 def _torch() -> Any:
     return load_framework("torch", "torch")
+
+
+def _current_stream(engine: str) -> Stream:
+    return as_stream(_torch().cuda.current_stream(engine))
 
 
 def _watch(tensor: Any) -> Any:
@@ -69,6 +74,8 @@ class Torch(Framework):
         end = obj.storage_offset() * obj.element_size() + tensor._desc._span[1]
         if tensor._desc.size and end > obj.untyped_storage().nbytes():
             raise InvalidArgument("the tensor's storage has been shrunk below its shape")
+        if engine != "cpu":
+            tensor._stream = _current_stream
         return tensor
 
     def retain(self, obj: Any) -> object:

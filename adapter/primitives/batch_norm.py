@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from adapter.core.arrays import Constant
 from adapter.core.call import Operation, call
 from adapter.core.memory import view
 from adapter.core.problem import Descs, Direction, Problem, check, check_desc, real
@@ -90,5 +91,7 @@ def batch_norm(
     inputs = {name: as_parameter(value) for name, value in given.items() if value is not None}
     if (scale is None) != (shift is None):
         shape = view(inputs["shift" if scale is None else "scale"]).shape
-        inputs = {"scale": np.ones(shape, np.float32), "shift": np.zeros(shape, np.float32)} | inputs
+        inputs = {
+            name: np.full(shape, name == "scale", np.float32).view(Constant) for name in ("scale", "shift")
+        } | inputs
     return call(_BATCH_NORM, {"src": x, **inputs}, (epsilon, relu), engine, out, layout)

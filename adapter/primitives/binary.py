@@ -91,7 +91,9 @@ def _bits(obj: Any, tag: FormatTag | None = None) -> Tensor:
         not quant or quant._keeps_sign, "an input has a zero point that its signs would ignore: convert it to f32 first"
     )
     check_image("a binary convolution's input", tensor.desc, DataType)
-    return tensor if tensor.dtype is DataType.bin else reorder(tensor, channels_last_tag(tensor.ndim), dtype="bin")
+    if tensor.dtype is DataType.bin:
+        return tensor
+    return reorder(tensor, channels_last_tag(tensor.ndim), dtype="bin", engine=tensor.engine)
 
 
 def binary_conv(

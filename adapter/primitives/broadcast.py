@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from adapter.core.arrays import Constant
 from adapter.core.call import Operation, call
 from adapter.core.memory import view
 from adapter.core.problem import Descs, Direction, check, check_desc, one_of, real
@@ -55,7 +56,7 @@ def _combine(algorithm: str, a: Any, b: Any, *rest: Any) -> Any:
     dtype = None
     if isinstance(b, Real):
         tensor = view(a)
-        b, dtype = np.full((1,) * tensor.ndim, real("b", b, finite=False), np.float32), tensor.dtype
+        b, dtype = np.full((1,) * tensor.ndim, real("b", b, finite=False), np.float32).view(Constant), tensor.dtype
     return call(_BROADCAST, {"src0": a, "src1": b}, (algorithm, dtype), *rest)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from adapter.core.arrays import Constant
 from adapter.core.problem import check, check_desc
 from adapter.errors import InvalidArgument
 from adapter.layout import MemoryDesc
@@ -18,7 +19,7 @@ def as_parameter(value: Any) -> Any:
     if not isinstance(value, Real | list | tuple):
         return value
     try:
-        return np.array(value, np.float32, ndmin=1)
+        return np.array(value, np.float32, ndmin=1).view(Constant)
     except (TypeError, ValueError, OverflowError):
         raise InvalidArgument(f"{value!r} is not a tensor or a list of numbers") from None
 

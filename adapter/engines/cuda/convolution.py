@@ -1,0 +1,158 @@
+"""Convolution, deconvolution and inner product in every direction, each stated as implicit GEMMs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from math import gcd
+from typing import NamedTuple
+
+from adapter.core.problem import FORWARD, Descs, Direction
+from adapter.core.protocols import Plan, require
+from adapter.engines.cuda.chain import Chain, Operand, by_channel, operand, sums
+from adapter.engines.cuda.formats import native, native_descs, strides_of
+from adapter.engines.cuda.launch import Step, implements, plan
+from adapter.engines.cuda.product import Factor, Product, Run, Walk
+from adapter.engines.cuda.weighted import Results, as_signs, epilogue, pixel_strides, walks
+from adapter.layout import MemoryDesc
+from adapter.layout.tag import plain_tag, spell
+from adapter.primitives.convolution import Convolution, Deconvolution
+from adapter.primitives.inner_product import InnerProduct
+from adapter.primitives.weighted import Weighted
+from adapter.primitives.window import Axis
+
+
+def _weights_desc(problem: Weighted, widen: bool) -> MemoryDesc:
+    """Any order of axes that keeps the window whole is read as it is. Otherwise, the outputs are innermost."""
+    desc, rank = problem.weights, problem.weights.ndim
+    if isinstance(problem, InnerProduct):  # a matrix, whose rows are in the order of the source's
+        if rank == 2 and desc.format.is_plain:
+            return desc
+        return desc.replace(format=native(problem.src).format)
+    window = tuple(range(rank - len(problem._axes), rank))
+    if desc.format.is_plain and desc.format._order[desc.format._order.index(window[0]) :][: len(window)] == window:
+        return desc
+    narrow, wide = tuple(range(window[0] - 1)), (window[0] - 1,)
+    order = (*window, *narrow, *wide) if widen and desc.shape[wide[0]] > 1 else (*window, *wide, *narrow)
+    return desc.replace(format=spell(plain_tag(rank), order))
+
+
+class _Strides(NamedTuple):
+    group: int
+    narrow: int
+    wide: int
+    window: tuple[int, ...]
+
+
+class _Pass:
+    """The descriptors and sizes of one direction. An inner product's window is folded into its channels."""
+
+    def __init__(self, problem: Weighted, direction: Direction) -> None:
+        self.problem, self.widen = problem, problem._transposed == direction.is_forward
+        self.axes: Sequence[Axis] = () if isinstance(problem, InnerProduct) else problem._axes
+        self.weights = "diff_weights" if direction is Direction.backward_weights else "weights"
+        self.wanted = {name: as_signs(desc) for name, desc in native_descs(problem, direction).items()}
+        self.wanted[self.weights] = _weights_desc(problem, self.widen and self.weights == "weights")
+        self.descs: Descs = dict(self.wanted)
+        if isinstance(problem, InnerProduct) and problem.src.ndim > 2:
+            depth = problem.weights.size // problem.weights.shape[0]
+            for name in self.descs.keys() & {"src", "diff_src", self.weights}:
+                self.descs[name] = MemoryDesc((self.descs[name].shape[0], depth), self.descs[name].dtype)
+        weights, groups = self.descs[self.weights], problem.groups
+        strides, lead = strides_of(weights), weights.ndim - len(self.axes)
+        self.narrow, self.wide = problem._weights_shape[0] // groups, weights.shape[lead - 1]  # channels of a group
+        group = strides[0] if lead == 3 else strides[0] * self.narrow
+        self.strides = _Strides(group, strides[lead - 2], strides[lead - 1], strides[lead:])
+
+    def factor(self, name: str, quant: str) -> Factor:
+        return Factor(name, self.descs[name].dtype, getattr(self.problem._quants, quant).zero_point)
+
+    def products(self, source: str) -> Iterator[Product]:
+        """From the source through the weights to the other side."""
+        problem, weights, (image, channel, *spatial) = self.problem, self.strides, strides_of(self.descs[source])
+        sides = [(self.wide, weights.wide), (self.narrow, weights.narrow)]
+        (inputs, input_stride), (outputs, output_stride) = sides[::-1] if self.widen else sides
+        whole = Product(
+            self.factor(source, "src"),
+            self.factor("weights", "weights"),
+            rows=Run(problem.src.shape[0], image),
+            depth=Run(inputs, channel, input_stride),
+            columns=Run(outputs, 0, output_stride),
+            groups=Run(problem.groups, channel * inputs, weights.group),
+            overflows=problem.src.dtype.is_integer and problem._largest_sum >= 2**31,
+        )
+        if not self.widen:
+            yield replace(whole, walks=walks(self.axes, spatial, weights.window))
+            return
+        pixels = pixel_strides([axis.size for axis in self.axes])
+        for phase in product(*map(_phases, self.axes, spatial, weights.window, pixels)):
+            first_weight, first_pixel = sum(each[1] for each in phase), sum(each[2] for each in phase)
+            yield replace(whole, walks=[each[0] for each in phase], first_weight=first_weight, first_pixel=first_pixel)
+
+
+def _phases(axis: Axis, source: int, weights: int, pixels: int) -> Iterator[tuple[Walk, int, int]]:
+    """Wide positions a stride apart share their taps, so each such phase is a convolution that wastes no product.
+
+    Gives its walk, first weight and first pixel.
+    """
+    common = gcd(axis.stride, axis.dilation)
+    apart = axis.stride // common
+    first_taps = {tap * axis.dilation % axis.stride: tap for tap in range(min(apart, axis.kernel))}
+    for phase in range(min(axis.stride, axis.size)):
+        first = first_taps.get((phase + axis.before) % axis.stride, axis.kernel)
+        walk = Walk(
+            size=axis.out,
+            before=(first * axis.dilation - phase - axis.before) // axis.stride,
+            rows=len(range(phase, axis.size, axis.stride)),
+            row_step=1,
+            taps=len(range(first, axis.kernel, apart)),
+            tap_step=-(axis.dilation // common),
+            source=source,
+            weights=weights * apart,
+            pixels=pixels * axis.stride,
+        )
+        yield walk, first * weights, phase * pixels
+
+
+def _through_weights(problem: Weighted, direction: Direction) -> Plan:
+    require(problem.weights.format != "wino_fmt", "wino_fmt is for the CPU: pass plain weights")
+    require(problem.algorithm != "winograd" or not problem._winograd_refusal, str(problem._winograd_refusal))
+    work = _Pass(problem, direction)
+    if direction.is_forward:
+        before, chain, target, after = epilogue(problem, work.descs)
+    else:
+        before, chain, after = [], Chain(), []
+        target = Results(work.descs, work.wide if work.widen else work.narrow).image("diff_src")
+    products = work.products("src" if direction.is_forward else "diff_dst")
+    return plan(work.wanted, [*before, *(step for each in products for step in each.steps(chain, target)), *after])
+
+
+def _weight_gradient(problem: Weighted, direction: Direction) -> Plan:
+    """A convolution of the wide side by the narrow one, in which the batch and the channels change places."""
+    work = _Pass(problem, direction)
+    names = ("diff_dst", "src") if problem._transposed else ("src", "diff_dst")
+    wide, narrow = (strides_of(work.descs[name]) for name in names)
+    swapped = [a._replace(out=a.kernel, kernel=a.out, stride=a.dilation, dilation=a.stride) for a in work.axes]
+    gradient = Product(
+        work.factor(names[0], "src"),
+        work.factor(names[1], "src"),
+        rows=Run(work.wide, wide[1]),
+        depth=Run(problem.src.shape[0], wide[0], narrow[0]),
+        columns=Run(work.narrow, 0, narrow[1]),
+        groups=Run(problem.groups, wide[1] * work.wide, narrow[1] * work.narrow),
+        walks=walks(swapped, wide[2:], narrow[2:]),
+    )
+    weights = work.strides
+    strides = (weights.wide, weights.group, weights.narrow, (0, *weights.window)[-1], 0)
+    steps: list[Step] = gradient.split_steps(Operand("diff_weights", problem.weights.dtype, strides))
+    if problem.bias:
+        dst = work.descs["diff_dst"]
+        bias = by_channel("diff_bias", work.descs["diff_bias"], dst.ndim)
+        steps += sums(Chain.of(operand("diff_dst", dst)), dst.shape, bias)
+    return plan(work.wanted, steps)
+
+
+for _problem in (Convolution, Deconvolution, InnerProduct):
+    implements(_problem, "gemm", 50, (*FORWARD, Direction.backward_data))(_through_weights)
+    implements(_problem, "gemm", 50, [Direction.backward_weights])(_weight_gradient)

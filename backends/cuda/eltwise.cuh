@@ -1,0 +1,55 @@
+// The eltwise algorithms and their derivatives.
+#pragma once
+#include "common.cuh"
+
+DEVICE float logistic(float x) { return 1 / (1 + expf(-x)); }
+DEVICE float logistic_slope(float x) { return logistic(x) * logistic(-x); }
+DEVICE float normal(float x) { return erfcf(x * -0.70710678f) / 2; }
+
+// 0 where the factor is, even if x is infinite.
+template <class T> DEVICE T gated(T x, T factor) { return factor == 0 ? 0 : x * factor; }
+
+// These two are long, so every use calls one copy. A chain has relu and linear inline.
+inline __device__ __noinline__ float function(int algorithm, float x, float a, float b) {
+    switch (algorithm) {
+    case RELU: return x < 0 ? gated(x, a) : x;
+    case TANH: return tanhf(x);
+    case ELU: return x < 0 ? a * expm1f(x) : x;
+    case SQUARE: return x * x;
+    case ABS: return fabsf(x);
+    case SQRT: return sqrtf(x);
+    case LINEAR: return a * x + b;
+    case BOUNDED_RELU: return clamp(x, 0.f, a);
+    case SOFT_RELU: return greater(x, 0.f) + log1pf(expf(-fabsf(x)));
+    case LOGISTIC: return logistic(x);
+    case CLAMP: return clamp(x, a, b);
+    case EXP: return expf(x);
+    case NOT: return x == 0;
+    case HARDSWISH: return gated(x, clamp((x + 3) / 6, 0.f, 1.f));
+    case HARDSIGMOID: return clamp(a * x + b, 0.f, 1.f);
+    case SWISH: return gated(x, logistic(a * x));
+    default: return gated(x, normal(x));
+    }
+}
+
+inline __device__ __noinline__ float derivative(int algorithm, float x, float a, float b) {
+    switch (algorithm) {
+    case RELU: return x > 0 ? 1 : a;
+    case TANH: return 4 * logistic_slope(2 * x);
+    case ELU: return x > 0 ? 1 : a * expf(x);
+    case SQUARE: return 2 * x;
+    case ABS: return (x > 0) - (x < 0);
+    case SQRT: return 0.5f / sqrtf(x);
+    case LINEAR: return a;
+    case BOUNDED_RELU: return x > 0 && x < a;
+    case SOFT_RELU: return logistic(x);
+    case LOGISTIC: return logistic_slope(x);
+    case CLAMP: return x > a && x < b;
+    case EXP: return expf(x);
+    case NOT: return 0;
+    case HARDSWISH: return x > -3 ? (x < 3 ? x / 3 + 0.5f : 1) : 0;
+    case HARDSIGMOID: return a * (a * x + b > 0 && a * x + b < 1);
+    case SWISH: return logistic(a * x) + gated(a * x, logistic_slope(a * x));
+    default: return normal(x) + gated(x, expf(-x * x / 2) * 0.39894228f);
+    }
+}

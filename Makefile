@@ -1,17 +1,17 @@
 PYTHON ?= python3
 WERROR ?= $(if $(CI),ON,OFF)
 BIN := .venv/bin
-C_SOURCES := $(shell find backends include -name '*.[ch]')
+C_SOURCES := $(shell find backends include -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 # Without isolation the build tools keep their paths, so a change recompiles only what it touches.
 INSTALL := $(BIN)/pip install -q --disable-pip-version-check
 BUILD := --no-build-isolation -Cbuild-dir=build/editable -Ccmake.define.ADAPTER_WERROR=$(WERROR)
 
-.PHONY: run test lint format test-packaging test-avx512 clean
+.PHONY: run test lint format test-packaging test-avx512 test-cuda clean
 
 run: .venv/has-demo
 	$(BIN)/python examples/photograph.py
 
-test: .venv/has-dev
+test: .venv/has-dev $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),.venv/has-cuda)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --timeout 240
 
 lint: .venv/has-dev
@@ -34,6 +34,9 @@ test-avx512: .venv/has-dev
 	$(BIN)/pip wheel -q --disable-pip-version-check --no-deps -w build/wheel $(BUILD) .
 	tools/test-avx512 build/wheel/*.whl
 
+test-cuda: .venv/has-dev
+	tools/test-cuda
+
 clean:
 	rm -rf .venv build dist
 
@@ -42,7 +45,7 @@ clean:
 	$(INSTALL) 'scikit-build-core>=0.11' cmake ninja
 	touch $@
 
-.venv/has-demo .venv/has-dev: .venv/has-%: .venv/has-tools pyproject.toml CMakeLists.txt $(C_SOURCES)
+.venv/has-demo .venv/has-dev .venv/has-cuda: .venv/has-%: .venv/has-tools pyproject.toml CMakeLists.txt $(C_SOURCES)
 	@echo 'Installing the $* dependencies and compiling the kernels; the first time takes a few minutes.'
 	$(INSTALL) $(BUILD) -e '.[$*]'
 	touch $@

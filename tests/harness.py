@@ -5,6 +5,7 @@ import mmap
 import os
 from itertools import product
 
+import gpu
 import numpy as np
 import pytest
 
@@ -15,14 +16,14 @@ from adapter.engines.cpu.library import supported_isas
 from adapter.engines.reference.definition import cast
 from adapter.engines.reference.reorder import read, write
 
-# An emulated run names the instruction set that it is for, and fails if that did not run.
+# An emulated run names the instruction set that it is for, or cuda, and fails if that did not run.
 ONLY_ISA = os.environ.get("ONLY_ISA")
 ISAS = [ONLY_ISA] if ONLY_ISA else supported_isas()
 TOLERANCE = {"f32": 2e-5, "bf16": 2**-7, "f16": 2**-10}
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 
-every_backend = pytest.mark.parametrize("backend", ISAS if ONLY_ISA else [*ISAS, "ref"])
+every_backend = pytest.mark.parametrize("backend", ISAS if ONLY_ISA else [*ISAS, *["cuda"] * gpu.IS_PRESENT, "ref"])
 
 
 def cases(*axes, emulated):
@@ -31,7 +32,7 @@ def cases(*axes, emulated):
 
 
 def using(backend):
-    return adapter.config(impl="ref") if backend == "ref" else adapter.config(isa=backend)
+    return adapter.config(**{{"ref": "impl", "cuda": "engine"}.get(backend, "isa"): backend})
 
 
 def guarded(desc, at_end=True):
@@ -71,18 +72,30 @@ def holding(desc, values, at_end=True):
 
 def implementations(problem, direction):
     """The kernels that take a problem. There must be one for each instruction set under test."""
-    names = [name for name, refusal in adapter.explain(problem, direction) if refusal is None]
-    kernels = [name for name in names if name.partition(":")[2] in ISAS]
-    assert {name.partition(":")[2] for name in kernels} == set(ISAS), adapter.explain(problem, direction)
+    on_gpu = gpu.takes(problem)
+    wanted = {*ISAS, "cuda"} if on_gpu else set(ISAS) - {"cuda"}
+    answers = adapter.explain(problem, direction) + (adapter.explain(problem, direction, "cuda") if on_gpu else [])
+    kernels = [name for name, refusal in answers if refusal is None and name.partition(":")[2] in wanted]
+    assert {name.partition(":")[2] for name in kernels} == wanted, answers
     return kernels
 
 
-def run(problem, direction, impl, inputs, at_end=True):
-    primitive = adapter.primitive(problem, direction, impl=impl)
+def planned(problem, direction, impl):
+    primitive = adapter.primitive(problem, direction, "cuda" if impl.endswith(":cuda") else "cpu", impl)
     assert primitive.impl == impl
+    return primitive
+
+
+def call(primitive, arguments, at_end=True):
+    """On a GPU, tensors that would start at a page are off their alignment instead."""
+    return primitive(**arguments) if primitive.engine == "cpu" else gpu.call(primitive, arguments, aligned=at_end)
+
+
+def run(problem, direction, impl, inputs, at_end=True):
+    primitive = planned(problem, direction, impl)
     arguments = {name: guarded(desc, at_end) for name, desc in primitive.descs.items() if name in primitive.outputs}
     arguments |= {name: holding(primitive.descs[name], inputs[name], at_end) for name in primitive.inputs}
-    results = primitive(**arguments)
+    results = call(primitive, arguments, at_end)
     for name, tensor in results.items():
         if tensor.desc.padded_shape != tensor.shape:
             clean = guarded(tensor.desc)

@@ -140,6 +140,18 @@ def test_an_engine_without_a_reorder_still_quantises_on_the_way(toy):
     np.testing.assert_array_equal(back, X)
 
 
+def test_an_engine_without_a_reorder_is_bridged_by_the_cpu(toy):
+    planar, out = adapter.reorder(X, engine="toy"), adapter.empty(MemoryDesc((2, 3, 2, 2), "f32"), "toy")
+    np.testing.assert_array_equal(ops.max_pool(planar, 2, out=out).numpy(), ops.max_pool(X, 2))
+
+    def every_other_column():
+        return planar._as(MemoryDesc((2, 3, 4, 2), "f32", strides=(48, 16, 4, 2)))
+
+    np.testing.assert_array_equal(ops.max_pool(every_other_column(), 2).numpy(), ops.max_pool(X[..., ::2], 2))
+    ops.max_pool(adapter.reorder(-X, engine="toy"), (1, 2), out=every_other_column())
+    np.testing.assert_array_equal(planar.numpy(), X * [-1, 1, -1, 1])
+
+
 def test_what_an_engine_cannot_do(toy):
     problem = Pooling(MemoryDesc(X.shape, "f32"), "max", 2)
     assert adapter.explain(problem, engine="toy:1") == [("toy_pool", "there is only one")]

@@ -98,6 +98,9 @@ def test_functions_are_within_a_few_ulp(name, ulps, count, isa):
     with using(isa), np.errstate(all="ignore"):
         actual, exact = ops.eltwise(x, name), FUNCTIONS[name](x.astype(float), 1, 0)
         rounded = exact.astype(np.float32)
+    if isa == "cuda":  # it flushes subnormals
+        normal = ~((np.abs(x) < 2**-126) | (np.abs(rounded) < 2**-126))
+        actual, exact, rounded = actual[normal], exact[normal], rounded[normal]
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
     assert (np.abs(actual[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))).max() <= ulps

@@ -2,13 +2,26 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import ONLY_ISA, cases, desc, every_backend, guarded, holding, implementations, random_values, using
+from harness import (
+    ONLY_ISA,
+    call,
+    cases,
+    desc,
+    every_backend,
+    guarded,
+    holding,
+    implementations,
+    planned,
+    random_values,
+    using,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
 import adapter
 from adapter import MemoryDesc
 from adapter.core.arrays import host_array, raw_bytes
+from adapter.core.exchange import on_host
 from adapter.engines.cpu import tiling
 from adapter.layout.tag import plain_tag, spell
 
@@ -34,7 +47,8 @@ def compare(src, dst, axis=None, quantized=False, seed=0):
         arguments["zero_point"] = rng.integers(0, 100, count, np.int32)
     results = {}
     for impl in ["ref", *implementations(problem, "forward_inference")]:
-        out = adapter.primitive(problem, impl=impl)(**arguments, dst=guarded(dst, seed % 4 != 3))["dst"]
+        step = planned(problem, "forward_inference", impl)
+        out = call(step, arguments | {"dst": guarded(dst, seed % 4 != 3)}, seed % 4 != 3)["dst"]
         if dst.dtype.is_float:
             out.data[np.isnan(out.data)] = np.nan  # which NaN is not specified
         results[impl] = host_array(raw_bytes(out))
@@ -43,7 +57,7 @@ def compare(src, dst, axis=None, quantized=False, seed=0):
 
 @pytest.mark.parametrize(("source", "target"), cases(TYPES, TYPES, emulated=lambda *pair: "f32" in pair))
 def test_every_pair_of_types(source, target):
-    if ONLY_ISA and (source, target) == ("s16", "f16"):
+    if ONLY_ISA == "avx512" and (source, target) == ("s16", "f16"):
         pytest.skip("these values include ties, which Bochs rounds away from zero")
     compare(desc((1, 19, 3, 7), f"{source}:nchw"), desc((1, 19, 3, 7), f"{target}:nhwc"))
     compare(desc((77,), source), desc((77,), target))
@@ -130,7 +144,8 @@ def test_a_view_gives_the_same_as_its_copy(name, backend):
         view = VIEWS[name](np.random.default_rng(0).integers(0, 200, (3, 9, 4, 21)).astype(dtype))
         with using(backend):
             for tag in ("nchw", "nhwc", "nChw8c"):
-                np.testing.assert_array_equal(adapter.reorder(view, tag).data, adapter.reorder(view.copy(), tag).data)
+                stored = [on_host(adapter.reorder(each, tag)).data for each in (view, view.copy())]
+                np.testing.assert_array_equal(*stored)
                 np.testing.assert_array_equal(adapter.reorder(view, tag).numpy(), view)
 
 
@@ -149,7 +164,7 @@ def test_a_strided_out_gets_its_elements_and_nothing_else(name, backend):
 @every_backend
 def test_known_values(backend):
     def converted(values, dtype, source=np.float32, **options):
-        return adapter.reorder(np.array(values, source), dtype=dtype, **options).data
+        return on_host(adapter.reorder(np.array(values, source), dtype=dtype, **options)).data
 
     with using(backend):
         assert converted([1e-5, 0.333, 5e-8], "f16").view(np.uint16).tolist() == [0x00A8, 0x3554, 0x0001]
@@ -170,8 +185,8 @@ def test_every_half_precision_value_survives_a_round_trip(backend):
     for dtype in ("f16", "bf16"):
         every = adapter.from_buffer(np.arange(65536, dtype=np.uint16), MemoryDesc((65536,), dtype))
         with using(backend):
-            wide = adapter.reorder(every, dtype="f32")
-            back = adapter.reorder(wide, dtype=dtype).data
+            wide = on_host(adapter.reorder(every, dtype="f32"))
+            back = on_host(adapter.reorder(wide, dtype=dtype)).data
         numbers = ~np.isnan(wide.data)
         with np.errstate(invalid="ignore"):
             np.testing.assert_array_equal(wide.data, every.data.astype(np.float32))
@@ -182,7 +197,7 @@ def test_every_half_precision_value_survives_a_round_trip(backend):
 def test_s8s8_sums_follow_the_weights(backend):
     weights = np.arange(-7, 8, dtype=np.int8).reshape(5, 3, 1, 1)
     with using(backend):
-        raw = host_array(raw_bytes(adapter.reorder(weights, "hwio_s8s8")))
+        raw = host_array(raw_bytes(on_host(adapter.reorder(weights, "hwio_s8s8"))))
     assert raw[:16].view(np.int8).tolist() == [*weights[:, :, 0, 0].T.ravel(), 0]
     assert raw[16:].view(np.int32).tolist() == [2304, 1152, 0, -1152, -2304]
 

@@ -1,0 +1,43 @@
+"""The proof can fail: each of these faults, put into a kernel's text, is caught. `make test-cuda` runs this file."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = """
+import sys
+from harness import check, desc
+import adapter
+from adapter.engines.cuda import launch
+
+problem, old, new = sys.argv[1:]
+real = launch.source
+
+def faulty(file, variant):
+    assert real(file, variant).count(old) == 1
+    return real(file, variant).replace(old, new)
+
+launch.source = faulty
+check(eval(problem), directions=["forward_inference"])
+"""
+TRANSPOSE = "adapter.Reorder(desc((1, 70, 75), 's32:ncw'), desc((1, 70, 75), 's32:nwc'))"
+COPY = "adapter.Reorder(desc((1, 16, 8), 's32:nCw8c'), desc((1, 16, 8), 's32:nwc'))"
+SOFTMAX = "adapter.Softmax(desc((3, 700)))"
+FAULTS = {
+    "barrier": (TRANSPOSE, "__syncthreads();\n#pragma", "\n#pragma", "depends on the order of the threads"),
+    "bound": (TRANSPOSE, "row < rows && column < values", "column < values", "heap-buffer-overflow"),
+    "alignment": (COPY, "(const Vector<T> *)first", "(const Vector<T> *)(first + 1)", "misaligned address"),
+    "divergence": (SOFTMAX, "float peak =", "if (threadIdx.x == 9) return; float peak =", "skipped a barrier"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_caught(name):
+    *arguments, message = FAULTS[name]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    result = subprocess.run([sys.executable, "-c", SCRIPT, *arguments], env=environment, capture_output=True, text=True)
+    assert result.returncode != 0
+    assert message in result.stderr

@@ -1,0 +1,141 @@
+"""Problems that span the CUDA kernels' own tiles, splits and variants. The other tables run on the GPU too."""
+
+import gpu
+import harness
+import numpy as np
+import pytest
+from emulator.build import kernel_names
+from harness import check, desc, planned
+from test_convolution import check_all, convolution
+from test_reorder import compare
+
+import adapter
+from adapter import LRN, RNN, BatchNorm, BinaryConvolution, InnerProduct, Pooling, ROIPooling, Softmax, Sum, ops, post
+from adapter.core.memory import allocate
+from adapter.engines.cuda import launch, product
+from adapter.engines.cuda.sources import VARIANTS, source
+
+pytestmark = pytest.mark.skipif(not gpu.IS_PRESENT, reason="there is neither a GPU nor an emulator")
+
+
+@pytest.fixture(autouse=True)
+def only_the_gpu_at_any_size(monkeypatch):
+    monkeypatch.setattr(harness, "ISAS", ["cuda"])
+    monkeypatch.setattr(gpu, "MOST_EMULATED_WORK", 1 << 40)
+
+
+def transposes():
+    for dtype, target in [("f32", "f32"), ("f16", "f16"), ("u8", "u8"), ("f32", "bin")]:
+        for shape in [(2, 70, 131), (1, 3, 2100), (1, 1100, 3)]:
+            compare(desc(shape, f"{dtype}:ncw"), desc(shape, f"{target}:nwc"))
+        compare(desc((2, 19, 300), f"{dtype}:nwc"), desc((2, 19, 300), f"{target}:nCw8c"))
+    compare(desc((2, 19, 300), "f32:ncw"), desc((2, 19, 300), "s8:nCw16c"), 1, True)
+
+
+def windows():
+    for dtype in ("f32", "bf16", "f16", "s8"):
+        for tag in ("ncw", "nwc", "nCw4c"):
+            check(Pooling(desc((2, 12, 300), f"{dtype}:{tag}"), "max"))
+            check(Pooling(desc((2, 12, 30), f"{dtype}:{tag}"), "avg_include_padding", 3, 2, 1))
+        if dtype != "s8":
+            for size in (5, 6):
+                check(LRN(desc((2, 20, 33), f"{dtype}:nwc"), size, 2.0))
+
+
+def products():
+    for spec in ("f32:nchw", "bf16:nhwc", "u8:nhwc"):
+        for shape in [(2, 5, 9, 9), (1, 5, 3, 3)]:
+            check_all(convolution(shape, 133, 3, spec, padding=1, bias=None))
+        check_all(convolution((3, 6, 15, 15), 6, 3, spec, groups=6, padding=1, bias=None))
+    check_all(convolution((3, 70, 15, 15), 67, 1))
+    check_all(InnerProduct(desc((2, 34000), "u8"), desc((3, 34000), "u8"), dtype="f32"))
+    check_all(convolution((1, 68000, 1), 2, 1, "u8:nwc", groups=2, bias=None))
+    check_all(BinaryConvolution(desc((1, 64, 9, 9), "bin:any"), desc((9, 64, 3, 3), "bin:any"), padding=1))
+
+
+def chains():
+    for spec in ("f32:nchw", "bf16:nhwc"):
+        check(BatchNorm(desc((6, 3, 57, 59), spec), use_scale_shift=True, fuse_bn_relu=True))
+        for axis in (1, 3):
+            check(Softmax(desc((1, 300, 2, 37), spec), axis))
+    check(Sum([desc((2, 7), "s32")] * 2))
+    compare(desc((3, 2, 9000), "s8"), desc((3, 2, 9000), "s8:oiw_s8s8"))
+    check(RNN(desc((2, 2, 3)), desc((1, 1, 3, 4, 2)), desc((1, 1, 2, 4, 2))))
+    check(ROIPooling(desc((1, 5, 4, 4)), desc((1, 5)), 2), rois=[[0, 0, 0, 3, 2]])
+
+
+# They share a file with kernels that these variants do need.
+UNUSED = {
+    *(("reorder", variant, "pack") for variant in ("s32", "s16", "u8")),
+    *(("pooling", "wide", f"{name}_backward") for name in ("global", "channels", "general")),
+    ("convolution", "wide", "large_tiles"),
+}
+
+
+@pytest.mark.parametrize(
+    ("problems", "files"),
+    [
+        (transposes, ["reorder"]),
+        (windows, ["pooling", "lrn"]),
+        (products, ["convolution", "binary"]),
+        (chains, ["pointwise", "softmax", "rnn", "roi_pooling"]),
+    ],
+)
+def test_every_kernel_of_every_variant_runs(problems, files, monkeypatch, fresh_plans):
+    launched, real = set(), launch._raw_kernel
+    monkeypatch.setattr(launch, "_raw_kernel", lambda *key: launched.add(key) or real(*key))
+    monkeypatch.setattr(product, "_FEWEST_LARGE_TILES", 1)
+    problems()
+    variants = [(file, variant) for file in files for variant in VARIANTS[file]]
+    assert {(*each, name) for each in variants for name in kernel_names(source(*each))} - launched <= UNUSED
+
+
+@pytest.mark.parametrize("direction", ["forward_inference", "backward"])
+def test_the_order_of_pooling_kernels(direction):
+    def chosen(tag, *options):
+        return adapter.primitive(Pooling(desc((2, 8, 6, 6), f"f32:{tag}"), "max", *options), direction, "cuda").impl
+
+    problem = Pooling(desc((2, 8, 6, 6)), "max", 2)
+    assert [name for name, _ in adapter.explain(problem, direction, "cuda")] == [
+        chosen("nhwc"),
+        chosen("nChw8c", 2),
+        chosen("nchw", 2),
+    ]
+    assert chosen("nchw") == "global:cuda"
+
+
+def test_a_tall_matrix_stays_within_the_grid():
+    x = np.arange(131072, dtype=np.float32).reshape(-1, 1) - 9
+    with adapter.config(engine="cuda"):
+        assert (ops.softmax(x) == 1).all()
+        np.testing.assert_array_equal(ops.relu(x), x.clip(0))
+        np.testing.assert_array_equal(ops.linear(x, np.float32([[2]])), 2 * x)
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 641, 2**16, 2**30 + 1, 2**31 - 1])
+def test_a_divisor_is_exact_below_two_to_the_31(divisor):
+    value, magic, shift = launch.divisor(divisor)
+    top = (2**31 - 1) // divisor * divisor
+    for n in (0, divisor - 1, divisor, top - 1, top, 2**31 - 1):
+        assert magic < 2**32
+        assert ((n * magic >> 32) + n) % 2**32 >> shift == n // value
+
+
+def test_offsets_past_two_to_the_32_bytes():
+    far = adapter.MemoryDesc((2, 3), "u8", strides=(2**32 + 5, 1))
+    values = np.uint8([[1, 2, 3], [4, 5, 6]])
+    there = adapter.reorder(values, out=allocate(far, "cuda:0"))
+    assert there._as(desc((3,), "u8"), 2**32 + 5).numpy().tolist() == [4, 5, 6]
+    np.testing.assert_array_equal(there.numpy(), values)
+
+
+def test_long_chains():
+    check(Sum([desc((3, 5))] * 131, np.linspace(-1, 1, 131)))
+    chain = [post.ScaleShift()] * 32
+    check_all(convolution((1, 2, 5), 3, 1, post_ops=chain), tolerance=1e-4)
+
+
+def test_weights_packed_for_the_cpu_are_refused_with_the_reason():
+    packed = adapter.primitive(convolution((1, 8, 9, 9), 8, 3, algorithm="winograd")).descs["weights"]
+    with pytest.raises(adapter.Unimplemented, match="for the CPU: pass plain"):
+        planned(adapter.Convolution(desc((1, 8, 9, 9)), packed), "forward_inference", "gemm:cuda")

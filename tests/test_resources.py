@@ -104,3 +104,57 @@ def test_new_memory_is_aligned_and_its_padding_is_zero():
     tensor = adapter.empty(desc((2, 3, 4, 5), "f32:nChw8c"))
     assert tensor.pointer % 64 == 0
     assert not tensor.data[..., 3:].any()
+
+
+def test_threads_share_one_primitive():
+    convolve = adapter.primitive(adapter.Convolution(desc(X.shape), desc((20, 37, 3, 3)), padding=1))
+    weights, sources = X[0, :, :20, :9].reshape(20, 37, 3, 3), [adapter.as_tensor(X * i) for i in range(8)]
+    expected = [convolve(src=src, weights=weights)["dst"].data.tobytes() for src in sources]
+
+    def repeat(src):
+        arguments = {"src": src, "weights": adapter.reorder(weights, convolve.descs["weights"])}
+        arguments["dst"] = adapter.empty(convolve.descs["dst"])
+        return {convolve(**arguments)["dst"].data.tobytes() for _ in range(20)}
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(repeat, sources)) == [{each} for each in expected]
+
+
+def test_ctrl_c_stops_a_long_graph_and_leaves_it_usable():
+    code = """
+import os, signal, time
+from adapter.graph import Graph
+graph, x, seen = Graph(), np.ones((1, 8, 32, 32), "f"), []
+def mark(tensors):
+    seen.append(len(seen))
+    if len(seen) == 1:
+        signal.setitimer(signal.ITIMER_REAL, 1e-3)
+    return tensors
+signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
+signal.signal(signal.SIGINT, signal.default_int_handler)
+(y,) = graph.foreign("start", "", mark, [y := graph.input("x", x.shape, "f32")], [y.desc])
+for _ in range(2000):
+    y = graph.add("pool", adapter.Pooling(y.desc, "max", 5, 1, 2), src=y)["dst"]
+program = graph.compile(graph.foreign("end", "", mark, [y], [y.desc]))
+try:
+    program.run([x])
+except KeyboardInterrupt:
+    print(len(seen), program.run([2 * x])[0].numpy().mean())
+"""
+    assert output_of(code) == "1 2.0\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_failed_allocation_raises_and_writes_nothing():
+    code = """
+x, out = np.ones((2, 1, 1 << 24), "f")
+ops.softmax(x[:, :9])
+used = int(open("/proc/self/status").read().split("VmSize:")[1].split()[0]) << 10
+resource.setrlimit(resource.RLIMIT_AS, (used + (32 << 20), resource.getrlimit(resource.RLIMIT_AS)[1]))
+for options in ({}, {"out": out}):  # no room for the result, and none for the kernel's scratch
+    try:
+        ops.softmax(x, **options)
+    except MemoryError as error:
+        print("scratch" in str(error), out.min(), ops.softmax(x[:, :2])[0, 0])
+"""
+    assert output_of(code) == "False 1.0 0.5\nTrue 1.0 0.5\n"

@@ -88,8 +88,10 @@ def _frozen(option: Any) -> Any:
         option = option.tolist()
     if isinstance(option, list) or type(option) is tuple:
         return tuple(map(_frozen, option))
-    if option.__hash__ is None:
-        raise InvalidArgument(f"{option!r} is not a valid option")
+    try:
+        hash(option)
+    except TypeError:
+        raise InvalidArgument(f"{option!r} is not a valid option") from None
     return option
 
 

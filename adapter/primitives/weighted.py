@@ -175,7 +175,7 @@ def call_weighted(
 ) -> Any:
     """The operation's `build` gets the descriptors, the post-ops, the quantisation and the options."""
     inputs = {"src": x, "weights": weights} | ({} if bias is None else {"bias": as_parameter(bias)})
-    if post_ops != ():
+    if type(post_ops) is not tuple or post_ops:
         inputs |= post.tensors_of(post_ops)
         post_ops = post.with_tensors(post_ops, {})
     quants = as_quants(quant)

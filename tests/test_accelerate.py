@@ -2,6 +2,7 @@ import copy
 import pickle
 import threading
 
+import gpu
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -296,3 +297,12 @@ def test_bad_input_is_named():
     with pytest.raises(ValueError, match="channel"):
         fast(paddle.ones([1, 5, 9, 9]))
     assert is_one_graph(same(fast, model, paddle.ones([1, 3, 9, 9])))
+
+
+@pytest.mark.skipif(not gpu.IS_PRESENT, reason="there is neither a GPU nor an emulator")
+@pytest.mark.parametrize("is_int8", [False, True])
+def test_on_the_cuda_engine(is_int8):
+    model, x = small(), paddle.randn([2, 3, 9, 9])
+    fast = accelerate(model, calibration=[x] if is_int8 else None, engine="cuda")
+    report = same(fast, model, x, tolerance=0.04 if is_int8 else 2e-4)
+    assert "gemm:cuda" in report and ("u8" in report) == is_int8

@@ -1,5 +1,6 @@
 import threading
 
+import gpu
 import numpy as np
 import pytest
 from harness import assert_close
@@ -114,16 +115,17 @@ STEPS = [
 ]
 
 
+@pytest.mark.parametrize("engine", ["cpu", *["cuda"] * gpu.IS_PRESENT])
 @given(
     st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 99)), min_size=1, max_size=12), st.sampled_from([6, 16])
 )
-def test_any_graph_gives_what_its_steps_give_one_by_one(steps, channels):
-    twin = Twin((2, channels, 6, 6))
+def test_any_graph_gives_what_its_steps_give_one_by_one(engine, steps, channels):
+    twin = Twin((2, channels, *[6 if engine == "cpu" else 3] * 2))
     values = [twin.x]
     for step, pick in steps:
         earlier = values[pick % len(values)]
         values.append(step(twin, earlier if pick % 7 == 6 else values[-1], earlier))
-    twin.check(values[-1], values[steps[0][1] % len(values)])
+    assert twin.check(values[-1], values[steps[0][1] % len(values)], engine=engine).device.startswith(engine)
 
 
 def test_a_residual_block_is_two_convolutions_and_no_reorder():

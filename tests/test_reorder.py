@@ -224,3 +224,15 @@ def test_past_two_to_the_31_elements():
     assert stored.size > 2**31
     assert stored[-1, -1].tolist() == [*range(241, 251), *[0] * 6]
     assert stored[0, 0].tolist() == list(range(1, 17))
+
+
+def test_repeating_a_reorder_into_one_tensor_follows_every_change(capsys):
+    first, second = (adapter.as_tensor(np.full((2, 3), value, np.float32)) for value in (1, 2))
+    out = adapter.empty(MemoryDesc((2, 3), "s8", "ba"))
+    for src, options, expected in [(first, {}, 1), (first, {}, 1), (second, {}, 2), (second, {"scale": 0.5}, 4)]:
+        assert (adapter.reorder(src, out=out, **options).numpy() == expected).all()
+    second.data[:] = 5
+    assert (adapter.reorder(second, out=out).numpy() == 5).all() and out.quant is None
+    with adapter.config(verbose=True):
+        adapter.reorder(second, out=out)
+    assert "reorder" in capsys.readouterr().err

@@ -38,6 +38,11 @@ def reorder(
 
     `scale` and `zero_point` are numbers, or vectors along the logical `axis`.
     """
+    is_plain = type(src) is type(out) is Tensor and format is dtype is scale is zero_point is axis is None is engine
+    last = out._refill if is_plain and src._quant is out._quant is None else None
+    if last and last[0] == src._serial and last[1] is current():
+        last[2]()
+        return out  # type: ignore[no-any-return]
     source = src if type(src) is Tensor else view(src)
     device = choose_device(engine, current(), source._engine)
     if out is None:
@@ -51,7 +56,10 @@ def reorder(
             asked = format if isinstance(format, MemoryDesc) else _target(result._desc, format, dtype)
             agrees = asked.dtype == result.dtype and (format is None or asked._memory == result._desc._memory)
             check(agrees, f"out is {result._desc}, which contradicts the format and dtype asked for: {asked}")
-    _run(source, result, _quant(src, source, result, scale, zero_point), axis, device, out is not None)
+    planned = _run(source, result, _quant(src, source, result, scale, zero_point), axis, device, out is not None)
+    if is_plain and source._engine == result._engine == device == "cpu" and not current().verbose:
+        again = planned._bind({"src": source, "dst": result})
+        result._refill = again and (source._serial, current(), again)
     return result
 
 
@@ -135,7 +143,7 @@ def _quant(obj: Any, src: Tensor, dst: Tensor, scale: Any, zero_point: Any) -> Q
 
 def _run(
     src: Tensor, dst: Tensor, quant: Quant | None, axis: int | None, device: str, is_callers: bool = False
-) -> None:
+) -> Primitive:
     if axis is not None:
         axis = logical_axis(axis, src.shape)
     if quant is None or not quant._is_vector:
@@ -160,6 +168,7 @@ def _run(
         planned._execute(tensors)
     if quant is not None or src._quant or dst._quant:
         dst._quant = (quant or src._quant) if dst.dtype.is_integer and axis is None else None
+    return planned
 
 
 def allocate_in(framework: Framework, desc: MemoryDesc, device: str) -> tuple[Any, Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from adapter.core import registry
@@ -36,7 +36,8 @@ class Primitive:
         }
         self._run = plan.run if any(desc.size for desc in outputs.values()) else _do_nothing
         self._follows_data = False  # no engine was named, so a call with tensors on another one is planned for that
-        self._last_ready: object = None  # Tensors never change, so those that needed no bridge need no second check
+        # Tensors never change, so those that needed no bridge need no second check.
+        self._last: tuple[object, Callable[[], None] | None] = (None, None)
 
     @property
     def descs(self) -> dict[str, MemoryDesc]:
@@ -52,8 +53,9 @@ class Primitive:
     def __call__(self, /, **arguments: Any) -> dict[str, Tensor]:
         """Run it. Outputs that are passed are written in place; all outputs are returned."""
         identity = [*arguments, *[type(value) is Tensor and value._serial for value in arguments.values()]]
-        if identity == self._last_ready and not current().verbose:
-            self._run(arguments)
+        last, again = self._last
+        if identity == last and not current().verbose:
+            again() if again else self._run(arguments)
             return {name: arguments[name] for name in self.outputs}
         tensors, descs = {}, self._descs
         for name, value in arguments.items():
@@ -72,8 +74,13 @@ class Primitive:
         self._execute(ready)
         is_ready = all(identity) and ready is tensors and len(arguments) == len(descs) and home == self.engine
         if is_ready and all(tensor._desc == self._wanted[name] for name, tensor in tensors.items()):
-            self._last_ready = identity
+            self._last = identity, self._bind(tensors)
         return {name: ready[name] for name in self.outputs}
+
+    def _bind(self, tensors: Mapping[str, Tensor]) -> Callable[[], None] | None:
+        """The kernel's call on these very addresses, if its engine offers one. It keeps no tensor alive."""
+        bind = getattr(self._run, "bind", None)
+        return bind(tensors) if bind else None
 
     def _check(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():

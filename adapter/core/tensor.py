@@ -24,7 +24,18 @@ _next_serial = count(1).__next__
 class Tensor:
     """Made by `as_tensor`, `empty`, `from_buffer` and every primitive; plugins make one with `view_memory`."""
 
-    __slots__ = ("__weakref__", "_desc", "_engine", "_owner", "_pointer", "_quant", "_serial", "_stream", "_writable")
+    __slots__ = (
+        "__weakref__",
+        "_desc",
+        "_engine",
+        "_owner",
+        "_pointer",
+        "_quant",
+        "_refill",
+        "_serial",
+        "_stream",
+        "_writable",
+    )
 
     def __init__(self, desc: MemoryDesc, pointer: int, owner: object, writable: bool, engine: str) -> None:
         self._desc = desc
@@ -34,6 +45,7 @@ class Tensor:
         self._engine = engine
         self._quant: Quant | None = None
         self._stream: Callable[[str], Stream] | None = None  # on a GPU, asks its framework for the current stream
+        self._refill: Any = None  # the source, settings and call of the last plain reorder into it
         self._serial = _next_serial()  # unlike id(), never reused
 
     @property

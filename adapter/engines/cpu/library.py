@@ -104,6 +104,7 @@ class Kernel:
     def __init__(self, name: str, isa: Isa, work: float) -> None:
         self._ffi, library = _load()
         self._name, self._function = name, getattr(library, f"adapter_{name}_{isa.name}")
+        self._addresses = self._ffi.typeof("uintptr_t[]")
         self._most_threads = 1 + int(work // _WORK_PER_THREAD)
         self._tables: list[Any] = []  # the plan points into these
 
@@ -115,7 +116,7 @@ class Kernel:
         self._plan = self._ffi.new(f"struct {self._name}_plan *", fields)
         return self
 
-    def __call__(self, pointers: list[int]) -> None:
+    def __call__(self, pointers: Any) -> None:
         threads = current().threads
         if self._function(self._plan, pointers, threads if threads < self._most_threads else self._most_threads):
             raise MemoryError(f"no memory for the scratch of the {self._name} kernel")
@@ -124,7 +125,16 @@ class Kernel:
         """The call that passes these: tensors by name, constant arrays, and for None a null pointer."""
         self._tables.append(arguments)
         passed = [each if isinstance(each, str) else 0 if each is None else address(each) for each in arguments]
-        return lambda tensors: self([tensors[each]._pointer if type(each) is str else each for each in passed])  # type: ignore[misc]
+
+        def run(tensors: Mapping[str, Tensor]) -> None:
+            self([tensors[each]._pointer if type(each) is str else each for each in passed])
+
+        def bind(tensors: Mapping[str, Tensor]) -> Callable[[], None]:
+            pointers = [tensors[each]._pointer if type(each) is str else each for each in passed]
+            return partial(self.__call__, self._ffi.new(self._addresses, pointers))
+
+        vars(run)["bind"] = bind
+        return run
 
 
 def in_turn(steps: Sequence[Run]) -> Run:

@@ -126,6 +126,7 @@ struct pooling_axis {
 
 struct pooling_plan {
     int type, winner_type, kind, adaptive, zero_point;
+    int is_usual; // no depth, no dilation, and a window within 3 x 3
     i64 count, inner;
     struct divisor extents[4], plane; // of the threads: inner, width, height, depth
     struct pooling_axis axes[3];

@@ -108,21 +108,32 @@ template <int WIDTH, bool IS_MAXIMUM> DEVICE void forward(const pooling_plan &p,
         result.v[i] = IS_MAXIMUM ? minus_infinity() : 0;
         winners.v[i] = valid ? s[0].first * a[0].code + s[1].first * a[1].code + s[2].first : ~0u;
     }
-    for (int d = s[0].first; d < s[0].end; d += a[0].dilation)
-        for (int h = s[1].first; h < s[1].end; h += a[1].dilation) {
-            i64 at = (((pixel.outer * a[0].size + d) * a[1].size + h) * a[2].size + s[2].first) * p.inner + pixel.inner;
-            Quad row = {}; // summed apart, which keeps a large window's mean accurate
-            for (int w = s[2].first; w < s[2].end; w += a[2].dilation, at += a[2].dilation * p.inner) {
-                Quad x = load(args.at[0], p.type, at, 1, WIDTH);
-                EACH (i, WIDTH) {
-                    if (!IS_MAXIMUM) row.v[i] += x.v[i];
-                    else if (wins(x.v[i], result.v[i]))
-                        result.v[i] = x.v[i], winners.v[i] = d * a[0].code + h * a[1].code + w;
-                }
-            }
-            if (!IS_MAXIMUM)
-                EACH (i, WIDTH) result.v[i] += row.v[i];
+    auto tap = [&](int d, int h, int w) {
+        i64 row = (pixel.outer * a[0].size + d) * a[1].size + h;
+        return load(args.at[0], p.type, (row * a[2].size + w) * p.inner + pixel.inner, 1, WIDTH);
+    };
+    auto take = [&](int d, int h, int w, const Quad &x, Quad &sum) {
+        EACH (i, WIDTH) {
+            if (!IS_MAXIMUM) sum.v[i] += x.v[i];
+            else if (wins(x.v[i], result.v[i])) result.v[i] = x.v[i], winners.v[i] = d * a[0].code + h * a[1].code + w;
         }
+    };
+    if (p.is_usual) { // all the loads are in flight at once
+        Quad held[9];
+        auto has = [&](int i) { return i / 3 < s[1].valid && i % 3 < s[2].valid; };
+        EACH (i, 9)
+            if (has(i)) held[i] = tap(0, s[1].first + i / 3, s[2].first + i % 3);
+        EACH (i, 9)
+            if (has(i)) take(0, s[1].first + i / 3, s[2].first + i % 3, held[i], result);
+    } else {
+        for (int d = s[0].first; d < s[0].end; d += a[0].dilation)
+            for (int h = s[1].first; h < s[1].end; h += a[1].dilation) {
+                Quad row = {}; // summed apart, which keeps a large window's mean accurate
+                for (int w = s[2].first; w < s[2].end; w += a[2].dilation) take(d, h, w, tap(d, h, w), row);
+                if (!IS_MAXIMUM)
+                    EACH (i, WIDTH) result.v[i] += row.v[i];
+            }
+    }
     if (!IS_MAXIMUM) {
         real counted = greater<real>((real)s[0].counted * s[1].counted * s[2].counted, 1);
         EACH (i, WIDTH) result.v[i] = (result.v[i] + p.zero_point * (counted - valid)) / counted;

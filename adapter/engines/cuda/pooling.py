@@ -58,6 +58,7 @@ def _plan(problem: Pooling, direction: Direction, name: str) -> Plan:
         winner_type=constant(descs[winners].dtype) if records else 0,
         kind=constant(_kind(problem)),
         adaptive=problem.output_size is not None,
+        is_usual=len(problem._axes) < 3 and all(a.kernel <= 3 and a.dilation == 1 for a in axes),
         zero_point=problem.zero_point,
         count=count,
         inner=inner,

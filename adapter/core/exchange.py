@@ -145,9 +145,9 @@ def _run(
     settings = current()
     if device != "cpu" and not registry.implements(Reorder, device):  # an engine need only copy bytes
         device = "cpu"
-    if device != "cpu" and src._engine == "cpu" and src.format == "strided":
-        src, src._quant = on_host(src), src._quant  # its gaps need not cross
-    planned = _planned(src._desc, dst._desc, quant is not None, axis, device, settings.isa, settings.impl)
+    crosses_with_gaps = device != "cpu" and src._engine == "cpu" and src.format == "strided"
+    wanted = src._desc.replace() if crosses_with_gaps else src._desc
+    planned = _planned(wanted, dst._desc, quant is not None, axis, device, settings.isa, settings.impl)
     tensors = {"src": src, "dst": dst}
     if is_callers and (not dst._writable or dst._desc.format == "strided" or overlap(dst, src)):
         planned._separate(tensors, ["dst"], "out")

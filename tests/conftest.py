@@ -1,5 +1,6 @@
 import os
 
+import gpu  # noqa: F401 (whichever tests are chosen, they all see the same engines)
 import pytest
 from hypothesis import HealthCheck, settings
 

@@ -26,6 +26,19 @@ _protect.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 every_backend = pytest.mark.parametrize("backend", ISAS if ONLY_ISA else [*ISAS, *["cuda"] * gpu.IS_PRESENT, "ref"])
 
 
+class Producer:
+    """A framework that the library knows only by DLPack."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
 def cases(*axes, emulated):
     """Every combination. An emulated processor is slow, so it gets only those that `emulated` picks."""
     return [pytest.param(*each, marks=[pytest.mark.kernels] * bool(emulated(*each))) for each in product(*axes)]

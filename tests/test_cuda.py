@@ -3,13 +3,14 @@
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import gpu
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import assert_close, desc
+from harness import Producer, assert_close, desc
 
 import adapter
 from adapter import InvalidArgument, Pooling, Quant, ops, post
@@ -26,17 +27,6 @@ def new_stream():
     return cupy.cuda.Stream(non_blocking=True)
 
 
-class OnlyDLPack:
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
-
-
 class OnlyInterface:
     def __init__(self, array, **changes):
         self.array, self._interface = array, array.__cuda_array_interface__ | changes
@@ -46,7 +36,7 @@ class OnlyInterface:
         return self._interface
 
 
-@pytest.mark.parametrize("wrap", [lambda array: array, OnlyDLPack, OnlyInterface])
+@pytest.mark.parametrize("wrap", [lambda array: array, Producer, OnlyInterface])
 def test_a_gpu_tensor_is_viewed_and_worked_on_where_it_is(wrap, capsys):
     x = cupy.asarray(X)
     view = x[:, ::-1, 1:5]
@@ -75,7 +65,7 @@ def test_the_ways_out_share_memory():
 
 def test_bf16_crosses_dlpack():
     tensor = adapter.reorder(X, dtype="bf16", engine="cuda")
-    back = adapter.as_tensor(OnlyDLPack(tensor))
+    back = adapter.as_tensor(Producer(tensor))
     assert (back.pointer, back.dtype) == (tensor.pointer, "bf16")
     np.testing.assert_array_equal(ops.relu(tensor.to("cupy")).get(), X.astype(ml_dtypes.bfloat16).clip(0))
 
@@ -218,7 +208,7 @@ def test_a_passed_stream_can_be_waited_on():
         lambda tensor: tensor.numpy(),
         lambda tensor: tensor.data.get(),
         lambda tensor: cupy.from_dlpack(tensor).get(),
-        lambda tensor: adapter.reorder(OnlyDLPack(tensor), "nhwc").numpy(),
+        lambda tensor: adapter.reorder(Producer(tensor), "nhwc").numpy(),
     ],
 )
 def test_a_reader_on_another_stream_sees_the_result(read):
@@ -230,7 +220,7 @@ def test_a_reader_on_another_stream_sees_the_result(read):
 
 def test_dlpack_orders_a_producer_before_a_passed_stream():
     with new_stream():
-        x = OnlyDLPack(cupy.asarray(X))
+        x = Producer(cupy.asarray(X))
         with adapter.stream(new_stream()):
             np.testing.assert_array_equal(ops.max_pool(x, 2).numpy(), POOLED)
 
@@ -255,6 +245,27 @@ def test_a_frameworks_gpu_tensors_on_its_own_stream(name):
         result = ops.max_pool(x, 2)
         assert adapter.as_tensor(result).engine == "cuda:0"
         np.testing.assert_array_equal(result.cpu().numpy(), 2 * POOLED)
+
+
+def test_threads_share_a_plan():
+    def pooled(shift):
+        with new_stream():
+            return ops.max_pool(cupy.asarray(X + shift), 2).get()
+
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal(list(pool.map(pooled, range(16))), [POOLED + shift for shift in range(16)])
+
+
+@pytest.mark.skipif(gpu.IS_SANITIZED, reason="PyTorch is slow to import there")
+def test_gradients_flow_through_the_gpu():
+    torch = pytest.importorskip("torch")
+    gradients = []
+    for engine in ("cpu", "cuda"):
+        x, w = (torch.tensor(each, requires_grad=True) for each in (X, W))
+        y = ops.max_pool(ops.conv(x, w, [1, 2, 3], engine=engine), 2, engine=engine)
+        gradients.append(torch.autograd.grad(ops.prelu(y, 0.5, engine=engine).sum(), (x, w)))
+    for expected, actual in zip(*gradients, strict=True):
+        assert_close(actual, expected)
 
 
 WITHOUT = """

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 import pytest
 import torch
+from harness import Producer
 
 import adapter
 from adapter import InvalidArgument, ops
@@ -23,19 +24,6 @@ equal = np.testing.assert_array_equal
 
 def address(obj):
     return obj.data_ptr() if hasattr(obj, "data_ptr") else np.asarray(obj).ctypes.data
-
-
-class Producer:
-    """A framework that the library knows only by DLPack."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
 
 
 def test_no_framework_is_imported():

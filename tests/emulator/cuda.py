@@ -6,17 +6,27 @@ bits, so the host cannot read through it.
 """
 
 import ctypes
+import threading
 from collections import deque
 from itertools import count
 from types import SimpleNamespace
 
 DEVICES, CAPACITY = 2, 1 << 33
 TAG, TAG_SHIFT = 0x5A00, 48
-state = SimpleNamespace(device=0, streams=[[] for _ in range(DEVICES)], waits=0, pinned=set())
 _libc = ctypes.CDLL(None)
 _libc.posix_memalign.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
 _libc.free.argtypes = (ctypes.c_void_p,)
 _handles, _queues = count(0x100, 0x100), {}
+_running = threading.RLock()  # a kernel's fibers and shared memory are static
+
+
+class _State(threading.local):
+    def __init__(self):
+        self.device, self.streams = 0, [[] for _ in range(DEVICES)]
+        self.waits, self.pinned = 0, set()
+
+
+state = _State()
 
 
 def device_of(pointer):
@@ -34,12 +44,14 @@ class _Queue:
         self.device, self.work, self.done = device, deque(), 0
 
     def run_until(self, position):
-        while self.done < position:
-            self.done += 1
-            self.work.popleft()()
+        with _running:
+            while self.done < position:
+                self.done += 1
+                self.work.popleft()()
 
     def end(self):
-        return self.done + len(self.work)
+        with _running:
+            return self.done + len(self.work)
 
 
 def queue_of(handle):

@@ -1,6 +1,7 @@
 import os
 import re
 
+import gpu  # noqa: F401 (whichever tests are chosen, they all see the same engines)
 import pytest
 from hypothesis import HealthCheck, settings
 

@@ -258,3 +258,31 @@ def test_any_dlpack_consumer(module):
 def test_what_is_not_plain_memory_is_refused(make, cause):
     with pytest.raises(InvalidArgument, match=cause):
         adapter.as_tensor(make())
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: ops.max_pool(x, 2),
+        lambda x: ops.max_pool(x, 2, layout="NHWC", return_indices=True)[1],
+        lambda x: ops.batch_norm(x),
+        lambda x: adapter.convert(x, "NCHW", "nChw8c", dtype="bf16"),
+        lambda x: adapter.convert(x, "NCHW", "NHWC", dtype="bin"),
+    ],
+)
+@pytest.mark.parametrize("view", [np.s_[:], np.s_[:, ::-1], np.s_[..., ::2]])
+def test_a_repeated_call_gives_what_a_first_one_would(call, view, capsys):
+    arrays = np.random.default_rng(0).normal(size=(3, 2, 4, 4, 6)).astype(np.float32)
+    results = [call(each[view]) for each in arrays]
+    with adapter.config(verbose=True):
+        for each, result in zip(arrays, results, strict=True):
+            expected = call(each[view])
+            assert (result.dtype, result.shape, result.tobytes()) == (
+                expected.dtype,
+                expected.shape,
+                expected.tobytes(),
+            )
+            assert "adapter:" in capsys.readouterr().err
+    call(arrays[0][view])
+    with pytest.raises(InvalidArgument, match="not aligned"):
+        call(np.ndarray(arrays[0].shape, "f", bytearray(arrays[0].nbytes + 1), 1)[view])

@@ -14,6 +14,7 @@ from adapter.core.memory import allocate_beside, layout_tag, on_stream_of, view
 from adapter.core.primitive import Primitive, device_of, primitive
 from adapter.core.problem import Direction, Problem, check, is_activation
 from adapter.core.protocols import Framework
+from adapter.core.shortcut import shortcut
 from adapter.core.tensor import Tensor
 from adapter.errors import InvalidArgument, Unimplemented
 from adapter.layout import FormatTag, MemoryDesc
@@ -33,6 +34,10 @@ def call(
 ) -> Any:
     """Run an operation on `inputs`, the first of which decides the framework and layout of the result."""
     first = next(iter(inputs.values()))
+    is_simple = type(first) is np.ndarray and len(inputs) == 1 and out is None
+    usual = shortcut(first, operation, engine, layout, *options) if is_simple else None
+    if usual and (result := usual.take(first)) is not None:
+        return result
     tag = layout_tag(layout)
     framework = None if type(first) is Tensor else registry.framework_for(type(first))
     if framework is not None:
@@ -53,6 +58,8 @@ def call(
         results = _differentiate(framework, planned, operation, inputs, tag)
     else:
         results = _run(planned, tensors, operation.results, framework, first, tag, out)
+        if usual:
+            usual.learn(planned, tensors, results[0])
     return results[0] if len(results) == 1 else tuple(results)
 
 

@@ -15,6 +15,7 @@ from adapter.core.problem import check, logical_axis
 from adapter.core.protocols import Framework
 from adapter.core.quant import Quant
 from adapter.core.reorder import Reorder
+from adapter.core.shortcut import shortcut
 from adapter.core.tensor import Tensor
 from adapter.errors import InvalidArgument
 from adapter.layout import DataType, FormatTag, MemoryDesc
@@ -79,6 +80,10 @@ def convert(
 
     A vector `scale` or `zero_point` runs along the channels, or along the logical `axis`.
     """
+    is_simple = type(obj) is np.ndarray and to is scale is zero_point is axis is None
+    usual = shortcut(obj, src_layout, dst_layout, dtype, engine) if is_simple else None
+    if usual and (made := usual.take(obj)) is not None:
+        return made
     source, tag = view(obj, layout_tag(src_layout)), layout_tag(dst_layout)
     desc = _target(source._desc, tag or plain_tag(source.ndim), dtype)
     if axis is None and (scale is not None or zero_point is not None):
@@ -90,7 +95,9 @@ def convert(
         return result
     framework = registry.framework_for(type(obj)) if to is None else _framework(to)
     made, result = allocate_in(framework, desc, source._engine)
-    _run(source, result, _quant(obj, source, result, scale, zero_point), axis, device)
+    planned = _run(source, result, _quant(obj, source, result, scale, zero_point), axis, device)
+    if usual and result.dtype is not DataType.bin:
+        usual.learn(planned, {"src": source, "dst": result}, made)
     return framework.deliver(made, tag, result._quant, obj if to is None else None)
 
 

@@ -236,3 +236,12 @@ def test_repeating_a_reorder_into_one_tensor_follows_every_change(capsys):
     with adapter.config(verbose=True):
         adapter.reorder(second, out=out)
     assert "reorder" in capsys.readouterr().err
+
+
+@every_backend
+@pytest.mark.parametrize("spec", ["bin:nwc", "f32:nCw1104c", "s8:nCw1104c"])
+def test_the_padding_after_a_long_transposed_run_is_zero(spec, backend):
+    out = guarded(desc((1, 1100, 3), spec))
+    with using(backend):
+        adapter.reorder(np.ones(out.shape, np.float32), out=out)
+    assert (out.data[..., -1] == (15 if out.dtype == "bin" else 0)).all()

@@ -126,7 +126,8 @@ def _fitting(nests: list[Nest]) -> list[Nest]:
     for nest in nests:
         first, *rest = nest.loops
         if nest.padding and first.extent + nest.padding > _TILE // 16:
-            fitting.append(Nest((Loop(nest.padding, 0, 1), *rest), dst=nest.dst + first.extent, zeros=True))
+            loops = (Loop(each.extent, 0, each.dst) for each in (Loop(nest.padding, 0, 1), *rest))
+            fitting.append(Nest(tuple(loops), dst=nest.dst + first.extent, zeros=True))
             nest = nest._replace(padding=0)
         fitting.append(nest)
     return fitting

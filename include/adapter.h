@@ -74,12 +74,20 @@ enum pooling_method { CHANNELS, PLANES, WIDE };
 struct pooling_plan {
     struct window_axis axes[3];
     int32_t op, method, type, record_type, divisor, adaptive, zero_point, stream, prefetch;
-    uint32_t code[3], code_mask;              /* the record of the input at (d, h, w) is their dot product, masked */
-    int64_t blocks, block;                    /* tensors are (blocks, D, H, W, block) */
-    int64_t image_blocks, tail;               /* the last of each image's blocks has `tail` real channels */
+    int32_t slides, streams_rows; /* pooling_slide.c takes the rows, and can stream them with no stop in scratch */
+    uint32_t code[3], code_mask;  /* the record of the input at (d, h, w) is their dot product, masked */
+    int64_t blocks, block;        /* tensors are (blocks, D, H, W, block) */
+    int64_t image_blocks, tail;   /* the last of each image's blocks has `tail` real channels */
     int64_t tile_blocks, tile_lanes, tile[3]; /* in the target; one deep */
     int64_t max_lines;                        /* of the source, under one target row */
     int64_t box[3];                           /* the most that a tile reads along each axis */
+};
+
+/* ---- spread: diff_dst (blocks, block) and diff_src (blocks, pixels, block) ---- */
+
+struct spread_plan {
+    int32_t type;
+    int64_t blocks, block, pixels, tile_blocks;
 };
 
 /* ---- lrn: src, diff_dst or 0, dst or diff_src ----

@@ -1,11 +1,14 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 from harness import activation_tags, cases, check, desc, every_backend, using
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import adapter
-from adapter import Pooling, ops
+from adapter import MemoryDesc, Pooling, ops
+from adapter.core import registry
 from adapter.engines.cpu import tiling
 from adapter.primitives.pooling import ALGORITHMS
 
@@ -149,3 +152,36 @@ def test_each_convention_for_the_last_window():
     assert pooled(3, 2, divide_by_kernel=True) == pytest.approx([1, 2 / 3])
     assert len(pooled(1, 2)) == 2
     assert len(pooled(1, 2, keep_last_window=True)) == 3
+
+
+@settings(max_examples=settings().max_examples // 3)
+@given(st.data())
+def test_sliding_windows_over_several_tiles(data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    (kernel, stride), tag = (
+        pick((2, 2), (3, 2), (3, 1), (5, 3), (3, 4), (8, 2)),
+        pick("nchw", "nhwc", "nChw8c", "nChw16c"),
+    )
+    shape = (pick(1, 2), *pick((16, 9, 700), (64, 40, 33), (21, 8, 8), (48, 300, 9)))
+    padding, algorithm = (
+        [(pick(0, 1), pick(0, kernel - 1)) for _ in "hw"],
+        pick("max", "avg_include_padding", "avg_exclude_padding"),
+    )
+    options = {"ceil_mode": pick(False, True), "return_indices": algorithm == "max" and pick(False, True)}
+    src = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    src.flat[:: pick(997, src.size)] = pick(np.nan, -np.inf, 0) if algorithm == "max" else 0
+    with mock.patch("adapter.engines.cpu.pooling.outgrows_cache", return_value=pick(False, True)):
+        registry._forget()
+        check(Pooling(MemoryDesc(shape, "f32", tag), algorithm, kernel, stride, padding, **options), src=src)
+    registry._forget()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw16c"])
+@pytest.mark.parametrize(
+    ("algorithm", "window"), [("max", (3, 2, 1)), ("avg_exclude_padding", (3, 3)), ("avg_include_padding", ())]
+)
+def test_whole_vectors(tag, algorithm, window):
+    check(Pooling(MemoryDesc((1, 32, 3, 7), "f32", tag), algorithm, *window))

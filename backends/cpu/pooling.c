@@ -90,6 +90,8 @@ static void find_runs(const struct job *job, const struct scratch *scratch, int 
     float *weights = scratch->weights[axis];
     for (int64_t i = cut->source_first; weighted && i < cut->source_end; i++)
         weights[i - cut->source_first] = 1.0f / max(1, window_span(job->plan, axis, i).divisor);
+    for (int64_t i = first; job->plan->op == MEAN && job->plan->slides && i < end; i++)
+        weights[i - first] = (float)max(1, window_span(job->plan, axis, i).divisor);
     for (int64_t phase = first; phase < min(first + job->period[axis], end); phase++) {
         struct run *run = NULL;
         for (int64_t position = phase; position < end; position += job->period[axis]) {
@@ -119,7 +121,8 @@ static struct scratch carve(const struct pooling_plan *plan, struct arena *arena
     scratch.cuts = take(arena, 3 * sizeof *scratch.cuts);
     for (int axis = D; axis <= W; axis++) {
         scratch.runs[axis] = take(arena, plan->tile[axis] * sizeof(struct run));
-        scratch.weights[axis] = take(arena, plan->op == MEAN_BACKWARD ? plan->box[axis] * sizeof(float) : 0);
+        scratch.weights[axis] =
+            take(arena, (plan->op == MEAN_BACKWARD ? plan->box[axis] : plan->tile[axis]) * sizeof(float));
     }
     scratch.lines = take(arena, (plan->max_lines + 1) * sizeof *scratch.lines);
     scratch.source = take(arena, source);
@@ -161,12 +164,15 @@ static void pool_rows(const struct job *job, const struct tile *tile, const stru
     row.plan = plan, row.lines = scratch->lines, row.runs = scratch->runs[W], row.weights = scratch->weights[W];
     row.run_count = scratch->cuts[W].run_count, row.period = job->period[W], row.tap_step = job->tap_step[W];
     row.first_column = tile->first[W], row.first_source_column = tile->source_first[W];
+    row.columns = tile->end[W] - tile->first[W], row.source_columns = tile->source_end[W] - tile->source_first[W];
+    row.mask = plan->code_mask;
     const struct run *deep = scratch->runs[D];
     struct prefetcher next = next_source(job, tile, deep);
     const int64_t vectors =
         (tile->end[H] - tile->first[H]) * (tile->end[W] - tile->first[W]) * row.repeats * ceil_div(row.lanes, VL);
     row.next = &next, row.prefetches = ceil_div((next.left + 1) * ceil_div(next.length, 64) * TOGETHER, vectors);
     const bool by_rows = row.repeats == 1; /* with one block, rows that lie alike take the blocks' place */
+    row.ahead = 4 * (by_rows ? max(1024, plan->axes[H].stride * size[W] * row.pixel) : row.repeats * row.repeat.source);
     for (const struct run *high = scratch->runs[H]; high < scratch->runs[H] + scratch->cuts[H].run_count; high++) {
         if (by_rows) {
             row.repeats = high->count;
@@ -186,10 +192,10 @@ static void pool_rows(const struct job *job, const struct tile *tile, const stru
                     if (plan->op == MEAN_BACKWARD)
                         line->weight = scratch->weights[D][plane] * scratch->weights[H][above];
                 }
-            row.line_count = line - scratch->lines, row.divisor = deep->divisor * high->divisor;
+            row.line_count = line - scratch->lines, row.divisor = max(1, deep->divisor * high->divisor);
             row.target_offset = (h - tile->first[H]) * pitch;
             row.code = (uint32_t)tile->first[D] * plan->code[D] + (uint32_t)h * plan->code[H];
-            pool_row(&row);
+            if (!plan->slides || !slide_row(&row)) pool_row(&row);
         }
     }
 }
@@ -218,9 +224,12 @@ static void pool_in_place(const struct job *job, const struct tile *tile, const 
         tile->lane;
     const int64_t rows = tile->end[H] - tile->first[H], pitch = job->target_size[W] * plan->block;
     /* A streamed tile is one piece of the target, so its offsets hold in scratch too. */
+    const bool streams_rows = plan->streams_rows && (uintptr_t)job->target % 64 == 0,
+               staged = plan->stream && !streams_rows;
     const struct row row = {
         .source = element(job->source, from, type),
-        .target = plan->stream ? scratch->target : element(job->target, to, type),
+        .stream = streams_rows,
+        .target = staged ? scratch->target : element(job->target, to, type),
         .record = element(job->record, job->forward ? to : from, plan->record_type),
         .type = type,
         .record_type = plan->record_type,
@@ -232,7 +241,7 @@ static void pool_in_place(const struct job *job, const struct tile *tile, const 
     zero_padding(plan, tile, row.target, type, row.repeat.target, pitch);
     if (plan->op == MAX_RECORD) zero_padding(plan, tile, row.record, plan->record_type, row.repeat.target, pitch);
     const int64_t count = tile->blocks * rows * (tile->end[W] - tile->first[W]) * plan->block;
-    if (plan->stream) write_bytes(element(job->target, to, type), row.target, count * size_of(type), true);
+    if (staged) write_bytes(element(job->target, to, type), row.target, count * size_of(type), true);
 }
 
 static void read_planes(const struct job *job, const struct tile *tile, const int64_t box[3], int64_t lanes,
@@ -323,7 +332,7 @@ KERNEL(pooling) {
         const struct window_axis *a = &plan->axes[axis];
         job.source_size[axis] = job.forward ? a->size : a->out, job.target_size[axis] = job.forward ? a->out : a->size;
         job.tap_step[axis] = job.forward ? a->dilation : a->dilation / gcd(a->dilation, a->stride);
-        job.period[axis] = job.forward || a->out == 1 ? 1 : a->stride;
+        job.period[axis] = job.forward || a->out == 1 || (plan->slides && plan->method != PLANES) ? 1 : a->stride;
     }
     struct arena needed = {0};
     carve(plan, &needed);

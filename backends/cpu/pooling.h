@@ -1,9 +1,11 @@
 /* Pooling, in either direction, is a gather: each target position reduces the source positions that reach it.
- * pooling.c cuts the target into tiles and finds those positions; pooling_rows.c does the arithmetic. */
+ * pooling.c cuts the target into tiles and finds those positions; pooling_rows.c and pooling_slide.c do the arithmetic.
+ */
 #pragma once
 #include "rows.h"
 
 #define pool_row PER_ISA(pool_row)
+#define slide_row PER_ISA(slide_row)
 
 enum { TOGETHER = 4 }; /* vectors reduced at once, to hide latency and share the loops over taps */
 
@@ -34,16 +36,21 @@ struct row {
     int type, record_type;
     const struct line *lines;
     const struct run *runs;
-    const float *weights; /* of the source's columns, for a mean's gradient */
+    const float *weights; /* a mean's divisors, or for its gradient their reciprocals */
     int64_t line_count, run_count, divisor;
     int64_t first_column, first_source_column, period, tap_step;
-    int64_t target_offset;
-    uint32_t code;
+    int64_t columns, source_columns, target_offset;
+    uint32_t code, mask;
+    bool stream;
     struct prefetcher *next;
     int64_t prefetches;   /* lines, for each TOGETHER vectors of the target */
+    int64_t ahead;        /* in bytes, to the source that is read soon */
     int64_t lanes, pixel; /* how many to reduce, and how many lie between pixels */
     int64_t repeats;      /* in other blocks or rows */
     struct place repeat;
 };
 
 void pool_row(const struct row *row);
+
+/* For a plan that `slides`. False if the row may hold NaN, and so needs pool_row. */
+bool slide_row(const struct row *row);

@@ -221,8 +221,10 @@ INLINE void reduce_row(int type, int op, int record_type, const struct row *shar
         const struct place start = {(run->start - row->first_source_column) * row->pixel,
                                     row->target_offset + (run->first - row->first_column) * row->pixel,
                                     forward ? run->start : run->first};
-        /* Reduce together along whichever axis is long enough, the innermost by choice. */
-        const bool by_pixels = run->count >= TOGETHER || row->repeats < TOGETHER, by_lanes = vectors >= TOGETHER;
+        /* Reduce together along whichever axis fills its groups better, the innermost by choice. */
+        const bool by_pixels = row->repeats < TOGETHER || round_up(run->count, TOGETHER) * row->repeats <=
+                                                              round_up(row->repeats, TOGETHER) * run->count,
+                   by_lanes = vectors >= TOGETHER;
         const struct place inner = by_pixels ? pixel : block, outer = by_pixels ? block : pixel;
         const int64_t inners = by_pixels ? run->count : row->repeats, outers = by_pixels ? row->repeats : run->count;
         for (int64_t i = 0; i < outers; i++) {

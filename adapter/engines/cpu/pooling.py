@@ -1,4 +1,4 @@
-"""Pooling. One kernel serves three ways of filling its vectors."""
+"""Pooling. One kernel serves three ways of filling its vectors, and another the gradient of a global mean."""
 
 from __future__ import annotations
 
@@ -15,7 +15,29 @@ from adapter.primitives.window import Axis, in_three_dimensions
 _TILE = 4096  # elements of the target
 _STAGED = 16384  # elements of the source that a tile of planes aims to stage
 _MOST_STAGED = 1 << 18
+_FEW_TASKS = 16
+_USUAL = ((2, 2), (3, 2), (3, 1))  # kernels and strides whose open windows fit the registers
 _F32_TAPS = 256  # a mean of more is summed in f64
+
+
+@implements(Pooling, "spread", 70, [Direction.backward])
+def spread(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
+    is_whole = all(axis == Axis(axis.size, 1, axis.size, axis.stride) for axis in problem._axes)
+    require(problem.algorithm != "max" and is_whole, "it is not the mean of whole planes")
+    (tag, block), (batch, channels, *plane) = channel_block(problem.src, isa.lanes), problem.src.shape
+    fills = prod(plane) >= isa.lanes if block == 1 else block % isa.lanes == channels % block == 0
+    require(fills, "the pixels or channels do not fill its vectors")
+    require(block == 1 or not outgrows_cache(problem.src.replace(format=tag)), "it does not stream")
+    descs = {"diff_src": problem.src.replace(format=tag)}
+    descs["diff_dst"] = descs["diff_src"].replace(shape=(batch, channels, *[1] * len(plane)))
+    kernel = Kernel("spread", isa, problem.src.size / 2).fill(
+        type=type_code(problem.src.dtype),
+        blocks=batch * channels // block,
+        block=block,
+        pixels=prod(plane),
+        tile_blocks=ceil_div(_TILE, block * prod(plane)),
+    )
+    return Plan(descs, kernel.on("diff_dst", "diff_src"))
 
 
 @implements(Pooling, "wide", 60, FORWARD)
@@ -79,7 +101,32 @@ def _operation(problem: Pooling, direction: Direction, has_record: bool) -> str:
     return "mean" if few and problem.src.dtype.is_float else "mean_exact"
 
 
-def _tile(problem: Pooling, direction: Direction, isa: Isa, method: str, block: int) -> tuple[int, int, int, int]:
+def _slides(problem: Pooling, operation: str, isa: Isa, method: str, block: int) -> bool:
+    """Whether pooling_slide.c can take the rows, and is the faster way."""
+    width, dtype = _axes(problem)[2], problem.src.dtype
+    is_whole = dtype.is_float if method == "planes" else dtype is DataType.f32 and block % isa.lanes == 0
+    if (
+        not is_whole
+        or width.dilation > 1
+        or problem.output_size is not None
+        or operation in ("max_record", "mean_exact")
+    ):
+        return False
+    if (width.kernel, width.stride) in _USUAL:
+        return True
+    # With many lanes, the general loops share each window's set-up among them.
+    return (
+        operation.endswith("backward")
+        and block <= 4 * isa.lanes
+        and width.out > 1
+        and max(width.kernel, width.stride) <= 8
+        and (width.stride > 1 or width.out < 12)
+    )
+
+
+def _tile(
+    problem: Pooling, direction: Direction, isa: Isa, method: str, block: int, room: int
+) -> tuple[int, int, int, int]:
     """Blocks, lanes, rows and columns. A tile has several rows only if they are whole, and likewise blocks."""
     axes = _axes(problem)
     depth, height, width = (axis.out if direction.is_forward else axis.size for axis in axes)
@@ -87,16 +134,17 @@ def _tile(problem: Pooling, direction: Direction, isa: Isa, method: str, block: 
     if method != "planes":
         pixels, images = depth * height * width, problem.src.shape[0] * ceil_div(problem.src.shape[1], block)
         lanes = even_piece(block, 512, 4 * isa.lanes) if pixels * images < 16 else block
-        budget = max(_TILE * 16 // max(taps, 16) // lanes, 1)
+        budget = max(min(room, max(pixels * images * block // _FEW_TASKS, _TILE)) * 16 // max(taps, 16) // lanes, 1)
         columns = even_piece(width, max(budget, 4) if width > 4 * budget else width)
         if depth > 1 or lanes < block or pixels > 2 * budget:
             return 1, lanes, even_piece(height, budget // width), columns
-        return (
-            round_up(max(budget // pixels, 1), 4 if lanes < 4 * isa.lanes and height < 6 else 1),
-            lanes,
-            height,
-            width,
+        # A sliding window reads a row again for the next row of targets, so keep a tile's sources in the cache.
+        blocks = (
+            _TILE // (lanes * prod(problem.src.shape[2:]))
+            if room > _TILE and direction.is_forward
+            else budget // pixels
         )
+        return round_up(max(blocks, 1), 4 if lanes < 4 * isa.lanes and height < 6 else 1), lanes, height, width
 
     def staged(rows: int, columns: int) -> int:
         source = prod(_source_extent(problem, direction, *each) for each in zip(axes, (1, rows, columns), strict=True))
@@ -124,7 +172,16 @@ def _plan(problem: Pooling, direction: Direction, isa: Isa, method: str) -> Plan
     record = next((name for name in ("indices", "workspace") if name in descs), None)
     axes, (batch, channels) = _axes(problem), problem.src.shape[:2]
     stream = outgrows_cache(descs[target])
-    blocks, lanes, rows, columns = _tile(problem, direction, isa, method, block)
+    operation = _operation(problem, direction, record is not None)
+    slides = _slides(problem, operation, isa, method, block)
+    fills_lines = (block == isa.lanes or block % 16 == 0) and channels % block == 0
+    streams_rows = (
+        stream and slides and method != "planes" and fills_lines and (axes[2].kernel, axes[2].stride) in _USUAL
+    )
+    room = _TILE * (
+        8 if slides and (streams_rows or not stream) else 1
+    )  # with nothing staged, a tile need not be small
+    blocks, lanes, rows, columns = _tile(problem, direction, isa, method, block, room)
     outer_steps = problem._code[0][: len(_joined_axes(problem)) - 1] if record else ()
     counts_padding = problem.algorithm == "avg_include_padding"
     taps = prod(axis.kernel for axis in axes)
@@ -132,7 +189,9 @@ def _plan(problem: Pooling, direction: Direction, isa: Isa, method: str) -> Plan
     is_one_piece = method == "planes" or lanes == block
     kernel.fill(
         axes=axes,
-        op=constant(_operation(problem, direction, record is not None)),
+        slides=slides,
+        streams_rows=streams_rows,
+        op=constant(operation),
         method=constant(method),
         type=type_code(descs[source].dtype),
         record_type=type_code(descs[record].dtype if record else None),

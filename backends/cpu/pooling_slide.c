@@ -1,0 +1,249 @@
+/* Rows of whole f32 vectors whose window slides along the width. Each column is read once and the targets are written
+ * in order, while the open windows stay in registers. A step near either end checks which of its columns exist. */
+#include "pooling.h"
+
+enum { WIDEST = 8, PAIR = VL < LINE ? 2 : 1 }; /* vectors side by side use up a cache line at once */
+
+/* Constants, of which each combination has its own loop. A stride or a count of lines of 0 is known only at run time,
+ * and without a stride, the side is an upper bound. */
+struct shape {
+    int op, record_type, side, stride, lines, vectors;
+};
+
+/* One or two vectors of each pixel of a row. It moves on by a stride in the wide tensor, and by one in the narrow. */
+struct pass {
+    const float *source;
+    const char *record;
+    float *target;
+    int64_t wide, narrow, pixel, line_count, ahead;
+    const struct line *lines;
+    vf open[WIDEST][PAIR], all[PAIR];
+    vu code;
+};
+
+#define EACH_VECTOR(v) UNROLLED (int v = 0; v < shape.vectors; v++)
+#define EACH_LINE(l) for (int64_t l = 0; l < (shape.lines ? shape.lines : pass->line_count); l++)
+
+INLINE vf start_of(int op) { return vf_splat(op == MAX ? -INFINITY : 0); }
+INLINE vf join(int op, vf a, vf b) { return op == MAX ? vf_max(a, b) : a + b; }
+INLINE bool is_within(int64_t index, int64_t count) { return (uint64_t)index < (uint64_t)count; }
+
+/* A plain maximum drops NaN. Rather than test each tap, add them all up, and look at that in the end. */
+INLINE vf reduce_column(struct shape shape, struct pass *pass, int64_t tap, int v) {
+    const float *source = element(pass->source, tap * pass->pixel + v * VL, F32);
+    vf best = start_of(MAX), sum = {0};
+    EACH_LINE (l) {
+        const vf value = vf_load(source + pass->lines[l].offset);
+        const bool is_new = shape.lines != shape.side || l >= shape.lines - shape.stride; /* to this row of targets */
+        if (is_new && !v && tap < (shape.vectors * VL >= LINE ? shape.stride : 1))
+            prefetch(source + pass->lines[l].offset, pass->ahead);
+        const bool is_first = shape.lines && !l;
+        best = is_first ? value : vf_max(value, best), sum = is_first ? value : sum + value;
+    }
+    pass->all[v] += sum;
+    return shape.op == MAX ? best : sum;
+}
+
+INLINE void step_forward(struct shape shape, bool checks, bool stream, const struct row *row, struct pass *pass) {
+    const int stride = shape.stride, last = (shape.side - 1) / stride;
+    UNROLLED (int tap = 0; tap < shape.stride; tap++) {
+        if (checks && !is_within(pass->wide + tap, row->source_columns)) continue;
+        EACH_VECTOR (v) {
+            const vf value = reduce_column(shape, pass, tap, v);
+            UNROLLED (int j = 0; j * shape.stride + tap < shape.side; j++)
+                pass->open[j][v] = !checks && !j && !tap ? value : join(shape.op, value, pass->open[j][v]);
+        }
+    }
+    EACH_VECTOR (v) {
+        vf done = pass->open[last][v];
+        UNROLLED (int j = last; j > 0; j--) pass->open[j][v] = pass->open[j - 1][v];
+        pass->open[0][v] = start_of(shape.op);
+        if (checks && pass->narrow < 0) continue;
+        if (shape.op == MEAN) done /= vf_splat(row->weights[pass->narrow]) * (float)row->divisor;
+        put_lanes((int32_t *)pass->target + v * VL, (vi)done, false, stream);
+    }
+    pass->source = element(pass->source, stride * pass->pixel, F32), pass->wide += stride;
+    pass->target = element(pass->target, pass->pixel, F32), pass->narrow++;
+}
+
+/* With many channels and little overlap, the order of memory counts for more than sharing columns. */
+INLINE void reduce_pixel(struct shape shape, bool checks, const struct row *row, struct pass *pass) {
+    const float divisor = shape.op == MEAN ? row->weights[pass->narrow] * (float)row->divisor : 1;
+    const bool stream = row->stream;
+    struct pass lanes = *pass;
+    for (const float *end = lanes.target + row->lanes; lanes.target < end; lanes.target += shape.vectors * VL) {
+        EACH_VECTOR (v) {
+            vf done = start_of(shape.op);
+            UNROLLED (int tap = 0; tap < shape.side; tap++) {
+                if (checks && !is_within(pass->wide + tap, row->source_columns)) continue;
+                const vf value = reduce_column(shape, &lanes, tap, v);
+                done = checks || tap ? join(shape.op, value, done) : value;
+            }
+            put_lanes((int32_t *)lanes.target + v * VL, (vi)(shape.op == MEAN ? done / divisor : done), false, stream);
+            pass->all[v] += lanes.all[v], lanes.all[v] = (vf){0};
+        }
+        lanes.source = element(lanes.source, shape.vectors * VL, F32);
+    }
+    pass->source = element(pass->source, shape.stride * pass->pixel, F32), pass->wide += shape.stride;
+    pass->target += pass->pixel, pass->narrow++;
+}
+
+/* Which tap of this line of the window won, counted from the one whose code the pass has. */
+INLINE vi winner(struct shape shape, const struct row *row, const struct pass *pass, int64_t at) {
+    const vu recorded = (vu)load_lanes(element(pass->record, at, shape.record_type), shape.record_type, VL);
+    return (vi)((recorded - pass->code) & row->mask);
+}
+
+INLINE vf mean_share(struct shape shape, const struct row *row, const struct pass *pass, int v) {
+    vf sum = {0};
+    EACH_LINE (l) {
+        const vf share = vf_load(pass->source + pass->lines[l].offset + v * VL) * pass->lines[l].weight;
+        sum = shape.lines && !l ? share : sum + share;
+    }
+    return sum * row->weights[pass->narrow];
+}
+
+INLINE void step_backward(struct shape shape, bool checks, bool stream, const struct row *row, struct pass *pass) {
+    const int64_t side = row->plan->axes[2].kernel, stride = shape.stride ? shape.stride : row->plan->axes[2].stride;
+    EACH_VECTOR (v) {
+        if (checks && !is_within(pass->narrow, row->source_columns)) break;
+        const vf share = shape.op == MEAN_BACKWARD ? mean_share(shape, row, pass, v) : (vf){0};
+        EACH_LINE (l) {
+            if (shape.op == MEAN_BACKWARD && l) break;
+            const int64_t at = pass->lines[l].offset + v * VL;
+            UNROLLED (int k = 0; k < shape.side; k++) {
+                if (!shape.stride && k >= side) break;
+                const vf part =
+                    shape.op == MEAN_BACKWARD
+                        ? share
+                        : vf_where(vi_equal(winner(shape, row, pass, at), vi_splat(k)), vf_load(pass->source + at));
+                const bool is_first = shape.lines && shape.stride && !l && k + shape.stride >= shape.side;
+                pass->open[k][v] = is_first ? part : pass->open[k][v] + part;
+            }
+        }
+    }
+    const int leaving = shape.stride ? shape.stride : 1; /* columns that are finished at a time */
+    for (int64_t left = shape.stride ? 1 : stride; left; left--, pass->wide += leaving) {
+        if (!stream) prefetch(pass->target, pass->ahead);
+        UNROLLED (int k = 0; k < leaving; k++)
+            if (!checks || is_within(pass->wide + k, row->columns))
+                EACH_VECTOR (v)
+                    put_lanes(element(pass->target, k * pass->pixel + v * VL, F32), (vi)pass->open[k][v], false,
+                              stream);
+        UNROLLED (int k = 0; k < shape.side; k++)
+            EACH_VECTOR (v) pass->open[k][v] = k + leaving < shape.side ? pass->open[k + leaving][v] : (vf){0};
+        pass->target = element(pass->target, leaving * pass->pixel, F32);
+    }
+    pass->source = element(pass->source, pass->pixel, F32), pass->narrow++;
+    pass->record = element(pass->record, pass->pixel, shape.record_type), pass->code += (uint32_t)stride;
+}
+
+/* Where a pass starts, and its steps: `lead` with checks, `middle` without, and the rest with them again. */
+struct course {
+    int64_t wide, narrow, lead, middle, steps;
+};
+
+INLINE struct course plot(struct shape shape, const struct row *row) {
+    const struct window_axis *w = &row->plan->axes[2];
+    const bool forward = shape.op < MAX_BACKWARD;
+    const int64_t stride = shape.stride ? shape.stride : w->stride,
+                  late = ((shape.stride ? shape.side : w->kernel) - 1) / stride;
+    const int64_t wide_first = forward ? row->first_source_column : row->first_column;
+    const int64_t wides = forward ? row->source_columns : row->columns,
+                  narrows = forward ? row->columns : row->source_columns;
+    const int64_t window = forward ? row->first_column : (wide_first + w->before) / stride - late;
+    struct course c = {window * stride - w->before - wide_first, forward ? -late : window - row->first_source_column, 0,
+                       0, 0};
+    c.steps = forward ? narrows + late : ceil_div(wides - c.wide, stride);
+    c.lead = max(ceil_div(max(-c.wide, 0), stride), -c.narrow);
+    c.middle = min((wides - c.wide) / stride, narrows - c.narrow) - c.lead;
+    return c;
+}
+
+INLINE void step(struct shape shape, bool checks, bool stream, const struct row *row, struct pass *pass) {
+    if (shape.op < MAX_BACKWARD) step_forward(shape, checks, stream, row, pass);
+    else step_backward(shape, checks, stream, row, pass);
+}
+
+INLINE bool slide_lanes(struct shape shape, const struct row *restrict row) {
+    const struct course course = plot(shape, row);
+    const bool forward = shape.op < MAX_BACKWARD;
+    const int64_t prefetches = ceil_div(row->prefetches * shape.vectors * row->columns, TOGETHER);
+    struct line lines[4];
+    UNROLLED (int l = 0; l < shape.lines; l++) lines[l] = row->lines[l];
+    const bool by_pixels = forward && shape.stride > 1 && shape.vectors == PAIR && row->lanes > PAIR * VL;
+    bool is_right = true;
+    for (int64_t i = 0; i < row->repeats; i++)
+        for (int64_t lane = 0; lane < (by_pixels ? 1 : row->lanes); lane += shape.vectors * VL) {
+            const int64_t from = i * row->repeat.source + lane + (forward ? course.wide : course.narrow) * row->pixel;
+            float *first = element(row->target, row->target_offset + i * row->repeat.target + lane, F32);
+            const uint32_t code =
+                row->code + (uint32_t)i * row->repeat.code + (uint32_t)(course.wide + row->first_column);
+            struct pass pass = {.source = element(row->source, from, F32),
+                                .record = element(row->record, from, shape.record_type),
+                                .target = element(first, (forward ? course.narrow : course.wide) * row->pixel, F32),
+                                .wide = course.wide,
+                                .narrow = course.narrow,
+                                .pixel = row->pixel,
+                                .ahead = forward ? row->ahead : 4 * max(256, row->columns * row->pixel),
+                                .line_count = row->line_count,
+                                .lines = shape.lines ? lines : row->lines,
+                                .code = (vu)vi_splat((int32_t)code)};
+            UNROLLED (int j = 0; j < shape.side; j++)
+                EACH_VECTOR (v) pass.open[j][v] = start_of(shape.op);
+            if (!forward) prefetch_lines(row->next, prefetches);
+            if (by_pixels) pass.target = first, pass.narrow = 0;
+            while (by_pixels && pass.narrow < row->columns) {
+                if (pass.wide >= 0 && pass.wide + shape.side <= row->source_columns)
+                    reduce_pixel(shape, false, row, &pass);
+                else reduce_pixel(shape, true, row, &pass);
+            }
+            for (int64_t done = 0; !by_pixels && done < course.steps;) {
+                if (done != course.lead || course.middle <= 0) step(shape, true, row->stream, row, &pass), done++;
+                else if (row->stream)
+                    for (const int64_t end = done + course.middle; done < end; done++)
+                        step(shape, false, true, row, &pass);
+                else
+                    for (const int64_t end = done + course.middle; done < end; done++)
+                        step(shape, false, false, row, &pass);
+            }
+            is_right &= shape.op != MAX || !mask_bits(vf_is_nan(pass.all[0] + pass.all[PAIR - 1]));
+        }
+    return is_right;
+}
+
+INLINE bool slide_window(int op, int record_type, int side, int stride, const struct row *restrict row) {
+#define SLIDE(lines, vectors) slide_lanes((struct shape){op, record_type, side, stride, lines, vectors}, row)
+#define WITH_LINES(lines) (row->lanes % (PAIR * VL) ? SLIDE(lines, 1) : SLIDE(lines, PAIR))
+    if (!stride) return row->line_count == 1 ? SLIDE(1, 1) : row->line_count == 2 ? SLIDE(2, 1) : SLIDE(0, 1);
+    const int usual = op < MAX_BACKWARD ? side : (side + stride - 1) / stride;
+    if (row->line_count == usual) return WITH_LINES(usual);
+    if (usual > 1 && row->line_count == usual - 1) return WITH_LINES(usual - 1);
+    if (op < MAX_BACKWARD && side == 2 && row->line_count == 4) return WITH_LINES(4); /* a cube */
+    return WITH_LINES(0);
+}
+
+#define SLIDE_FUNCTION(name, op, record_type) \
+    static __attribute__((noinline)) bool name(const struct row *restrict row) { \
+        const int64_t side = row->plan->axes[2].kernel, stride = row->plan->axes[2].stride; \
+        if (side == 2 && stride == 2) return slide_window(op, record_type, 2, 2, row); \
+        if (side == 3 && stride == 2) return slide_window(op, record_type, 3, 2, row); \
+        if (side == 3 && stride == 1) return slide_window(op, record_type, 3, 1, row); \
+        if (side == 5 && stride == 3 && op == MEAN_BACKWARD) return slide_window(op, record_type, 5, 3, row); \
+        return op >= MAX_BACKWARD && \
+               (side <= 5 ? slide_window(op, record_type, 5, 0, row) : slide_window(op, record_type, WIDEST, 0, row)); \
+    }
+SLIDE_FUNCTION(slide_max, MAX, NONE)
+SLIDE_FUNCTION(slide_mean, MEAN, NONE)
+SLIDE_FUNCTION(slide_max_gradient, MAX_BACKWARD, S32)
+SLIDE_FUNCTION(slide_max_gradient_from_bytes, MAX_BACKWARD, U8)
+SLIDE_FUNCTION(slide_mean_gradient, MEAN_BACKWARD, NONE)
+
+bool slide_row(const struct row *row) {
+    switch (row->plan->op) {
+    case MAX: return slide_max(row);
+    case MEAN: return slide_mean(row);
+    case MAX_BACKWARD: return (row->record_type == U8 ? slide_max_gradient_from_bytes : slide_max_gradient)(row);
+    default: return slide_mean_gradient(row);
+    }
+}

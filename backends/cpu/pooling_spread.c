@@ -1,0 +1,41 @@
+/* The gradient of a mean over whole planes: each value, divided by the pixels, goes to all of them. */
+#include "rows.h"
+
+struct job {
+    const struct spread_plan *plan;
+    const void *source;
+    void *target;
+};
+
+/* A block is one channel, with at least a vector of pixels, or else whole vectors of channels. */
+INLINE void spread_blocks(int type, const struct job job, const struct spread_plan plan, int64_t first) {
+    const float share = 1.0f / (float)plan.pixels;
+    for (int64_t block = first; block < min(first + plan.tile_blocks, plan.blocks); block++) {
+        const void *from = element(job.source, block * plan.block, type);
+        void *to = element(job.target, block * plan.block * plan.pixels, type);
+        if (plan.block == 1 || plan.block == VL) {
+            const vi one = vi_permute(load_lanes(from, type, 1), (vi){0});
+            const vf v = (vf)(plan.block == 1 ? one : load_lanes(from, type, VL)) * share;
+            const int64_t last = plan.block * plan.pixels - VL;
+            for (int64_t i = 0; i < last; i += VL)
+                prefetch(element(to, i, type), 2048), store_lanes(element(to, i, type), (vi)v, type, VL);
+            store_lanes(element(to, last, type), (vi)v, type, VL);
+            continue;
+        }
+        for (int64_t pixel = 0; pixel < plan.pixels; pixel++, to = element(to, plan.block, type))
+            for (int64_t i = 0; i < plan.block; i += VL)
+                store_lanes(element(to, i, type), (vi)((vf)load_lanes(element(from, i, type), type, VL) * share), type,
+                            VL);
+    }
+}
+
+static void spread_tile(const void *context, void *scratch, int64_t task) {
+    const struct job *job = context;
+    (void)scratch;
+    FOR_TYPE(job->plan->type, FLOAT_CASES, spread_blocks, *job, *job->plan, task * job->plan->tile_blocks)
+}
+
+KERNEL(spread) {
+    const struct job job = {plan, (const void *)args[0], (void *)args[1]};
+    return parallel(threads, (struct work){spread_tile, &job, ceil_div(plan->blocks, plan->tile_blocks), 0, 0});
+}

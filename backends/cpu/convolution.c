@@ -64,6 +64,18 @@ static void count_agreement(const struct task *task) {
     } while (next_position(at, task->tile.count, AXES));
 }
 
+/* Four pixels' vectors of s32 as bytes, `block` apart. */
+INLINE void store_four(int type, char *to, int64_t block, const vi v[4]) {
+#ifdef ISA_avx2
+    const vi bytes = narrow_four((const int32_t *)v, false, type == S8);
+    if (block == VL) vi_store(to, bytes);
+    else
+        UNROLLED (int u = 0; u < 4; u++) memcpy(to + u * block, (const char *)&bytes + u * VL, VL);
+#else
+    UNROLLED (int u = 0; u < 4; u++) store_lanes(to + u * block, v[u], type, VL);
+#endif
+}
+
 /* The usual end of an int8 layer, in one pass: DEQUANTISE, perhaps a CLAMP, and QUANTISE into rows of bytes. */
 INLINE void requantise(int type, const struct convolution_plan *plan, const uintptr_t *args, const struct piece *piece,
                        const int32_t *sums, void *target) {
@@ -72,6 +84,8 @@ INLINE void requantise(int type, const struct convolution_plan *plan, const uint
     const vf low = vf_splat(clamps ? first[1].parameters[0].value : -INFINITY),
              high = vf_splat(clamps ? first[1].parameters[1].value : INFINITY);
     const vf scale = vf_splat(last->parameters[0].value);
+    const vf limit = 1024 * vf_abs(scale), near_low = vf_clamp(low, -limit, limit),
+             near_high = vf_clamp(high, -limit, limit);
     const vi zero_point = vi_splat((int32_t)last->parameters[1].value);
     const int64_t pixels = piece->pixels, pitch = piece->pitch, block = plan->target.block;
     for (int64_t i = 0; i < piece->channels; i += VL) {
@@ -79,7 +93,18 @@ INLINE void requantise(int type, const struct convolution_plan *plan, const uint
         const vf factor = parameter_lanes(&first->parameters[1], args, piece->channel + i, lanes),
                  shift = parameter_lanes(&first->parameters[2], args, piece->channel + i, lanes);
         char *to = element(target, image_offset(&plan->target, piece->image, piece->channel + i, piece->pixel), type);
-        for (const int32_t *from = sums + i, *end = from + pixels * pitch; from < end; from += pitch, to += block) {
+        const int32_t *from = sums + i, *end = from + pixels * pitch;
+        /* Finite parameters give no NaN, and the one clamp then also keeps the quotient small. */
+        const bool is_tame = lanes == VL && !mask_bits(vf_is_nan((factor + shift + limit) * 0.0f));
+        for (; is_tame && end - from >= 4 * pitch; from += 4 * pitch, to += 4 * block) {
+            vi v[4];
+            UNROLLED (int u = 0; u < 4; u++) {
+                const vf real = vf_clamp(to_float(vi_load(from + u * pitch)) * factor + shift, near_low, near_high);
+                v[u] = (vi)(real / scale + 0x1.8p23f) + (zero_point - 0x4b400000);
+            }
+            store_four(type, to, block, v);
+        }
+        for (; from < end; from += pitch, to += block) {
             vf real = to_float(vi_load(from)) * factor + shift;
             if (clamps) real = vf_clamp(real, low, high);
             if (lanes == VL) store_lanes(to, quantise_narrow(real / scale, zero_point), type, VL);

@@ -19,43 +19,43 @@ struct band {
 #define EACH_ROW(r) UNROLLED (int r = 0; r < rows; r++)
 
 INLINE void pass_along(int type, int side, int stride, int rows, bool finishes, const struct task *task,
-                       const struct band band) {
+                       const struct band *restrict band) {
     const int open = (side + stride - 1) / stride; /* windows that cover a column */
     const vi offset = vi_splat(task->plan->patch.offset);
-    const vf start = type == F32 ? (vf)band.bias : (vf){0};
+    const vf start = type == F32 ? (vf)band->bias : (vf){0};
     vf sums[2][WIDEST];
     UNROLLED (int j = 0; j < open; j++) sums[0][j] = sums[1][j] = start;
-    int64_t column = band.first;
-    for (int64_t x = 1 - open; x < band.count; x++) {
+    int64_t column = band->first;
+    for (int64_t x = 1 - open; x < band->count; x++) {
         UNROLLED (int line = 0; line < rows * stride * stride * VL * size_of(type); line += 64)
-            prefetch(band.soon, rows * stride * VL * size_of(type) * column + line);
+            prefetch(band->soon, rows * stride * VL * size_of(type) * column + line);
         UNROLLED (int phase = 0; phase < stride; phase++, column++) {
-            if ((uint64_t)column >= (uint64_t)band.width) continue;
-            const float *weights = (const float *)opaque(band.weights); /* or they would be copied to the stack */
+            if ((uint64_t)column >= (uint64_t)band->width) continue;
+            const float *weights = (const float *)opaque(band->weights); /* or they would be copied to the stack */
             vf values[WIDEST + 2];
             UNROLLED (int y = 0; y < side; y++) {
-                EACH_ROW(r) {
+                EACH_ROW (r) {
                     if (r < rows - 1 && y >= stride) continue;
-                    const vi lanes = load_lanes(element(band.lines[y + r * stride], column * VL, type), type, VL);
+                    const vi lanes = load_lanes(element(band->lines[y + r * stride], column * VL, type), type, VL);
                     values[y + r * stride] = type == F32 ? (vf)lanes : to_float(lanes + offset);
                 }
                 UNROLLED (int tap = phase; tap < side; tap += stride) {
                     const vf weight = vf_load(weights + (y * side + tap) * VL);
-                    EACH_ROW(r)
-                    sums[r][tap / stride] = add_times(sums[r][tap / stride], values[y + r * stride], weight);
+                    EACH_ROW (r)
+                        sums[r][tap / stride] = add_times(sums[r][tap / stride], values[y + r * stride], weight);
                 }
             }
         }
-        EACH_ROW(r) {
+        EACH_ROW (r) {
             vf done = sums[r][open - 1];
             UNROLLED (int j = open - 1; j > 0; j--) sums[r][j] = sums[r][j - 1];
             sums[r][0] = start;
             if (x < 0) continue;
-            const int64_t at = r * band.row_pitch + x * band.pitch;
-            if (type != F32) done = (vf)((vu) __builtin_convertvector(done, vi) + (vu)band.bias);
-            if (finishes && band.residual) done += task->finish.scale * vf_load(band.residual + at);
+            const int64_t at = r * band->row_pitch + x * band->pitch;
+            if (type != F32) done = (vf)((vu) __builtin_convertvector(done, vi) + (vu)band->bias);
+            if (finishes && band->residual) done += task->finish.scale * vf_load(band->residual + at);
             if (finishes) done = vf_clamp(done, vf_splat(task->finish.low), vf_splat(task->finish.high));
-            vf_store(band.to + at, done);
+            vf_store(band->to + at, done);
         }
     }
 }
@@ -64,39 +64,46 @@ size_t planes_bytes(const struct convolution_plan *plan) {
     return 4 * VL * (WIDEST * WIDEST + plan->patch.axes[W].source);
 }
 
-INLINE void convolve_plane(int type, int side, int stride, const struct task *task, int64_t n, int64_t c) {
+/* The tile's planes of one image. */
+INLINE void convolve_image(int type, int side, int stride, const struct task *task, int64_t n) {
     const struct convolution_plan *plan = task->plan;
     const struct patch_axis *h = &plan->patch.axes[H], *w = &plan->patch.axes[W];
     const struct box *tile = &task->tile;
     const struct product *finish = &task->finish;
-    const int64_t image = tile->first[N] + n, channel = task->channel + c, line = w->source * VL;
-    const void *plane = element(task->source, image_offset(&plan->patch.image, image, channel, 0), type);
+    const int most = side < WIDEST || VL == 16 ? 2 : 1; /* rows whose sums fit the registers */
+    const int64_t image = tile->first[N] + n, line = w->source * VL, height = h->source, rows = tile->count[H];
+    const bool finishes = type == F32 && finish->out && plan->chain.count;
+    const char *plane = element(task->source, image_offset(&plan->patch.image, image, task->channel, 0), type);
     float *weights = task->scratch;
-    const float *panel = (const float *)task->weights + channel / PANEL * side * side * PANEL + channel % PANEL;
-    UNROLLED (int tap = 0; tap < side * side; tap++)
-        vf_store(weights + (plan->flip ? side * side - 1 - tap : tap) * VL,
-                 vf_load(panel + tap * PANEL) - (float)plan->weights_zero_point);
     struct band band = {.weights = weights,
                         .first = tile->first[W] * stride + w->starts[0],
                         .count = tile->count[W],
                         .width = w->source};
-    if (task->bias) band.bias = load_bytes(task->bias + channel, 4 * (int)min(VL, task->channels - c));
     band.pitch = finish->out ? VL : task->pitch, band.row_pitch = band.pitch * (finish->out ? w->target : band.count);
-    int64_t at = finish->out ? image_offset(&plan->target, image, channel, tile->first[H] * w->target + tile->first[W])
-                             : n * tile->count[H] * band.row_pitch + c;
-    const bool finishes = type == F32 && finish->out && plan->chain.count;
-    const int most = side * 2 < 14 || VL == 16 ? 2 : 1; /* rows whose sums fit the registers */
-    for (int64_t y = 0; y < tile->count[H]; y += most, at += most * band.row_pitch) {
-        const int64_t top = (tile->first[H] + y) * stride + h->starts[0];
-        UNROLLED (int i = 0; i < side + (most - 1) * stride; i++)
-            band.lines[i] = (uint64_t)(top + i) < (uint64_t)h->source ? element(plane, (top + i) * line, type)
-                                                                      : weights + WIDEST * WIDEST * VL;
-        band.soon = element(plane, (top + side + (most - 1) * stride) * line, type);
-        band.to = (finish->out ? finish->out : task->sums) + at;
-        band.residual = finish->residual ? finish->residual + at : NULL;
-        if (y + most > tile->count[H]) pass_along(type, side, stride, 1, finishes, task, band);
-        else if (finishes) pass_along(type, side, stride, most, true, task, band);
-        else pass_along(type, side, stride, most, false, task, band);
+    int64_t first = finish->out
+                        ? image_offset(&plan->target, image, task->channel, tile->first[H] * w->target + tile->first[W])
+                        : n * rows * band.row_pitch;
+    for (uint64_t c = task->channel, end = c + task->channels; c < end; c += VL) {
+        const float *panel = (const float *)task->weights + c / PANEL * side * side * PANEL + c % PANEL;
+        const int64_t flip = plan->flip ? -PANEL : PANEL;
+        const vf zero_point = vf_splat((float)plan->weights_zero_point);
+        if (plan->flip) panel += (side * side - 1) * PANEL;
+        UNROLLED (int tap = 0; tap < side * side; tap++, panel = (const float *)opaque(panel + flip))
+            vf_store(weights + tap * VL, type == F32 ? vf_load(panel) : vf_load(panel) - zero_point);
+        if (task->bias) band.bias = load_bytes(task->bias + c, 4 * (int)min(VL, end - c));
+        int64_t top = tile->first[H] * stride + h->starts[0];
+        for (int64_t y = 0, at = first; y < rows; y += most, at += most * band.row_pitch, top += most * stride) {
+            const char *from = element(plane, top * line, type);
+            UNROLLED (int i = 0; i < side + (most - 1) * stride; i++, from = opaque(element(from, line, type)))
+                band.lines[i] =
+                    (uint64_t)(top + i) < (uint64_t)height ? from : (const char *)(weights + WIDEST * WIDEST * VL);
+            band.soon = from, band.to = (finish->out ? finish->out : task->sums) + at;
+            band.residual = finishes && finish->residual ? finish->residual + at : NULL;
+            if (y + most > rows) pass_along(type, side, stride, 1, finishes, task, &band);
+            else if (finishes) pass_along(type, side, stride, most, true, task, &band);
+            else pass_along(type, side, stride, most, false, task, &band);
+        }
+        plane = element(plane, height * line, type), first += finish->out ? plan->target.pixels * VL : VL;
     }
 }
 
@@ -104,14 +111,13 @@ INLINE void convolve_planes_of(int type, const struct task *task) {
     const struct patch_axis *w = &task->plan->patch.axes[W];
     const vi padding = vi_splat(type == F32 ? 0 : (int32_t)((-task->plan->patch.offset & 0xff) * 0x01010101u));
     for (int64_t x = 0; x < w->source; x++) vi_store((int32_t *)task->scratch + (WIDEST * WIDEST + x) * VL, padding);
-    for (int64_t n = 0; n < task->tile.count[N]; n++)
-        for (int64_t c = 0; c < task->channels; c += VL) {
-            if (w->kernel == 3 && w->stride == 1) convolve_plane(type, 3, 1, task, n, c);
-            else if (w->kernel == 3) convolve_plane(type, 3, 2, task, n, c);
-            else if (w->kernel == 5 && w->stride == 1) convolve_plane(type, 5, 1, task, n, c);
-            else if (w->kernel == 5) convolve_plane(type, 5, 2, task, n, c);
-            else convolve_plane(type, 7, 1, task, n, c);
-        }
+    for (int64_t n = 0; n < task->tile.count[N]; n++) {
+        if (w->kernel == 3 && w->stride == 1) convolve_image(type, 3, 1, task, n);
+        else if (w->kernel == 3) convolve_image(type, 3, 2, task, n);
+        else if (w->kernel == 5 && w->stride == 1) convolve_image(type, 5, 1, task, n);
+        else if (w->kernel == 5) convolve_image(type, 5, 2, task, n);
+        else convolve_image(type, 7, 1, task, n);
+    }
 }
 
 void convolve_planes(const struct task *task) {

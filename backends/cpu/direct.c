@@ -73,6 +73,13 @@ static const int32_t *correct_bias(const struct task *task, int64_t panel, const
     return corrected;
 }
 
+/* Whether this panel takes over the task's last, which has just one vector of f32. */
+static bool takes_last(const struct task *task, int64_t panel) {
+    const struct convolution_plan *plan = task->plan;
+    return BLOCK_VECTORS == 2 && plan->patch.dot == FLOATS && plan->weights_type == F32 && plan->groups == 1 &&
+           panel == task->panel + task->panels - 2 && task->channels % PANEL == VL;
+}
+
 static void multiply_panel(const struct task *task, const struct phase *phase, int64_t panel,
                            const struct row_place *rows, int64_t count) {
     const struct convolution_plan *plan = task->plan;
@@ -80,6 +87,7 @@ static void multiply_panel(const struct task *task, const struct phase *phase, i
     int32_t *widened = task->scratch;
     struct product p = task->finish;
     p.dot = plan->patch.dot, p.lanes = (int)min(PANEL, (group + 1) * plan->outputs - channel);
+    if (takes_last(task, panel)) p.lanes += VL, p.beside = plan->panel_words * PANEL;
     p.a = task->patch + (group - task->channel / plan->outputs) * plan->patch.words;
     p.rows = rows, p.row_count = count, p.step = 1;
     p.next_bytes = word_bytes(plan), p.dense = p.next_bytes != 4,
@@ -96,6 +104,12 @@ static void multiply_panel(const struct task *task, const struct phase *phase, i
         if (p.dense) widen_chunk(task, widened, panel, p.segments, p.segment_count);
         if (p.segment_count && p.dot != NIBBLES)
             p.next = weights_at(task, panel + last, phase->segments[last ? 0 : phase->chunks[chunk + 1]].panel);
+        if (plan->prefetch) { /* the weights stay in the cache, so each panel fetches its share of the next rows */
+            p.next_bytes = ceil_div(4 * count, PANEL * task->panels);
+            p.next =
+                element(task->patch,
+                        rows->a + (count + (panel - task->panel) * PANEL * p.next_bytes / 4) * plan->patch.words, F32);
+        }
         multiply(&p);
     }
 }
@@ -105,7 +119,10 @@ void convolve_direct(const struct task *task) {
     struct row_place *rows = (struct row_place *)((int32_t *)task->scratch + (plan->chunk_words + 1) * PANEL);
     for (const struct phase *phase = plan->phases; phase < plan->phases + plan->phase_count; phase++) {
         const int64_t count = list_rows(task, phase, rows);
-        for (int64_t panel = task->panel; count && panel < task->panel + task->panels; panel++)
-            multiply_panel(task, phase, panel, rows, count);
+        /* With few weights, take few enough rows for the later panels to find them in the first-level cache. */
+        const int64_t batch = plan->prefetch ? BLOCK_ROWS * max(4, 512 / plan->patch.words) : count;
+        for (int64_t first = 0; first < count; first += batch)
+            for (int64_t panel = task->panel; panel < task->panel + task->panels; panel += 1 + takes_last(task, panel))
+                multiply_panel(task, phase, panel, rows + first, min(batch, count - first));
     }
 }

@@ -2,7 +2,7 @@
 
 #include "simd/functions.h"
 
-enum { UNROLL = 4 };
+enum { UNROLL = 4, MOST_VECTORS = 4 };
 
 INLINE vi add_words(int dot, vi a, vi b) { return dot <= DEPTHWISE ? (vi)((vf)a + (vf)b) : (vi)((vu)a + (vu)b); }
 
@@ -11,13 +11,13 @@ INLINE vi add_product(int dot, vi sum, vi a, vi b) {
     if (dot == QUADS) return add_dot_quads(sum, a, b);
 #endif
     if (dot <= DEPTHWISE) return (vi)add_times((vf)sum, (vf)a, (vf)b);
-    return settled(add_words(dot, sum, dot == PAIRS ? dot_pairs(a, b) : count_nibbles(a ^ b)));
+    return add_in_place(sum, dot == PAIRS ? dot_pairs(a, b) : count_nibbles(a ^ b));
 }
 
-INLINE void add_word(int dot, int rows, int vectors, vi sums[][BLOCK_VECTORS], const int32_t *const a[], int64_t at,
-                     const int32_t *b) {
-    vi weights[BLOCK_VECTORS];
-    UNROLLED (int v = 0; v < vectors; v++) weights[v] = vi_load(b + v * VL);
+INLINE void add_word(int dot, int rows, int vectors, vi sums[][MOST_VECTORS], const int32_t *const a[], int64_t at,
+                     const int32_t *b, int64_t beside) {
+    vi weights[MOST_VECTORS];
+    UNROLLED (int v = 0; v < vectors; v++) weights[v] = vi_load(v < BLOCK_VECTORS ? b + v * VL : b + beside);
     UNROLLED (int r = 0; r < rows; r++) {
         const vi word = dot == FLOATS ? (vi)vf_splat(((const float *)a[r])[at]) : vi_splat(a[r][at]);
         UNROLLED (int v = 0; v < vectors; v++)
@@ -30,7 +30,7 @@ INLINE void add_word(int dot, int rows, int vectors, vi sums[][BLOCK_VECTORS], c
     UNROLLED (int r = 0; r < rows; r++) \
         UNROLLED (int v = 0; v < vectors; v++)
 
-INLINE void finish(int dot, int rows, int vectors, int last_bytes, bool has_bias, vi sums[][BLOCK_VECTORS],
+INLINE void finish(int dot, int rows, int vectors, int last_bytes, bool has_bias, vi sums[][MOST_VECTORS],
                    const struct product *p, const struct row_place *places) {
 #define BYTES(v) (v == vectors - 1 ? last_bytes : 4 * VL)
     if (dot == NIBBLES) {
@@ -61,23 +61,24 @@ INLINE void finish(int dot, int rows, int vectors, int last_bytes, bool has_bias
 }
 
 /* Rare enough to be one loop for every shape of block. */
-static __attribute__((noinline)) void finish_ragged(int rows, int vectors, vi sums[][BLOCK_VECTORS],
+static __attribute__((noinline)) void finish_ragged(int rows, int vectors, vi sums[][MOST_VECTORS],
                                                     const struct product *p, const struct row_place *places) {
     for (int r = 0; r < rows; r++)
         for (int v = 0; v < vectors; v++) {
             struct product one = *p;
             one.bias = p->bias ? p->bias + v * VL : NULL, one.residual = p->residual ? p->residual + v * VL : NULL;
             one.partial += v * VL, one.out = p->out ? p->out + v * VL : NULL;
-            finish(p->dot, 1, 1, 4 * (int)min(VL, p->lanes - v * VL), false, &(vi[BLOCK_VECTORS]){sums[r][v]}, &one,
+            finish(p->dot, 1, 1, 4 * (int)min(VL, p->lanes - v * VL), false, &(vi[MOST_VECTORS]){sums[r][v]}, &one,
                    places + r);
         }
 }
 
 INLINE void multiply_block(int dot, int rows, int vectors, const struct product *p, const struct row_place *places,
-                           uintptr_t next, int64_t next_step) {
+                           const struct product *usual, const struct row_place *soon, uintptr_t next,
+                           int64_t next_step) {
     const int banks = rows * vectors <= 4 && rows <= BLOCK_ROWS / 2 ? 2 : 1; /* a few sums would wait on themselves */
     const bool is_usual = dot != DEPTHWISE && (dot == FLOATS || vectors == BLOCK_VECTORS); /* so worth unrolling */
-    vi sums[BLOCK_ROWS][BLOCK_VECTORS] = {0};
+    vi sums[BLOCK_ROWS][MOST_VECTORS] = {0};
     if (p->bias && p->lanes == vectors * VL) {
         EACH_SUM (r, v) sums[r][v] = vi_load(p->bias + v * VL);
     }
@@ -85,11 +86,11 @@ INLINE void multiply_block(int dot, int rows, int vectors, const struct product 
     UNROLLED (int r = 0; r < rows; r++) a[r] = (const int32_t *)opaque(p->a + places[r].a);
     const bool final = dot <= DEPTHWISE && p->out;
     UNROLLED (int r = 0; r < rows; r++) { /* rows of the result are far apart, and often not in the cache yet */
-        const int32_t *to = final ? p->out + places[r].out : p->partial + places[r].partial;
+        const int32_t *to = final ? p->out + soon[r].out : p->partial + soon[r].partial;
         UNROLLED (int line = 0; line < vectors * VL; line += 16) __builtin_prefetch(to + line, 1);
         if (final && p->residual) __builtin_prefetch(p->residual + places[r].out);
     }
-    const int64_t step = p->step;
+    const int64_t step = p->step, beside = p->beside;
     for (const struct segment *segment = p->segments; segment < p->segments + p->segment_count; segment++) {
         if (!p->dense) b = p->b + segment->panel * PANEL;
         const int32_t *end = b + segment->length * PANEL;
@@ -97,19 +98,26 @@ INLINE void multiply_block(int dot, int rows, int vectors, const struct product 
         for (; is_usual && end - b >= UNROLL * PANEL; b += UNROLL * PANEL, next += next_step) {
             __builtin_prefetch((const void *)next, 0, 2);
             UNROLLED (int u = 0; u < UNROLL; u++) {
-                add_word(dot, rows, vectors, sums + u % banks * rows, a, at, b + u * PANEL);
+                add_word(dot, rows, vectors, sums + u % banks * rows, a, at, b + u * PANEL, beside);
                 at = (int64_t)opaque((const void *)(at + step));
             }
         }
-        _Pragma("GCC unroll 1") for (; b < end; b += PANEL, at += step) add_word(dot, rows, vectors, sums, a, at, b);
+        _Pragma("GCC unroll 1") for (; b < end; b += PANEL, at += step)
+            add_word(dot, rows, vectors, sums, a, at, b, beside);
     }
     if (banks == 2) {
         EACH_SUM (r, v) sums[r][v] = add_words(dot, sums[r][v], sums[r + rows][v]);
     }
-    if (p->lanes == vectors * VL) {
+    places = (const struct row_place *)opaque(places); /* or their offsets would be kept on the stack meanwhile */
+    if (usual) { /* reading the bounds only now leaves the registers to the sums */
+        usual = (const struct product *)opaque(usual);
+        finish(dot, rows, vectors, 4 * VL, true, sums,
+               &(struct product){.partial = usual->partial, .out = usual->out, .low = usual->low, .high = usual->high},
+               places);
+    } else if (p->lanes == vectors * VL) {
         finish(dot, rows, vectors, 4 * VL, true, sums, p, places);
     } else {
-        vi spilled[BLOCK_ROWS][BLOCK_VECTORS];
+        vi spilled[BLOCK_ROWS][MOST_VECTORS];
         EACH_SUM (r, v) spilled[r][v] = sums[r][v];
         finish_ragged(rows, vectors, spilled, p, places);
     }
@@ -122,11 +130,38 @@ INLINE void multiply_rows(int dot, int vectors, const struct product *p) {
     int64_t words = 0;
     for (int64_t i = 0; i < p->segment_count; i++) words += p->segments[i].length;
     const struct row_place *places = p->rows;
-    for (int64_t block = 0; block < blocks; block++) { /* as even as they can be: 49 rows are 6s and 5s */
+    int64_t block = 0;
+    if ((dot == FLOATS || dot == PAIRS) && p->segment_count == 1 && p->lanes == vectors * VL && p->step == 1 &&
+        !p->continues && !p->residual) {
+        /* A short product spends as long on its options as on its sums, so the usual case has a loop without them. */
+        const struct segment segment = p->segments[0];
+        const struct product plain = {.lanes = vectors * VL,
+                                      .a = p->a,
+                                      .b = p->b + (p->dense ? 0 : segment.panel * PANEL),
+                                      .segments = &segment,
+                                      .segment_count = 1,
+                                      .step = 1,
+                                      .dense = true,
+                                      .bias = p->bias,
+                                      .partial = p->partial,
+                                      .out = p->out};
+        const struct row_place *last = p->rows + p->row_count - BLOCK_ROWS;
+        uintptr_t next = (uintptr_t)(p->next ? p->next : p->b);
+        for (const int64_t whole = fewer == BLOCK_ROWS       ? blocks
+                                   : fewer == BLOCK_ROWS - 1 ? larger
+                                                             : 0;
+             block < whole; block++) {
+            multiply_block(dot, BLOCK_ROWS, vectors, &plain, places, p,
+                           places + BLOCK_ROWS < last ? places + BLOCK_ROWS : last, next, next_step);
+            places += BLOCK_ROWS, next += words / UNROLL * next_step;
+        }
+    }
+    for (; block < blocks; block++) { /* as even as they can be: 49 rows are 6s and 5s */
         const int64_t rows = fewer + (block < larger);
         const uintptr_t next = (uintptr_t)(p->next ? p->next : p->b) + block * (words / UNROLL) * next_step;
+        const struct row_place *soon = p->rows + min(places + rows - p->rows, p->row_count - rows);
 #define BLOCK_OF(count) \
-    case count: multiply_block(dot, count, vectors, p, places, next, next_step); break;
+    case count: multiply_block(dot, count, vectors, p, places, NULL, soon, next, next_step); break;
         switch (rows) {
             BLOCK_OF(1)
             BLOCK_OF(2)
@@ -136,6 +171,16 @@ INLINE void multiply_rows(int dot, int vectors, const struct product *p) {
             BLOCK_OF(6)
         }
         places += rows;
+    }
+}
+
+/* A panel and one more vector. On its own, that vector would load a word of A for every product. */
+static __attribute__((noinline)) void multiply_three(const struct product *p) {
+    for (int64_t i = 0, rows; i < p->row_count; i += rows) {
+        const struct row_place *places = p->rows + i;
+        const uintptr_t next = (uintptr_t)(p->a + places->a + 8 * p->segments->length);
+        if ((rows = p->row_count - i < 4 ? 1 : 4) == 4) multiply_block(FLOATS, 4, 3, p, places, NULL, places, next, 64);
+        else multiply_block(FLOATS, 1, 3, p, places, NULL, places, next, 0);
     }
 }
 
@@ -158,7 +203,7 @@ PRODUCT(multiply_quads, QUADS)
 void multiply(const struct product *product) {
     if (!product->row_count) return;
     switch (product->dot) {
-    case FLOATS: multiply_floats(product); break;
+    case FLOATS: BLOCK_VECTORS == 2 && product->beside ? multiply_three(product) : multiply_floats(product); break;
     case DEPTHWISE: multiply_depthwise(product); break;
     case PAIRS: multiply_pairs(product); break;
     case NIBBLES: multiply_nibbles(product); break;

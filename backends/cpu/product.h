@@ -20,7 +20,8 @@ struct product {
     const struct row_place *rows;
     const struct segment *segments;
     int64_t row_count, segment_count, step;
-    bool dense; /* each segment of B follows the one before, wherever it says that it is */
+    int64_t beside; /* if not 0, how far on in B a third vector of lanes lies, in the next panel */
+    bool dense;     /* each segment of B follows the one before, wherever it says that it is */
     bool continues;
     const int32_t *bias;
     int32_t *partial, *out;

@@ -102,6 +102,12 @@ class _Stage:
         return self.dot == "depthwise" and is_usual and is_regular
 
     @property
+    def is_light(self) -> bool:
+        """Whether it is a product of matrices whose weights all stay in the second-level cache."""
+        is_pointwise = all(axis.axis == Axis(axis.source, axis.source, 1) for axis in self.axes)
+        return is_pointwise and self.groups == 1 and self.dot == "floats" and self.words * self.outputs <= _PATCH // 2
+
+    @property
     def takes_planes(self) -> bool:
         """Whether the kernel for blocked channels has a loop for this window."""
         _, depth, height, width = self.axes
@@ -147,6 +153,7 @@ class _Stage:
         if dot == "depthwise":
             work.descs[self.weights] = work.descs[self.weights].replace(dtype=DataType.f32)
         weights = work.descs[self.weights]
+        is_large = work.descs[work.source].nbytes > 4 * _PATCH * 4
         on_floats = work.problem.src.dtype.is_float or self.weights != "weights"
         integers = {} if on_floats else _integer_fields(work.problem, dot)
         return {
@@ -160,7 +167,9 @@ class _Stage:
             "chunk_words": most,
             "sliding": self.slides,
             "by_planes": self.by_planes(source),
-            "prefetch": in_place and tile_panels == self.panels and work.descs[work.source].nbytes > 4 * _PATCH * 4,
+            "prefetch": in_place
+            and tile_panels == self.panels
+            and (self.is_light or (dot == "depthwise" and is_large)),
             "flip": self.slides and work.widen and self.weights == "weights",
             "phase_count": len(phases),
             "phases": kernel.table("struct phase", phases),
@@ -229,6 +238,12 @@ def _plan(work: Pass) -> Plan:
         )
         cycles = choose_tile(first.axes, most, most, 0)
         return work.plan(first.fields(cycles, tile_panels, source) | work.stage(chain, "weights", bias))
+    if fused is None and first.is_light and first.reads_in_place(source):
+        rows = work.batch * first.axes[3].target
+        if rows >= _FEW_TASKS * _FEWEST:  # each task reads whole rows of the source and writes whole rows of the target
+            most = min(rows // _FEW_TASKS, 2 * _MOST)
+            cycles = choose_tile(first.axes, most, most, 0)
+            return work.plan(first.fields(cycles, first.panels, source) | work.stage(chain, "weights", bias))
     if fused is None:
         tile_panels = first.tile_panels(_TILE_CHANNELS * (1 + (dot == "depthwise")))
         phases = prod(len(axis.phases) for axis in first.axes)
@@ -238,7 +253,7 @@ def _plan(work: Pass) -> Plan:
             and (words := first.words * prod(axis.axis.kernel for axis in first.axes)) <= 48
         ):
             # Stores dominate, and all the weights fit the first-level cache: write whole rows of the target in order.
-            tile_panels, most = first.tile_panels(_CHUNK // 2 // words), min(most, 96)
+            tile_panels = first.tile_panels(_CHUNK // 2 // words)
         cycles = choose_tile(first.axes, min(_FEWEST, most), most, _PATCH // first.pitch(tile_panels))
         if (
             prod(ceil_div(axis.cycles, n) for axis, n in zip(first.axes, cycles, strict=True)) * first.panels

@@ -113,12 +113,17 @@ INLINE vf add_times(vf sum, vf a, vf b) {
 #endif
 }
 
-/* Have a sum worked out here. The compiler would regroup an unrolled chain of integer sums, and spill them. */
-INLINE vi settled(vi v) {
-#ifdef __x86_64__
-    __asm__("" : "+v"(v));
+/* Likewise for integers, whose unrolled sums the compiler would also regroup. */
+INLINE vi add_in_place(vi sum, vi term) {
+#if defined(ISA_avx2) || defined(ISA_avx512)
+    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(term));
+#else
+    sum = (vi)((vu)sum + (vu)term);
 #endif
-    return v;
+#if defined(ISA_portable) && defined(__x86_64__)
+    __asm__("" : "+v"(sum));
+#endif
+    return sum;
 }
 
 /* The first `count` elements as lanes, which are f32 for a float type and s32 for an integer one. The rest are 0. */

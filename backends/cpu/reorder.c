@@ -255,11 +255,13 @@ static void write_piece(const struct job *job, int64_t at, int32_t *lanes, int64
 
 INLINE void copy_runs(char *to, const char *src, const int64_t *offsets, int64_t count, int size, int64_t bytes,
                       int64_t ahead, bool stream) {
-    for (int64_t column = 0; column < count; column++, to += bytes) {
+    _Pragma("GCC unroll 4") for (int64_t column = 0; column < count; column++, to += bytes) {
         const char *from = src + offsets[column] * size;
         int64_t i = 0;
-        for (; i + 4 * VL <= bytes; i += 4 * VL)
-            prefetch(from + i, ahead), put_lanes((int32_t *)(to + i), vi_load(from + i), false, stream);
+        for (; i + 4 * VL <= bytes; i += 4 * VL) {
+            if (i % 64 == 0) prefetch(from + i, ahead);
+            put_lanes((int32_t *)(to + i), vi_load(from + i), false, stream);
+        }
         if (i < bytes) store_bytes(to + i, load_bytes(from + i, (int)(bytes - i)), (int)(bytes - i));
     }
 }
@@ -280,12 +282,28 @@ static void copy_tile(const struct job *job, const struct tile *tile, char *scra
             if (bytes >= 1024)
                 for (int64_t i = 0; i < columns; i++)
                     write_bytes(to + i * bytes, src + nest->column_src[i] * size, bytes, stream);
+            else if (bytes == 4 * VL && !stream)
+                copy_runs(to, src, nest->column_src, columns, size, 4 * VL, ahead, false);
             else if (bytes == 4 * VL)
                 copy_runs(to, src, nest->column_src, columns, size, 4 * VL, ahead, stream && !join);
+            else if (bytes == 8 * VL)
+                copy_runs(to, src, nest->column_src, columns, size, 8 * VL, ahead, stream && !join);
             else copy_runs(to, src, nest->column_src, columns, size, bytes, ahead, stream && !join);
         }
         if (join) write_bytes(dst, scratch, together * columns * bytes, true);
     }
+}
+
+/* A run of 32-bit elements is lanes already. */
+static bool convert_directly(const struct job *job, const struct tile *tile) {
+    const struct reorder_plan *plan = job->plan;
+    const struct reorder_nest *nest = job->nest;
+    const bool is_one_run = nest->gather == RUNS && tile->size[COLUMNS] * tile->size[ROWS] == 1 && !nest->padding;
+    if (!is_one_run || nest->run.src != 1 || nest->run.dst != 1 || plan->quantized || plan->stream) return false;
+    if ((plan->src_type != F32 && plan->src_type != S32) || plan->dst_type == BIN) return false;
+    write_runs(element(job->dst, tile->dst, plan->dst_type), plan->dst_type, element(job->src, tile->src, F32),
+               plan->src_type == F32, 1, tile->size[RUN], 0, 0);
+    return true;
 }
 
 static void reorder_tile(const void *context, void *memory, int64_t task) {
@@ -297,7 +315,7 @@ static void reorder_tile(const void *context, void *memory, int64_t task) {
         copy_tile(job, &tile, (char *)scratch.lanes);
         return;
     }
-    if (transpose_directly(job, &tile)) return;
+    if (transpose_directly(job, &tile) || convert_directly(job, &tile)) return;
     gather(job, &tile, scratch.lanes);
     const int64_t together = nest->dense ? tile.size[ROWS] : 1;
     for (int64_t row = 0; row < tile.size[ROWS]; row += together) {

@@ -98,6 +98,7 @@ struct lrn_axis {
 };
 
 struct lrn_plan {
+    int32_t by_vectors; /* see lrn_direct.c; a tile of blocks has at least four pixels */
     int32_t type, backward, three_quarters, stream, direct;
     float alpha, beta, k; /* alpha is already divided by the window's size */
     struct lrn_axis images, lines, segments, lanes;

@@ -80,3 +80,16 @@ def test_what_the_kernels_refuse_still_has_an_answer():
 def test_rows_long_enough_to_need_no_ring(shape, tag):
     for size in (3, 5):
         check(LRN(desc(shape, f"f32:{tag}"), size, 2.0, k=1.5), directions=["forward_inference"])
+
+
+@pytest.mark.parametrize(
+    ("size", "tag", "plane"),
+    cases(
+        [3, 5],
+        ["nChw8c", "nChw16c", "nhwc"],
+        [(1, 5), (2, 2), (3, 43), (31, 33)],
+        emulated=lambda size, tag, plane: plane == (1, 5),
+    ),
+)
+def test_whole_vectors(size, tag, plane):
+    check(LRN(desc((1 + (plane != (1, 5)), 80, *plane), f"f32:{tag}"), size, 1.0), directions=["forward_inference"])

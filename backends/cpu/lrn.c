@@ -1,17 +1,8 @@
 /* Local response normalisation. Lines are staged as f32 in a ring, with zeros around each segment, so that a window
  * is a list of places to add up whatever the layout. Each window is summed afresh: a running sum loses small values. */
-#include "rows.h"
-#include "simd/functions.h"
+#include "lrn.h"
 
-enum { TOGETHER = 4, STRIDE = TOGETHER * VL };
 enum stage { PARTIAL_SUM, NORMALISE, PREPARE_GRADIENT, FINISH_GRADIENT };
-
-struct job {
-    const struct lrn_plan *plan;
-    const void *src, *diff_dst;
-    void *out;
-    int64_t margin, line_floats, ring; /* zeros at each end of a line; a line with them; lines in a ring */
-};
 
 struct scratch {
     bool *ready;
@@ -20,10 +11,6 @@ struct scratch {
     float *spread;     /* a ring of what each element adds to its neighbours' gradients */
     float *partial, *out;
     const float **terms;
-};
-
-struct tile {
-    int64_t offset, segments, lanes, real_lanes, floats, ahead;
 };
 
 static struct scratch carve(const struct job *job, struct arena *arena) {
@@ -86,31 +73,6 @@ static void write_line(const struct job *job, const struct tile *tile, const str
         } else {
             write_runs(to, type, (int32_t *)scratch->out + lane, true, tile->segments, length, stride, plan->pitch);
         }
-    }
-}
-
-#define EACH(u) UNROLLED (int u = 0; u < TOGETHER; u++)
-
-/* base ** -beta, and that over base. Step by step across the vectors, since one vector's steps wait on each other. */
-INLINE void find_factors(const vf base[TOGETHER], float beta, bool three_quarters, vf factor[TOGETHER],
-                         vf over_base[TOGETHER]) {
-    if (!three_quarters) {
-        EACH (u) factor[u] = -beta * vf_log(base[u]);
-        EACH (u) factor[u] = beta ? vf_exp(factor[u]) : vf_splat(1);
-        EACH (u) over_base[u] = factor[u] / base[u];
-        return;
-    }
-    vf root[TOGETHER], error[TOGETHER]; /* base ** -1/4, roughly; (1 - error) ** -3/4, as a series, corrects its cube */
-    EACH (u) root[u] = base[u] * vf_rough_rsqrt(base[u]);
-    EACH (u) root[u] = vf_rough_rsqrt(root[u]);
-    EACH (u) factor[u] = root[u] * root[u];
-    EACH (u)
-        over_base[u] = factor[u] * factor[u], error[u] = 1.0f - base[u] * factor[u] * factor[u], factor[u] *= root[u];
-    EACH (u) factor[u] += factor[u] * error[u] * (0.75f + error[u] * (21.0f / 32));
-    EACH (u) over_base[u] = factor[u] * (over_base[u] + over_base[u] * (error[u] + error[u] * error[u]));
-    EACH (u) {
-        const vmask finite = vf_not_at_most(vf_splat(INFINITY), base[u]); /* or NaN, which must stay */
-        factor[u] = vf_where(finite, factor[u]), over_base[u] = vf_where(finite, over_base[u]);
     }
 }
 
@@ -189,69 +151,11 @@ INLINE void sum_windows(int stage, const struct job *job, const struct scratch *
     else run_stage(stage, squares, false, job, scratch, tile, count, line);
 }
 
-/* `length` floats, at least STRIDE, straight into the result. The taps are `step` apart, and the last group overlaps.
- */
-INLINE void normalise_run(int64_t taps, const struct lrn_plan *plan, const float *first_tap, int64_t step,
-                          const float *x, float *out, int64_t length, const float *soon) {
-    const float alpha = plan->alpha, k = plan->k;
-    for (int64_t next = 0; next < length; next += STRIDE) {
-        const int64_t i = min(next, length - STRIDE);
-        const char *from = (const char *)(first_tap + i);
-        vf sum[TOGETHER], factor[TOGETHER], unused[TOGETHER];
-        EACH (u) sum[u] = (vf){0};
-        for (int64_t tap = 0; tap < taps; tap++, from = opaque(from + 4 * step)) {
-            EACH (u) {
-                const vf v = vf_load(from + 4 * u * VL);
-                sum[u] = tap || !__builtin_constant_p(taps) ? add_times(sum[u], v, v) : v * v;
-            }
-        }
-        UNROLLED (int line = 0; line < STRIDE; line += LINE)
-            prefetch(soon, 4 * (i + line)), prefetch(out, 4 * (i + line) + 512);
-        EACH (u) sum[u] = k + alpha * sum[u];
-        find_factors(sum, 0.75f, true, factor, unused);
-        EACH (u) vf_store(out + i + u * VL, vf_load(x + i + u * VL) * factor[u]);
-    }
-}
-
-static void normalise_any_run(int64_t taps, const struct lrn_plan *plan, const float *first_tap, int64_t step,
-                              const float *x, float *out, int64_t length, const float *soon) {
-    if (taps == 5) normalise_run(5, plan, first_tap, step, x, out, length, soon);
-    else if (taps == 3) normalise_run(3, plan, first_tap, step, x, out, length, soon);
-    else normalise_run(taps, plan, first_tap, step, x, out, length, soon);
-}
-
-/* The usual forward pass needs no ring: planes are read where they lie, and adjacent channels are staged only once. */
-static void normalise_directly(const struct job *job, const struct scratch *scratch, const struct tile *tile,
-                               int64_t first, int64_t end) {
-    const struct lrn_plan *plan = job->plan;
-    const float *src = (const float *)job->src + tile->offset;
-    float *out = (float *)job->out + tile->offset;
-    if (plan->lines.extent == 1) {
-        const int64_t taps = plan->along[0] + plan->along[1] + 1, stride = plan->segments.stride;
-        for (int64_t i = 0; i < tile->segments; i++) {
-            const float *x = scratch->x + i * plan->pitch;
-            if (i % 4 == 0) /* a few pixels ahead, since unaligned loads cannot follow their stores closely */
-                read_runs((int32_t *)x + (i ? 4 : 0) * plan->pitch, plan->pitch,
-                          &(struct runs){src + (i ? i + 4 : 0) * stride, NULL, stride,
-                                         min(i ? 4 : 8, tile->segments - (i ? i + 4 : 0)), tile->lanes, F32, 0});
-            normalise_any_run(taps, plan, x - plan->along[0], 1, x, out + i * stride, tile->lanes,
-                              src + (i + 12) * stride);
-        }
-        return;
-    }
-    for (int64_t line = first, stride = plan->lines.stride; line < end; line++) {
-        const int64_t low = max(0, line - plan->across[0]), high = min(line + plan->across[1], plan->lines.extent - 1);
-        normalise_any_run(high - low + 1, plan, src + low * stride, stride, src + line * stride, out + line * stride,
-                          tile->lanes, src + (high + 1) * stride);
-    }
-}
-
 static int64_t tiles_along(const struct lrn_axis *axis) { return ceil_div(axis->extent, axis->tile); }
 
 static void normalise_tile(const void *context, void *memory, int64_t task) {
     const struct job *job = context;
     const struct lrn_plan *plan = job->plan;
-    const struct scratch scratch = carve(job, &(struct arena){memory, 0});
     const int64_t lane = next_digit(&task, tiles_along(&plan->lanes)) * plan->lanes.tile;
     const int64_t segment = next_digit(&task, tiles_along(&plan->segments)) * plan->segments.tile;
     const int64_t first = next_digit(&task, tiles_along(&plan->lines)) * plan->lines.tile;
@@ -263,8 +167,15 @@ static void normalise_tile(const void *context, void *memory, int64_t task) {
                             plan->lines.extent > 1 ? plan->lines.stride : plan->segments.tile * plan->segments.stride};
     tile.real_lanes = (image + 1) % plan->image_blocks ? tile.lanes : max(0, min(tile.lanes, plan->tail - lane));
     tile.floats = tile.segments * plan->pitch;
+#ifndef ISA_portable
+    if (plan->by_vectors) {
+        normalise_vectors(job, memory, &tile);
+        return;
+    }
+#endif
+    const struct scratch scratch = carve(job, &(struct arena){memory, 0});
     if (plan->direct && tile.lanes >= STRIDE) {
-        normalise_directly(job, &scratch, &tile, first, end);
+        normalise_directly(job, scratch.x, &tile, first, end);
         return;
     }
     if (plan->backward && !*scratch.ready) {
@@ -295,7 +206,8 @@ KERNEL(lrn) {
     job.line_floats = round_up(plan->segments.tile * plan->pitch + VL, STRIDE) + 2 * job.margin + 16;
     job.ring = min(plan->across[0] + plan->across[1] + 1, plan->lines.extent);
     struct arena needed = {0};
-    carve(&job, &needed);
+    if (plan->by_vectors) needed.used = 4 * VL * plan->segments.tile; /* a block of zeros */
+    else carve(&job, &needed);
     const int64_t tiles =
         plan->images.extent * tiles_along(&plan->lines) * tiles_along(&plan->segments) * tiles_along(&plan->lanes);
     return parallel(threads, (struct work){normalise_tile, &job, tiles, needed.used, needed.used});

@@ -33,10 +33,18 @@ def across_channels(problem: LRN, direction: Direction, isa: Isa) -> Plan:
         pitch = round_up(max(pitch, padded - block + round_up(block, isa.lanes)), isa.lanes)
     images, count = (batch, pixels) if block < padded else (1, batch * pixels)
     segments = (count, block, even_piece(count, max(_LINE // pitch, 1 if block == padded else 128 // block)))
+    is_long = pixels >= 4 and block == isa.lanes if block < padded else channels >= 4 * isa.lanes
+    is_whole = isa.lanes >= 8 and padded == channels and channels % isa.lanes == 0 and reach in ((1, 1), (2, 2))
+    by_vectors = is_long and is_whole and _is_usual(problem, direction)
+    if by_vectors and block < padded:
+        segments = (
+            pixels,
+            block,
+            next(n for n in range(even_piece(pixels, 128, 2), pixels + 1) if not 0 < pixels % n < 4),
+        )
     shape = {"images": (images, padded * pixels, 1), "lines": _ONE, "lanes": (padded, pixels * block, padded)}
-    return _plan(
-        problem, direction, isa, **shape, segments=segments, block=block, tail=channels, pitch=pitch, along=reach
-    )
+    fields = {"segments": segments, "block": block, "tail": channels, "pitch": pitch, "by_vectors": by_vectors}
+    return _plan(problem, direction, isa, **shape, **fields, along=reach)
 
 
 @implements(LRN, "within", 50)
@@ -64,6 +72,15 @@ def within_channel(problem: LRN, direction: Direction, isa: Isa) -> Plan:
     return _plan(problem, direction, isa, **shape, lines=lines, across=across, along=along)
 
 
+def _is_three_quarters(problem: LRN) -> bool:
+    return problem.beta == 0.75 and problem.k > 1e-20  # the estimate of a root needs a normal base
+
+
+def _is_usual(problem: LRN, direction: Direction) -> bool:
+    is_across = direction.is_forward and not problem.within_channel
+    return is_across and _is_three_quarters(problem) and problem.src.dtype == "f32"
+
+
 def _block(problem: LRN, isa: Isa) -> int:
     return channel_block(problem.src, max(isa.lanes, 8))[1]
 
@@ -78,13 +95,11 @@ def _plan(problem: LRN, direction: Direction, isa: Isa, **shape: Any) -> Plan:
     tag = channel_block(problem.src, max(isa.lanes, 8))[0]
     inputs, outputs = problem.arguments(direction)
     descs = {name: desc.replace(format=tag) for name, desc in (inputs | outputs).items() if name != "workspace"}
-    three_quarters = problem.beta == 0.75 and problem.k > 1e-20  # the estimate of a root needs a normal base
-    is_usual = three_quarters and problem.src.dtype == "f32" and tag.is_plain and not problem.within_channel
     kernel = Kernel("lrn", isa, 6 * problem.src.size).fill(
         type=type_code(problem.src.dtype),
         backward=not direction.is_forward,
-        three_quarters=three_quarters,
-        direct=is_usual and direction.is_forward,
+        three_quarters=_is_three_quarters(problem),
+        direct=_is_usual(problem, direction) and tag.is_plain,
         stream=outgrows_cache(descs["src"]),
         alpha=problem._scaled_alpha,
         beta=problem.beta,

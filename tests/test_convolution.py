@@ -1,11 +1,23 @@
 import numpy as np
 import pytest
-from harness import ISAS, activation_tags, assert_close, check, desc, every_backend, holding, random_values, using
+from harness import (
+    ISAS,
+    activation_tags,
+    assert_close,
+    cases,
+    check,
+    desc,
+    every_backend,
+    holding,
+    random_values,
+    using,
+)
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import adapter
 from adapter import Convolution, Deconvolution, InnerProduct, MemoryDesc, Quant, ops, post
+from adapter.engines.cpu import winograd
 from adapter.primitives.algorithms import DEFAULTS
 
 ONE_EACH = ["forward_inference", "backward_data", "backward_weights"]
@@ -402,3 +414,21 @@ def test_small_depthwise_planes(spec, kernel, stride):
     problem = convolution((1, 32, 5, 4), 32, kernel, spec, groups=32, stride=stride, padding=kernel // 2, **options)
     assert adapter.primitive(problem).descs["src"].format.is_blocked
     check(problem, directions=["forward_inference"])
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "types"),
+    cases([3, 114, 115, 300], [4, 14], ["u8 s8", "s8 u8"], emulated=lambda *case: case == (115, 4, "u8 s8")),
+)
+def test_integer_winograd_is_exact_at_the_largest_sums(channels, size, types, monkeypatch, fresh_plans):
+    monkeypatch.setattr(winograd, "_cost", lambda work, m: -m)
+    src, weights = types.split()
+    quant = {"src": Quant(1, 0 if src == "u8" else 127), "weights": Quant(1)}
+    options = {"weights": weights, "bias": "s32", "algorithm": "winograd", "padding": 1, "quant": quant, "dtype": "s32"}
+    problem = convolution((1, channels, size, size), 3, 3, f"{src}:nhwc", **options)
+    assert adapter.primitive(problem)._wanted["weights"]._packing.parameters[0] == 4
+    ends = {"u8": (255, 0), "s8": (-128, 127)}
+    for pattern in (0, np.indices(problem.src.shape)[2:].sum(0) % 2, np.indices(problem.src.shape)[2:].sum(0) // 2 % 2):
+        values = np.broadcast_to(np.take(ends[src], pattern), problem.src.shape)
+        extreme = np.full(problem.weights.shape, ends[weights][0])
+        check(problem, directions=["forward_inference"], src=values, weights=extreme, bias=np.arange(3))

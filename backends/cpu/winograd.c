@@ -1,10 +1,13 @@
 /* Winograd's 3x3 convolution: F(4,3) at the points 0, +-5/8, +-3/2 and infinity, and F(2,3) at 0, +-1 and infinity.
- * F(2,3) only adds and subtracts, so with its weights doubled on each axis it is exact on integers too. */
+ * Both are exact on integers. F(2,3) has its weights doubled on each axis. F(4,3) then takes the points +-1 and +-2,
+ * and gives 576 times each sum modulo 2^32, which determines a sum of up to 26 bits: more channels go in several
+ * rounds. */
 #include "convolution.h"
 #include "simd/functions.h"
 
 #define P 0.625f
 #define Q 1.5f
+#define ONE_NINTH 0x38e38e39u /* modulo 2^32 */
 enum { CHUNK_WORDS = 6144 / PANEL };
 typedef uint16_t halves __attribute__((vector_size(4 * VL)));
 
@@ -21,6 +24,12 @@ INLINE void transform_source(int m, int type, const int32_t *from, int64_t from_
     if (m == 2) {
         out[0] = subtract(type, in[2], in[0]), out[1] = add(type, in[2], in[1]);
         out[2] = subtract(type, in[2], in[1]), out[3] = subtract(type, in[3], in[1]);
+    } else if (type == S16) {
+        const halves *d = (const halves *)in, p_even = d[4] - 4 * d[2], p_odd = d[3] - 4 * d[1], q_even = d[4] - d[2],
+                     q_odd = d[3] - d[1];
+        out[0] = (vi)(4 * (d[0] - d[2]) + q_even), out[5] = (vi)(d[5] - d[3] - 4 * q_odd);
+        out[1] = (vi)(p_even + p_odd), out[2] = (vi)(p_even - p_odd);
+        out[3] = (vi)(q_even + 2 * q_odd), out[4] = (vi)(q_even - 2 * q_odd);
     } else {
         const vf *d = (const vf *)in;
         const vf p_even = d[4] - Q * Q * d[2], p_odd = d[3] - Q * Q * d[1], q_even = d[4] - P * P * d[2],
@@ -38,6 +47,13 @@ INLINE void transform_products(int m, int type, const int32_t *from, int64_t ste
     UNROLLED (int i = 0; i < m + 2; i++) in[i] = vi_load(from + i * step);
     if (m == 2) {
         out[0] = add(type, add(type, in[0], in[1]), in[2]), out[1] = add(type, subtract(type, in[1], in[2]), in[3]);
+        return;
+    }
+    if (type == S32) {
+        const vu *d = (const vu *)in, p_sum = d[1] + d[2], p_gap = d[1] - d[2], q_sum = d[3] + d[4],
+                 q_gap = d[3] - d[4];
+        out[0] = (vi)(d[0] + q_sum - 4 * p_sum), out[1] = (vi)(2 * q_gap - 4 * p_gap);
+        out[2] = (vi)(4 * (q_sum - p_sum)), out[3] = (vi)(4 * (2 * q_gap - p_gap + d[5]));
         return;
     }
     const vf *d = (const vf *)in, p_sum = d[1] + d[2], p_gap = d[1] - d[2], q_sum = d[3] + d[4], q_gap = d[3] - d[4];
@@ -82,7 +98,7 @@ INLINE void transform_tile(int m, int type, const struct scratch *s, const int32
 }
 
 INLINE void restore_tile(int m, int type, const struct task *task, const struct scratch *s, const int32_t *from,
-                         const int64_t at[AXES]) {
+                         const int64_t at[AXES], bool continues) {
     const int side = m + 2, height = (int)min(m, task->tile.count[H] - at[H]),
               width = (int)min(m, task->tile.count[W] - at[W]);
     const struct product finish = task->finish;
@@ -103,7 +119,8 @@ INLINE void restore_tile(int m, int type, const struct task *task, const struct 
             UNROLLED (int x = 0; x < m; x++) {
                 if (x >= width) break;
                 const int64_t place = first + y * row_pitch + x * pitch + i;
-                vi v = add(type, type == F32 ? out[x] : out[x] >> 2, bias);
+                const vi sum = type == F32 ? out[x] : m == 2 ? out[x] >> 2 : (vi)((vu)out[x] * ONE_NINTH) >> 6;
+                vi v = add(type, sum, type != F32 && continues ? load_bytes(to + place, bytes) : bias);
                 if (type == F32 && finish.residual)
                     v = (vi)((vf)v + finish.scale * (vf)load_bytes(finish.residual + place, bytes));
                 if (type == F32 && finish.out) v = (vi)vf_clamp((vf)v, vf_splat(finish.low), vf_splat(finish.high));
@@ -113,10 +130,11 @@ INLINE void restore_tile(int m, int type, const struct task *task, const struct 
     }
 }
 
-static void multiply_points(const struct task *task, const struct scratch *s, int64_t tiles) {
+static void multiply_points(const struct task *task, const struct scratch *s, int64_t tiles, int64_t start,
+                            int64_t end) {
     const struct convolution_plan *plan = task->plan;
-    const int64_t points = (plan->winograd + 2) * (plan->winograd + 2), words = plan->patch.words, run = words * PANEL;
-    const int64_t chunk = ceil_div(words, ceil_div(words, CHUNK_WORDS));
+    const int64_t points = (plan->winograd + 2) * (plan->winograd + 2), run = plan->patch.words * PANEL;
+    const int64_t chunk = ceil_div(end - start, ceil_div(end - start, CHUNK_WORDS));
     struct segment segment = {0};
     struct product p = {.dot = plan->patch.dot,
                         .rows = s->rows,
@@ -129,15 +147,16 @@ static void multiply_points(const struct task *task, const struct scratch *s, in
     const int32_t *weights = (const int32_t *)task->weights + task->panel * points * run;
     for (int64_t point = 0; point < points; point++)
         for (int64_t panel = 0; panel < task->panels; panel++)
-            for (int64_t first = 0; first < words; first += chunk) {
-                segment = (struct segment){first, 0, min(chunk, words - first)};
-                p.lanes = (int)round_up(min(PANEL, task->channels - panel * PANEL), VL), p.continues = first;
+            for (int64_t first = start; first < end; first += chunk) {
+                segment = (struct segment){first, 0, min(chunk, end - first)};
+                p.lanes = (int)round_up(min(PANEL, task->channels - panel * PANEL), VL), p.continues = first > start;
                 p.a = s->sources + point * s->source_point,
                 p.b = weights + (panel * points + point) * run + first * PANEL;
                 p.partial = s->products + point * s->product_point + panel * PANEL;
-                p.next = first + chunk < words
+                p.next = first + chunk < end
                              ? p.b + chunk * PANEL
-                             : weights + (panel + 1 < task->panels ? (panel + 1) * points + point : point + 1) * run;
+                             : weights + (panel + 1 < task->panels ? (panel + 1) * points + point : point + 1) * run +
+                                   start * PANEL;
                 multiply(&p);
             }
 }
@@ -155,14 +174,20 @@ INLINE void convolve_tiles(int m, bool integers, const struct task *task) {
             transform_tile(m, integers ? S16 : F32, &s, from, axes[H].pitch, axes[W].pitch,
                            s.sources + s.rows[tiles].a);
     } while (tiles++, next_position(at, count, AXES));
-    multiply_points(task, &s, tiles);
-    const int32_t *products = s.products;
-    do restore_tile(m, integers ? S32 : F32, task, &s, products, (int64_t[]){at[N], 0, m * at[H], m * at[W]});
-    while (products += s.product_pitch, next_position(at, count, AXES));
+    for (int64_t start = 0, words = task->plan->patch.words, round = task->plan->chunk_words; start < words;
+         start += round) {
+        multiply_points(task, &s, tiles, start, min(start + round, words));
+        const int32_t *products = s.products;
+        do
+            restore_tile(m, integers ? S32 : F32, task, &s, products, (int64_t[]){at[N], 0, m * at[H], m * at[W]},
+                         start);
+        while (products += s.product_pitch, next_position(at, count, AXES));
+    }
 }
 
 void convolve_winograd(const struct task *task) {
-    if (task->plan->patch.dot == PAIRS) convolve_tiles(2, true, task);
+    if (task->plan->patch.dot == PAIRS)
+        task->plan->winograd == 2 ? convolve_tiles(2, true, task) : convolve_tiles(4, true, task);
     else if (task->plan->winograd == 2) convolve_tiles(2, false, task);
     else convolve_tiles(4, false, task);
 }

@@ -24,6 +24,10 @@ from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
 
 _POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}  # and infinity
+_INTEGER_MATRICES = {  # that transform the weights; winograd.c has the other two transforms
+    2: [[-2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]],
+    4: [[6, 0, 0], [1, 1, 1], [1, -1, 1], [1, 2, 4], [1, -2, 4], [0, 0, 6]],
+}
 _TRANSFORMED = 65536  # words of the source in one task, for the second-level cache
 _FEWEST, _MOST = 24, 60  # tiles in one task
 _TILE_CHANNELS = 64
@@ -47,8 +51,17 @@ def _tiles(work: Pass, m: int) -> tuple[list[Sweep], list[int]]:
     for i in (2, 3):
         taps = tuple((k, axes[i].offsets[0] + k) for k in range(m + 2))
         axes[i] = replace(axes[i], period=m, stride=m, phases=(taps,))
-    most = max(_FEWEST, min(_MOST, _TRANSFORMED // ((m + 2) ** 2 * work.inputs)))
+    words = work.inputs if work.problem.src.dtype.is_float else ceil_div(work.inputs, 2)
+    most = max(_FEWEST, min(_MOST, _TRANSFORMED // ((m + 2) ** 2 * words)))
     return axes, choose_tile(axes, most, most if prod(axis.cycles for axis in axes[1:]) > 2 * most else 2 * most, 0)
+
+
+def _round_words(work: Pass, m: int) -> int:
+    """The words of the source that are summed before their tiles are transformed back."""
+    if work.problem.src.dtype.is_float:
+        return work.inputs
+    exact = (2**25 - 1) * work.inputs // work.problem._largest_sum // 2
+    return even_piece(ceil_div(work.inputs, 2), exact if m == 4 else work.inputs)
 
 
 def _cost(work: Pass, m: int) -> float:
@@ -64,7 +77,8 @@ def _cost(work: Pass, m: int) -> float:
     fetches = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, cycles, strict=True))
     products = tiles * weights * _PRODUCT["floats" if dot == "floats" else "pairs"]
     fetching = fetches * weights * lanes * (4 if dot == "floats" else 2) / _BANDWIDTH
-    transforms = tiles * (ceil_div(work.inputs, lanes) + vectors) * _TRANSFORM[m]
+    words = work.inputs if dot == "floats" else ceil_div(work.inputs, 2)
+    transforms = tiles * (ceil_div(words, lanes) + vectors * ceil_div(words, _round_words(work, m))) * _TRANSFORM[m]
     return packing + max(products, fetching) + transforms
 
 
@@ -76,11 +90,7 @@ def winograd(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(
         floats or 4 * problem._largest_sum < 2**31, "Winograd works out four times each sum, which could overflow s32"
     )
-    m = (
-        given._packing.stored[1] - 2
-        if given._packing
-        else min((4, 2) if floats else (2,), key=lambda m: _cost(work, m))
-    )
+    m = given._packing.stored[1] - 2 if given._packing else min((4, 2), key=lambda m: _cost(work, m))
     zero_point: Any = problem._quants.weights.zero_point
     packed = _packed(given.shape, DataType.f32 if floats else DataType.s16, m, int(work.widen), work.width, zero_point)
     require(
@@ -107,6 +117,7 @@ def _plan(work: Pass, m: int, dot: str) -> Plan:
         "outputs": work.outputs,
         "tile_panels": even_piece(ceil_div(work.outputs, work.width), _TILE_CHANNELS // work.width),
         "winograd": m,
+        "chunk_words": _round_words(work, m),
     }
     return work.plan(fields | work.stage(work.add_post_ops(chain, list(post.named(problem.post_ops))), "weights", bias))
 
@@ -135,7 +146,7 @@ def pack(problem: Reorder, direction: Direction, isa: Isa) -> Plan:
         type=type_code(dst.dtype),
         flip=widen,
         zero_point=zero_point,
-        matrix=[[value * (1 + integers) for value in row] for row in rows],
+        matrix=_INTEGER_MATRICES[m] if integers else rows,
         panels=dst._stored_shape[0],
         run=dst._stored_shape[3],
     )

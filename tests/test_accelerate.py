@@ -165,6 +165,7 @@ def through_a_view(m, x):
             "pool2d: Paddle gives it another shape",
         ),
         (lambda m, x: F.avg_pool2d(m.first(x).astype("float64"), 2), "pool2d: it works on"),
+        (lambda m, x: m.first(x) + paddle.to_tensor(np.ones((8, 1, 1), "f")), "1 primitives"),
         (counting, "its forward changes its attributes"),
         (through_a_view, "Around stays in Paddle"),
     ],
@@ -306,3 +307,11 @@ def test_on_the_cuda_engine(is_int8):
     fast = accelerate(model, calibration=[x] if is_int8 else None, engine="cuda")
     report = same(fast, model, x, tolerance=0.04 if is_int8 else 2e-4)
     assert "gemm:cuda" in report and ("u8" in report) == is_int8
+
+
+def test_recurrent_and_exported_models(tmp_path):
+    model = trained(nn.Sequential(nn.Linear(4, 6), nn.LSTM(6, 5)))
+    assert "innerproduct" in same(accelerate(model), model, paddle.randn([2, 3, 4]))
+    paddle.jit.save(small(), f"{tmp_path}/net", input_spec=[paddle.static.InputSpec([None, 3, 9, 9])])
+    loaded = trained(paddle.jit.load(f"{tmp_path}/net"))
+    assert "stays in Paddle" in same(accelerate(loaded), loaded, paddle.randn([2, 3, 9, 9]))

@@ -19,9 +19,9 @@ from adapter.core.exchange import allocate_in
 from adapter.core.memory import allocate, view
 from adapter.core.problem import check
 from adapter.core.protocols import require
-from adapter.errors import Unimplemented
+from adapter.errors import EngineUnavailable, Unimplemented
 from adapter.graph.quantise import Ranges
-from adapter.paddle.tracing import PLAIN, replica, trace
+from adapter.paddle.tracing import PLAIN, replica, trace, untraceable
 from adapter.paddle.translation import Translation, carrier, from_carrier, is_native, to_carrier
 from adapter.paddle.weights import Watch
 
@@ -108,6 +108,10 @@ class _Forward:
             return build(self.ranges) if self.ranges and not self._owner._is_calibrating else compiled
         except Unimplemented as refusal:
             return str(refusal)
+        except (EngineUnavailable, MemoryError):
+            raise
+        except Exception as error:  # if the fault is the caller's, running the layer in Paddle raises it
+            return untraceable(error)
 
     def _check(self, compiled: _Compiled, arguments: tuple[Any, Any]) -> None:
         """A trace cannot see randomness, or a tensor changed through a view of it."""

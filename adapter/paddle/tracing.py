@@ -53,8 +53,10 @@ def _state(layer: Any) -> list[Any]:
     """The attributes of a layer and its sublayers, and what their containers hold."""
     found: list[Any] = []
     for each in layer.sublayers(include_self=True):
+        if str(type(each).forward.__module__).startswith(("paddle.nn.", "adapter.paddle.nn.")):
+            continue  # these only put their options in a standard form
         for name, item in vars(each).items():
-            if name not in ("_built", "_data_format"):  # Paddle's own layers set these on their first call
+            if name != "_built":
                 found += item.values() if isinstance(item, dict) else item if isinstance(item, list) else [item]
     return found
 
@@ -63,6 +65,10 @@ def _static(body: Callable[[list[Any]], Any], like: Sequence[Any]) -> Any:
     """The body is not rewritten, so it keeps Python's meaning, and a branch on a tensor's value raises."""
     specs = [paddle.static.InputSpec(each.shape, each.dtype, f"x{i}", True) for i, each in enumerate(like)]
     return paddle.jit.to_static(paddle.jit.not_to_static(body), input_spec=[specs], full_graph=True, backend=None)
+
+
+def untraceable(error: Exception) -> str:
+    return f"it cannot be traced ({type(error).__name__}: {' '.join(str(error).split())[:160]})"
 
 
 def trace(layer: Any, arguments: tuple[Any, Any]) -> Trace:
@@ -79,7 +85,7 @@ def trace(layer: Any, arguments: tuple[Any, Any]) -> Trace:
         try:
             seen["result"] = twin.forward(*args, **kwargs)
         except Exception as error:
-            seen["error"] = f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
+            seen["error"] = untraceable(error)
         seen["inputs"], seen["is_changed"] = list(values), [*map(id, before)] != [*map(id, _state(twin))]
 
     with warnings.catch_warnings(action="ignore"):
@@ -87,7 +93,7 @@ def trace(layer: Any, arguments: tuple[Any, Any]) -> Trace:
             body, [each for each in flatten(arguments) if isinstance(each, paddle.Tensor)]
         ).concrete_program
     if "error" in seen:
-        raise Unimplemented(f"it cannot be traced ({seen['error']})")
+        raise Unimplemented(seen["error"])
     require(not seen["is_changed"], "its forward changes its attributes")
     leaves = flatten(seen["result"])
     require(all(isinstance(each, (*PLAIN, paddle.pir.Value)) for each in leaves), "it returns more than tensors")

@@ -74,7 +74,10 @@ class Translation:
             try:
                 self._translate(operator)
             except (InvalidArgument, Unimplemented) as refusal:
-                changes = _name(operator).endswith("_") or not operator.num_results()
+                is_literal = (
+                    _name(operator) == "assign_value_" and _key(operator.operand_source(0)) not in self._parameters
+                )
+                changes = (_name(operator).endswith("_") and not is_literal) or not operator.num_results()
                 require(not changes, f"{_name(operator)} changes a tensor in place")
                 self._reasons[operator.id()] = str(refusal)
         require(len(self._labels), "; ".join(self._why(self._operators)) or "it computes nothing")

@@ -20,7 +20,7 @@ class Watch:
 
     def __init__(self, tensors: Iterable[Any]) -> None:
         self._tensors = list(tensors)
-        views = [as_tensor(each) for each in self._tensors if is_native(each)]
+        views = [as_tensor(each) for each in self._tensors if is_native(each) and each._is_initialized()]
         self._views = [each for each in views if each.engine == "cpu" and each.format != "strided" and each.desc.size]
         self._memory, self._places = np.empty(0, np.uint8), np.empty(0, np.int64)
         if self._views:  # one array spans them all, so that one call reads every sample

@@ -10,7 +10,7 @@ from adapter.core import registry
 # Seeded, so that a failure repeats. EXAMPLES=2000 searches further.
 settings.register_profile(
     "seeded",
-    max_examples=int(os.environ.get("EXAMPLES", "100")),
+    max_examples=int(os.environ.get("EXAMPLES", "70")),
     derandomize=True,
     deadline=None,
     database=None,

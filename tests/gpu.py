@@ -14,7 +14,7 @@ from adapter.core.arrays import spanned_bytes
 from adapter.core.primitive import copy_into
 from adapter.engines.cuda.engine import CUDA
 
-_WANTED = os.environ.get("ONLY_ISA", "cuda") == "cuda" and "NO_CUDA" not in os.environ
+_WANTED = os.environ.get("ONLY_ISA", "cuda") == "cuda"
 IS_SANITIZED = "SANITIZE" in os.environ  # always emulated, and each problem runs in both orders of the threads
 IS_REAL = _WANTED and not IS_SANITIZED and CUDA().unavailable("cuda") is None
 IS_EMULATED = _WANTED and not IS_REAL and platform.machine() == "x86_64" and bool(shutil.which("g++"))

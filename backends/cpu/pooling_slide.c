@@ -2,7 +2,7 @@
  * in order, while the open windows stay in registers. A step near either end checks which of its columns exist. */
 #include "pooling.h"
 
-enum { WIDEST = 8, PAIR = VL < LINE ? 2 : 1 }; /* vectors side by side use up a cache line at once */
+enum { WIDEST = 8, PAIR = VL == LINE / 2 ? 2 : 1 }; /* vectors side by side use up a cache line at once */
 
 /* Constants, of which each combination has its own loop. A stride or a count of lines of 0 is known only at run time,
  * and without a stride, the side is an upper bound. */
@@ -214,11 +214,12 @@ INLINE bool slide_lanes(struct shape shape, const struct row *restrict row) {
 
 INLINE bool slide_window(int op, int record_type, int side, int stride, const struct row *restrict row) {
 #define SLIDE(lines, vectors) slide_lanes((struct shape){op, record_type, side, stride, lines, vectors}, row)
-#define WITH_LINES(lines) (row->lanes % (PAIR * VL) ? SLIDE(lines, 1) : SLIDE(lines, PAIR))
+#define WITH_LINES(lines) (PAIR == 1 || row->lanes % (PAIR * VL) ? SLIDE(lines, 1) : SLIDE(lines, PAIR))
+    if (VL == 4 || record_type == S32) return SLIDE(0, 1); /* not worth the time that the others take to compile */
     if (!stride) return row->line_count == 1 ? SLIDE(1, 1) : row->line_count == 2 ? SLIDE(2, 1) : SLIDE(0, 1);
     const int usual = op < MAX_BACKWARD ? side : (side + stride - 1) / stride;
     if (row->line_count == usual) return WITH_LINES(usual);
-    if (usual > 1 && row->line_count == usual - 1) return WITH_LINES(usual - 1);
+    if (op >= MAX_BACKWARD && stride > 1 && usual > 1 && row->line_count == usual - 1) return WITH_LINES(usual - 1);
     if (op < MAX_BACKWARD && side == 2 && row->line_count == 4) return WITH_LINES(4); /* a cube */
     return WITH_LINES(0);
 }

@@ -174,7 +174,8 @@ def _plan(problem: Pooling, direction: Direction, isa: Isa, method: str) -> Plan
     stream = outgrows_cache(descs[target])
     operation = _operation(problem, direction, record is not None)
     slides = _slides(problem, operation, isa, method, block)
-    fills_lines = (block == isa.lanes or block % 16 == 0) and channels % block == 0
+    is_paired = block % 16 == 0 and isa.lanes >= 8 and not problem.return_indices  # see slide_window
+    fills_lines = (block == isa.lanes or is_paired) and channels % block == 0
     streams_rows = (
         stream and slides and method != "planes" and fills_lines and (axes[2].kernel, axes[2].stride) in _USUAL
     )

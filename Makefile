@@ -34,8 +34,11 @@ test-avx512: .venv/has-dev
 	$(BIN)/pip wheel -q --disable-pip-version-check --no-deps -w build/wheel $(BUILD) .
 	tools/test-avx512 build/wheel/*.whl
 
-test-sanitizers test-arm: .venv/has-dev
-	tools/test-build $(@:test-%=%)
+test-sanitizers: .venv/has-dev
+	tools/test-build sanitizers
+
+test-arm: .venv/has-tools
+	tools/test-build arm
 
 test-cuda: .venv/has-dev
 	tools/test-cuda

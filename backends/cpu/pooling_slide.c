@@ -80,10 +80,10 @@ INLINE void reduce_pixel(struct shape shape, bool checks, const struct row *row,
                 done = checks || tap ? join(shape.op, value, done) : value;
             }
             put_lanes((int32_t *)lanes.target + v * VL, (vi)(shape.op == MEAN ? done / divisor : done), false, stream);
-            pass->all[v] += lanes.all[v], lanes.all[v] = (vf){0};
         }
         lanes.source = element(lanes.source, shape.vectors * VL, F32);
     }
+    EACH_VECTOR (v) pass->all[v] = lanes.all[v];
     pass->source = element(pass->source, shape.stride * pass->pixel, F32), pass->wide += shape.stride;
     pass->target += pass->pixel, pass->narrow++;
 }

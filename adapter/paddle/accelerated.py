@@ -102,10 +102,11 @@ class _Forward:
         try:
             is_plain = all(isinstance(each, (*PLAIN, paddle.Tensor)) for each in flatten(arguments))
             require(is_plain and _tensors(arguments), "its arguments are not just tensors and plain values")
-            compiled = build(None)
+            ranges = None if self._owner._is_calibrating else self.ranges
+            compiled = build(ranges)
             if compiled.operators not in self._checked:
-                self._check(compiled, arguments)
-            return build(self.ranges) if self.ranges and not self._owner._is_calibrating else compiled
+                self._check(build(None) if ranges else compiled, arguments)
+            return compiled
         except Unimplemented as refusal:
             return str(refusal)
         except (EngineUnavailable, MemoryError):

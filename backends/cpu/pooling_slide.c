@@ -230,7 +230,6 @@ INLINE bool slide_window(int op, int record_type, int side, int stride, const st
         if (side == 2 && stride == 2) return slide_window(op, record_type, 2, 2, row); \
         if (side == 3 && stride == 2) return slide_window(op, record_type, 3, 2, row); \
         if (side == 3 && stride == 1) return slide_window(op, record_type, 3, 1, row); \
-        if (side == 5 && stride == 3 && op == MEAN_BACKWARD) return slide_window(op, record_type, 5, 3, row); \
         return op >= MAX_BACKWARD && \
                (side <= 5 ? slide_window(op, record_type, 5, 0, row) : slide_window(op, record_type, WIDEST, 0, row)); \
     }

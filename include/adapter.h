@@ -70,17 +70,29 @@ struct window_axis {
 enum pooling_op { MAX, MAX_RECORD, MEAN, MEAN_EXACT, MAX_BACKWARD, MEAN_BACKWARD };
 enum divisor { VALID_TAPS, PADDED_TAPS, ALL_TAPS };
 enum pooling_method { CHANNELS, PLANES, WIDE };
+enum pooling_walk { BY_WINDOWS, SLIDING, SEPARABLE };
 
 struct pooling_plan {
     struct window_axis axes[3];
     int32_t op, method, type, record_type, divisor, adaptive, zero_point, stream, prefetch;
-    int32_t slides, streams_rows; /* pooling_slide.c takes the rows, and can stream them with no stop in scratch */
-    uint32_t code[3], code_mask;  /* the record of the input at (d, h, w) is their dot product, masked */
-    int64_t blocks, block;        /* tensors are (blocks, D, H, W, block) */
-    int64_t image_blocks, tail;   /* the last of each image's blocks has `tail` real channels */
+    int32_t walk, streams_rows;  /* which file takes the rows, and whether it streams them with no stop in scratch */
+    uint32_t code[3], code_mask; /* the record of the input at (d, h, w) is their dot product, masked */
+    int64_t blocks, block;       /* tensors are (blocks, D, H, W, block) */
+    int64_t image_blocks, tail;  /* the last of each image's blocks has `tail` real channels */
     int64_t tile_blocks, tile_lanes, tile[3]; /* in the target; one deep */
     int64_t max_lines;                        /* of the source, under one target row */
     int64_t box[3];                           /* the most that a tile reads along each axis */
+};
+
+/* ---- scatter: diff_dst, diff_src, the record; with fields as pooling's ---- */
+
+struct scatter_plan {
+    struct window_axis axes[3];
+    int32_t type, stream;
+    uint32_t code[2], per_code[2]; /* and 2^16 / code, rounded up */
+    uint32_t gaps[2];              /* how many pixels more than codes a slice has, and a row */
+    int64_t blocks, block, image_blocks, tail;
+    int64_t tile_blocks, tile_lanes, tile[3]; /* of diff_src; its pixels are adjacent */
 };
 
 /* ---- spread: diff_dst (blocks, block) and diff_src (blocks, pixels, block) ---- */

@@ -1,8 +1,9 @@
+from itertools import product
 from unittest import mock
 
 import numpy as np
 import pytest
-from harness import activation_tags, cases, check, desc, every_backend, using
+from harness import activation_tags, cases, check, desc, every_backend, implementations, run, using
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -10,6 +11,7 @@ import adapter
 from adapter import MemoryDesc, Pooling, ops
 from adapter.core import registry
 from adapter.engines.cpu import tiling
+from adapter.engines.cpu.library import supported_isas
 from adapter.primitives.pooling import ALGORITHMS
 
 SMALL = [
@@ -26,6 +28,9 @@ LARGER = [
     ((1, 5, 70, 75), {"output_size": (2, 2)}),
     ((1, 5, 40, 41), {"kernel": (3, 41), "stride": 2, "padding": (1, 0)}),
     ((70, 33, 4, 5), {"kernel": 2, "stride": 1}),
+    ((1, 50, 40, 41), {"kernel": 7, "stride": 1, "padding": 3}),
+    ((1, 17, 5, 30, 31), {"kernel": (3, 4, 5), "stride": (2, 3, 2), "padding": (1, 0, 2), "ceil_mode": True}),
+    ((1, 8, 2, 9000), {"kernel": (1, 5), "stride": (1, 7), "padding": (0, 4)}),
     ((1, 2, 300, 130), {"kernel": (2, 2), "dilation": (290, 120), "stride": 1}),
 ]
 
@@ -161,7 +166,7 @@ def test_sliding_windows_over_several_tiles(data):
         return data.draw(st.sampled_from(choices))
 
     (kernel, stride), tag = (
-        pick((2, 2), (3, 2), (3, 1), (5, 3), (3, 4), (8, 2)),
+        pick((2, 1), (2, 2), (3, 1), (3, 2), (3, 3), (4, 4), (5, 1), (5, 3), (3, 4), (8, 2)),
         pick("nchw", "nhwc", "nChw8c", "nChw16c"),
     )
     shape = (pick(1, 2), *pick((16, 9, 700), (64, 40, 33), (21, 8, 8), (48, 300, 9)))
@@ -172,7 +177,7 @@ def test_sliding_windows_over_several_tiles(data):
     options = {"ceil_mode": pick(False, True), "return_indices": algorithm == "max" and pick(False, True)}
     src = np.random.default_rng(0).normal(size=shape).astype(np.float32)
     src.flat[:: pick(997, src.size)] = pick(np.nan, -np.inf, 0) if algorithm == "max" else 0
-    with mock.patch("adapter.engines.cpu.pooling.outgrows_cache", return_value=pick(False, True)):
+    with mock.patch.object(tiling, "_last_cache_bytes", return_value=pick(0, 1 << 30)):
         registry._forget()
         check(Pooling(MemoryDesc(shape, "f32", tag), algorithm, kernel, stride, padding, **options), src=src)
     registry._forget()
@@ -181,7 +186,32 @@ def test_sliding_windows_over_several_tiles(data):
 @pytest.mark.kernels
 @pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw16c"])
 @pytest.mark.parametrize(
-    ("algorithm", "window"), [("max", (3, 2, 1)), ("avg_exclude_padding", (3, 3)), ("avg_include_padding", ())]
+    ("algorithm", "window"),
+    [
+        ("max", (3, 2, 1)),
+        ("max", (5, 2, 2)),
+        ("max", (1, 2)),
+        ("avg_exclude_padding", (5, 2, 2)),
+        ("avg_include_padding", ()),
+    ],
 )
 def test_whole_vectors(tag, algorithm, window):
     check(Pooling(MemoryDesc((1, 32, 3, 7), "f32", tag), algorithm, *window))
+
+
+@pytest.mark.parametrize("tag", ["ncdhw", "ndhwc", "nCdhw8c"])
+def test_a_workspace_of_noise_writes_nothing_outside_the_gradient(tag):
+    problem = Pooling(MemoryDesc((1, 9, 4, 50, 51), "f32", tag), "max", (2, 5, 5), 2, 1)
+    shape = problem.arguments(adapter.Direction.backward)[0]["diff_dst"].shape
+    inputs = {"diff_dst": np.ones(shape), "workspace": np.random.default_rng(0).integers(0, 256, shape)}
+    for impl in implementations(problem, "backward"):
+        for at_end in (False, True):
+            assert np.isfinite(run(problem, "backward", impl, inputs, at_end)["diff_src"]).all()
+
+
+@pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c"])
+@pytest.mark.parametrize("window", [(), (8,), (9, 1, 4), (16,), (20, 4)])
+def test_the_widest_vectors_are_chosen(tag, window):
+    for algorithm, direction in product(ALGORITHMS[:2], ["forward_inference", "backward"]):
+        chosen = adapter.primitive(Pooling(MemoryDesc((2, 32, 32, 32), "f32", tag), algorithm, *window), direction)
+        assert chosen.impl.endswith(supported_isas()[0])

@@ -26,6 +26,7 @@ struct scratch {
     struct run *runs[3];
     float *weights[3];
     struct line *lines;
+    float *line;
     int32_t *source, *record, *target, *planes;
 };
 
@@ -90,7 +91,7 @@ static void find_runs(const struct job *job, const struct scratch *scratch, int 
     float *weights = scratch->weights[axis];
     for (int64_t i = cut->source_first; weighted && i < cut->source_end; i++)
         weights[i - cut->source_first] = 1.0f / max(1, window_span(job->plan, axis, i).divisor);
-    for (int64_t i = first; job->plan->op == MEAN && job->plan->slides && i < end; i++)
+    for (int64_t i = first; job->plan->op == MEAN && job->plan->walk != BY_WINDOWS && i < end; i++)
         weights[i - first] = (float)max(1, window_span(job->plan, axis, i).divisor);
     for (int64_t phase = first; phase < min(first + job->period[axis], end); phase++) {
         struct run *run = NULL;
@@ -125,6 +126,10 @@ static struct scratch carve(const struct pooling_plan *plan, struct arena *arena
             take(arena, (plan->op == MEAN_BACKWARD ? plan->box[axis] : plan->tile[axis]) * sizeof(float));
     }
     scratch.lines = take(arena, (plan->max_lines + 1) * sizeof *scratch.lines);
+    const struct window_axis *w = &plan->axes[W];
+    const int64_t columns = plan->op == MEAN_BACKWARD ? 2 * (plan->tile[W] / w->stride + 2) + w->kernel
+                                                      : plan->tile[W] * w->stride + w->kernel * w->dilation;
+    scratch.line = take(arena, plan->walk != SEPARABLE ? 0 : 4 * (columns * (staged ? lanes : plan->block) + VL));
     scratch.source = take(arena, source);
     scratch.record = take(arena, !staged ? 0 : plan->op == MAX_BACKWARD ? source : plan->op == MAX_RECORD ? target : 0);
     scratch.target = take(arena, target);
@@ -165,7 +170,7 @@ static void pool_rows(const struct job *job, const struct tile *tile, const stru
     row.run_count = scratch->cuts[W].run_count, row.period = job->period[W], row.tap_step = job->tap_step[W];
     row.first_column = tile->first[W], row.first_source_column = tile->source_first[W];
     row.columns = tile->end[W] - tile->first[W], row.source_columns = tile->source_end[W] - tile->source_first[W];
-    row.mask = plan->code_mask;
+    row.mask = plan->code_mask, row.line = scratch->line;
     const struct run *deep = scratch->runs[D];
     struct prefetcher next = next_source(job, tile, deep);
     const int64_t vectors =
@@ -195,7 +200,7 @@ static void pool_rows(const struct job *job, const struct tile *tile, const stru
             row.line_count = line - scratch->lines, row.divisor = max(1, deep->divisor * high->divisor);
             row.target_offset = (h - tile->first[H]) * pitch;
             row.code = (uint32_t)tile->first[D] * plan->code[D] + (uint32_t)h * plan->code[H];
-            if (!plan->slides || !slide_row(&row)) pool_row(&row);
+            if (plan->walk == BY_WINDOWS || !(plan->walk == SLIDING ? slide_row : separate_row)(&row)) pool_row(&row);
         }
     }
 }
@@ -332,7 +337,8 @@ KERNEL(pooling) {
         const struct window_axis *a = &plan->axes[axis];
         job.source_size[axis] = job.forward ? a->size : a->out, job.target_size[axis] = job.forward ? a->out : a->size;
         job.tap_step[axis] = job.forward ? a->dilation : a->dilation / gcd(a->dilation, a->stride);
-        job.period[axis] = job.forward || a->out == 1 || (plan->slides && plan->method != PLANES) ? 1 : a->stride;
+        const bool in_order = plan->walk == SEPARABLE || (plan->walk == SLIDING && plan->method != PLANES);
+        job.period[axis] = job.forward || a->out == 1 || in_order ? 1 : a->stride;
     }
     struct arena needed = {0};
     carve(plan, &needed);

@@ -1,11 +1,12 @@
 /* Pooling, in either direction, is a gather: each target position reduces the source positions that reach it.
- * pooling.c cuts the target into tiles and finds those positions; pooling_rows.c and pooling_slide.c do the arithmetic.
- */
+ * pooling.c cuts the target into tiles and finds those positions; pooling_rows.c does the arithmetic window by
+ * window, and pooling_slide.c and pooling_separable.c share it among windows. */
 #pragma once
 #include "rows.h"
 
 #define pool_row PER_ISA(pool_row)
 #define slide_row PER_ISA(slide_row)
+#define separate_row PER_ISA(separate_row)
 
 enum { TOGETHER = 4 }; /* vectors reduced at once, to hide latency and share the loops over taps */
 
@@ -37,6 +38,7 @@ struct row {
     const struct line *lines;
     const struct run *runs;
     const float *weights; /* a mean's divisors, or for its gradient their reciprocals */
+    float *line;          /* scratch for separate_row */
     int64_t line_count, run_count, divisor;
     int64_t first_column, first_source_column, period, tap_step;
     int64_t columns, source_columns, target_offset;
@@ -52,5 +54,6 @@ struct row {
 
 void pool_row(const struct row *row);
 
-/* For a plan that `slides`. False if the row may hold NaN, and so needs pool_row. */
+/* These return false if the row may hold NaN, and so needs pool_row. */
 bool slide_row(const struct row *row);
+bool separate_row(const struct row *row);

@@ -1,11 +1,11 @@
-/* Rows of whole f32 vectors whose window slides along the width. Each column is read once and the targets are written
- * in order, while the open windows stay in registers. A step near either end checks which of its columns exist. */
+/* Rows of whole f32 vectors whose window, two or three wide, slides along the width. Each column is read once and the
+ * targets are written in order, while the open windows stay in registers. A step near either end checks which of its
+ * columns exist. */
 #include "pooling.h"
 
-enum { WIDEST = 8, PAIR = VL == LINE / 2 ? 2 : 1 }; /* vectors side by side use up a cache line at once */
+enum { WIDEST = 3, PAIR = VL == LINE / 2 ? 2 : 1 }; /* vectors side by side use up a cache line at once */
 
-/* Constants, of which each combination has its own loop. A stride or a count of lines of 0 is known only at run time,
- * and without a stride, the side is an upper bound. */
+/* Constants, of which each combination has its own loop. A count of lines of 0 is known only at run time. */
 struct shape {
     int op, record_type, side, stride, lines, vectors;
 };
@@ -28,14 +28,18 @@ INLINE vf start_of(int op) { return vf_splat(op == MAX ? -INFINITY : 0); }
 INLINE vf join(int op, vf a, vf b) { return op == MAX ? vf_max(a, b) : a + b; }
 INLINE bool is_within(int64_t index, int64_t count) { return (uint64_t)index < (uint64_t)count; }
 
+/* Whether the row of targets before this one did not read this line. */
+INLINE bool is_new(struct shape shape, int64_t l) {
+    return shape.lines != shape.side || l >= shape.lines - shape.stride;
+}
+
 /* A plain maximum drops NaN. Rather than test each tap, add them all up, and look at that in the end. */
 INLINE vf reduce_column(struct shape shape, struct pass *pass, int64_t tap, int v) {
     const float *source = element(pass->source, tap * pass->pixel + v * VL, F32);
     vf best = start_of(MAX), sum = {0};
     EACH_LINE (l) {
         const vf value = vf_load(source + pass->lines[l].offset);
-        const bool is_new = shape.lines != shape.side || l >= shape.lines - shape.stride; /* to this row of targets */
-        if (is_new && !v && tap < (shape.vectors * VL >= LINE ? shape.stride : 1))
+        if (is_new(shape, l) && !v && tap < (shape.vectors * VL >= LINE ? shape.stride : 1))
             prefetch(source + pass->lines[l].offset, pass->ahead);
         const bool is_first = shape.lines && !l;
         best = is_first ? value : vf_max(value, best), sum = is_first ? value : sum + value;
@@ -66,26 +70,40 @@ INLINE void step_forward(struct shape shape, bool checks, bool stream, const str
     pass->target = element(pass->target, pass->pixel, F32), pass->narrow++;
 }
 
-/* With many channels and little overlap, the order of memory counts for more than sharing columns. */
-INLINE void reduce_pixel(struct shape shape, bool checks, const struct row *row, struct pass *pass) {
+INLINE void reduce_lanes(struct shape shape, bool checks, bool stream, const struct row *row, struct pass *pass) {
     const float divisor = shape.op == MEAN ? row->weights[pass->narrow] * (float)row->divisor : 1;
-    const bool stream = row->stream;
-    struct pass lanes = *pass;
-    for (const float *end = lanes.target + row->lanes; lanes.target < end; lanes.target += shape.vectors * VL) {
-        EACH_VECTOR (v) {
-            vf done = start_of(shape.op);
-            UNROLLED (int tap = 0; tap < shape.side; tap++) {
+    for (int64_t lane = 0; lane < row->lanes; lane += shape.vectors * VL) {
+        vf best[PAIR], sum[PAIR];
+        EACH_VECTOR (v) best[v] = start_of(MAX), sum[v] = (vf){0};
+        EACH_LINE (l) {
+            const char *from = opaque(element(pass->source, pass->lines[l].offset + lane, F32));
+            UNROLLED (int tap = 0; tap < shape.side; tap++, from = opaque(element(from, pass->pixel, F32))) {
                 if (checks && !is_within(pass->wide + tap, row->source_columns)) continue;
-                const vf value = reduce_column(shape, &lanes, tap, v);
-                done = checks || tap ? join(shape.op, value, done) : value;
+                if (is_new(shape, l) && tap < shape.stride) prefetch(from, pass->ahead);
+                const bool is_first = !checks && shape.lines && !l && !tap;
+                EACH_VECTOR (v) {
+                    const vf x = vf_load(element(from, v * VL, F32));
+                    best[v] = is_first ? x : vf_max(x, best[v]), sum[v] = is_first ? x : sum[v] + x;
+                }
             }
-            put_lanes((int32_t *)lanes.target + v * VL, (vi)(shape.op == MEAN ? done / divisor : done), false, stream);
         }
-        lanes.source = element(lanes.source, shape.vectors * VL, F32);
+        EACH_VECTOR (v) {
+            pass->all[v] += sum[v];
+            put_lanes((int32_t *)pass->target + lane + v * VL, (vi)(shape.op == MEAN ? sum[v] / divisor : best[v]),
+                      false, stream);
+        }
     }
-    EACH_VECTOR (v) pass->all[v] = lanes.all[v];
-    pass->source = element(pass->source, shape.stride * pass->pixel, F32), pass->wide += shape.stride;
-    pass->target += pass->pixel, pass->narrow++;
+}
+
+/* With many channels and little overlap, the order of memory counts for more than sharing columns. */
+INLINE void reduce_pixels(struct shape shape, const struct row *row, struct pass *pass) {
+    for (; pass->narrow < row->columns; pass->narrow++, pass->wide += shape.stride, pass->target += pass->pixel) {
+        if (pass->wide < 0 || pass->wide + shape.side > row->source_columns)
+            reduce_lanes(shape, true, row->stream, row, pass);
+        else if (row->stream) reduce_lanes(shape, false, true, row, pass);
+        else reduce_lanes(shape, false, false, row, pass);
+        pass->source = element(pass->source, shape.stride * pass->pixel, F32);
+    }
 }
 
 /* Which tap of this line of the window won, counted from the one whose code the pass has. */
@@ -104,7 +122,7 @@ INLINE vf mean_share(struct shape shape, const struct row *row, const struct pas
 }
 
 INLINE void step_backward(struct shape shape, bool checks, bool stream, const struct row *row, struct pass *pass) {
-    const int64_t side = row->plan->axes[2].kernel, stride = shape.stride ? shape.stride : row->plan->axes[2].stride;
+    const int stride = shape.stride;
     EACH_VECTOR (v) {
         if (checks && !is_within(pass->narrow, row->source_columns)) break;
         const vf share = shape.op == MEAN_BACKWARD ? mean_share(shape, row, pass, v) : (vf){0};
@@ -112,28 +130,23 @@ INLINE void step_backward(struct shape shape, bool checks, bool stream, const st
             if (shape.op == MEAN_BACKWARD && l) break;
             const int64_t at = pass->lines[l].offset + v * VL;
             UNROLLED (int k = 0; k < shape.side; k++) {
-                if (!shape.stride && k >= side) break;
                 const vf part =
                     shape.op == MEAN_BACKWARD
                         ? share
                         : vf_where(vi_equal(winner(shape, row, pass, at), vi_splat(k)), vf_load(pass->source + at));
-                const bool is_first = shape.lines && shape.stride && !l && k + shape.stride >= shape.side;
+                const bool is_first = shape.lines && !l && k + stride >= shape.side;
                 pass->open[k][v] = is_first ? part : pass->open[k][v] + part;
             }
         }
     }
-    const int leaving = shape.stride ? shape.stride : 1; /* columns that are finished at a time */
-    for (int64_t left = shape.stride ? 1 : stride; left; left--, pass->wide += leaving) {
-        if (!stream) prefetch(pass->target, pass->ahead);
-        UNROLLED (int k = 0; k < leaving; k++)
-            if (!checks || is_within(pass->wide + k, row->columns))
-                EACH_VECTOR (v)
-                    put_lanes(element(pass->target, k * pass->pixel + v * VL, F32), (vi)pass->open[k][v], false,
-                              stream);
-        UNROLLED (int k = 0; k < shape.side; k++)
-            EACH_VECTOR (v) pass->open[k][v] = k + leaving < shape.side ? pass->open[k + leaving][v] : (vf){0};
-        pass->target = element(pass->target, leaving * pass->pixel, F32);
-    }
+    if (!stream) prefetch(pass->target, pass->ahead);
+    UNROLLED (int k = 0; k < stride; k++)
+        if (!checks || is_within(pass->wide + k, row->columns))
+            EACH_VECTOR (v)
+                put_lanes(element(pass->target, k * pass->pixel + v * VL, F32), (vi)pass->open[k][v], false, stream);
+    UNROLLED (int k = 0; k < shape.side; k++)
+        EACH_VECTOR (v) pass->open[k][v] = k + stride < shape.side ? pass->open[k + stride][v] : (vf){0};
+    pass->target = element(pass->target, stride * pass->pixel, F32), pass->wide += stride;
     pass->source = element(pass->source, pass->pixel, F32), pass->narrow++;
     pass->record = element(pass->record, pass->pixel, shape.record_type), pass->code += (uint32_t)stride;
 }
@@ -146,8 +159,7 @@ struct course {
 INLINE struct course plot(struct shape shape, const struct row *row) {
     const struct window_axis *w = &row->plan->axes[2];
     const bool forward = shape.op < MAX_BACKWARD;
-    const int64_t stride = shape.stride ? shape.stride : w->stride,
-                  late = ((shape.stride ? shape.side : w->kernel) - 1) / stride;
+    const int64_t stride = shape.stride, late = (shape.side - 1) / stride;
     const int64_t wide_first = forward ? row->first_source_column : row->first_column;
     const int64_t wides = forward ? row->source_columns : row->columns,
                   narrows = forward ? row->columns : row->source_columns;
@@ -192,12 +204,7 @@ INLINE bool slide_lanes(struct shape shape, const struct row *restrict row) {
             UNROLLED (int j = 0; j < shape.side; j++)
                 EACH_VECTOR (v) pass.open[j][v] = start_of(shape.op);
             if (!forward) prefetch_lines(row->next, prefetches);
-            if (by_pixels) pass.target = first, pass.narrow = 0;
-            while (by_pixels && pass.narrow < row->columns) {
-                if (pass.wide >= 0 && pass.wide + shape.side <= row->source_columns)
-                    reduce_pixel(shape, false, row, &pass);
-                else reduce_pixel(shape, true, row, &pass);
-            }
+            if (by_pixels) pass.target = first, pass.narrow = 0, reduce_pixels(shape, row, &pass);
             for (int64_t done = 0; !by_pixels && done < course.steps;) {
                 if (done != course.lead || course.middle <= 0) step(shape, true, row->stream, row, &pass), done++;
                 else if (row->stream)
@@ -216,7 +223,6 @@ INLINE bool slide_window(int op, int record_type, int side, int stride, const st
 #define SLIDE(lines, vectors) slide_lanes((struct shape){op, record_type, side, stride, lines, vectors}, row)
 #define WITH_LINES(lines) (PAIR == 1 || row->lanes % (PAIR * VL) ? SLIDE(lines, 1) : SLIDE(lines, PAIR))
     if (VL == 4 || record_type == S32) return SLIDE(0, 1); /* not worth the time that the others take to compile */
-    if (!stride) return row->line_count == 1 ? SLIDE(1, 1) : row->line_count == 2 ? SLIDE(2, 1) : SLIDE(0, 1);
     const int usual = op < MAX_BACKWARD ? side : (side + stride - 1) / stride;
     if (row->line_count == usual) return WITH_LINES(usual);
     if (op >= MAX_BACKWARD && stride > 1 && usual > 1 && row->line_count == usual - 1) return WITH_LINES(usual - 1);
@@ -227,11 +233,10 @@ INLINE bool slide_window(int op, int record_type, int side, int stride, const st
 #define SLIDE_FUNCTION(name, op, record_type) \
     static __attribute__((noinline)) bool name(const struct row *restrict row) { \
         const int64_t side = row->plan->axes[2].kernel, stride = row->plan->axes[2].stride; \
-        if (side == 2 && stride == 2) return slide_window(op, record_type, 2, 2, row); \
-        if (side == 3 && stride == 2) return slide_window(op, record_type, 3, 2, row); \
-        if (side == 3 && stride == 1) return slide_window(op, record_type, 3, 1, row); \
-        return op >= MAX_BACKWARD && \
-               (side <= 5 ? slide_window(op, record_type, 5, 0, row) : slide_window(op, record_type, WIDEST, 0, row)); \
+        if (stride == 3) return op >= MAX_BACKWARD && slide_window(op, record_type, 3, 3, row); \
+        if (stride == 2) \
+            return side == 2 ? slide_window(op, record_type, 2, 2, row) : slide_window(op, record_type, 3, 2, row); \
+        return side == 2 ? slide_window(op, record_type, 2, 1, row) : slide_window(op, record_type, 3, 1, row); \
     }
 SLIDE_FUNCTION(slide_max, MAX, NONE)
 SLIDE_FUNCTION(slide_mean, MEAN, NONE)

@@ -128,6 +128,23 @@ void write_bytes(void *destination, const void *source, int64_t count, bool stre
     if (i < count) store_bytes(to + i, load_bytes(from + i, (int)(count - i)), (int)(count - i));
 }
 
+/* Two stores of `size` bytes, which overlap. */
+INLINE void zero_ends(int size, char *at, int64_t places, int64_t pitch, int64_t count) {
+    _Pragma("GCC unroll 4") for (; places > 0; places--, at += pitch) memset(at, 0, size),
+        memset(at + count - size, 0, size);
+}
+
+void zero_runs(void *first, int64_t places, int64_t pitch, int64_t count) {
+    if (count > 64)
+        for (char *at = first; places-- > 0; at += pitch) memset(at, 0, count);
+    else if (count > 32) zero_ends(32, first, places, pitch, count);
+    else if (count >= 16) zero_ends(16, first, places, pitch, count);
+    else if (count >= 8) zero_ends(8, first, places, pitch, count);
+    else if (count >= 4) zero_ends(4, first, places, pitch, count);
+    else if (count >= 2) zero_ends(2, first, places, pitch, count);
+    else if (count == 1) zero_ends(1, first, places, pitch, count);
+}
+
 INLINE vi lanes_for(int type, vi v, bool floats) {
     if (is_float(type) == floats) return v;
     if (!floats) return (vi)to_float(v);

@@ -10,6 +10,7 @@
 #define write_runs PER_ISA(write_runs)
 #define write_row PER_ISA(write_row)
 #define write_bytes PER_ISA(write_bytes)
+#define zero_runs PER_ISA(zero_runs)
 
 /* Where some runs start: at `offsets`, or if that is null, `stride` apart. */
 struct runs {
@@ -83,7 +84,4 @@ void read_bits(int32_t *lanes, const uint8_t *bits, int64_t first, int64_t step,
 void write_bits(uint8_t *bits, int64_t first, const int32_t *lanes, bool floats, int64_t count);
 
 /* Zero `count` bytes in each of some places `pitch` bytes apart. */
-INLINE void zero_runs(void *first, int64_t places, int64_t pitch, int64_t count) {
-    for (char *at = first; places--; at += pitch)
-        for (int64_t i = 0; i < count; i += 4 * VL) store_bytes(at + i, (vi){0}, (int)min(count - i, 4 * VL));
-}
+void zero_runs(void *first, int64_t places, int64_t pitch, int64_t count);

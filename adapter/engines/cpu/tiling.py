@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cache
 from pathlib import Path
 
+from adapter.core.config import current
 from adapter.layout import FormatTag, MemoryDesc
 from adapter.layout.tag import channels_blocked_tag, channels_last_tag, plain_tag
 
@@ -21,6 +22,11 @@ def even_piece(extent: int, most: int, multiple: int = 1) -> int:
     """The size, about `most` or less, of the fewest nearly equal pieces of `extent`."""
     extent, most = max(extent, 1), max(most // multiple, 1) * multiple
     return min(extent, round_up(ceil_div(extent, ceil_div(extent, most)), multiple))
+
+
+def few_tasks() -> int:
+    """How many a small problem is cut into: enough to even out the threads, but each costs some set-up."""
+    return max(8, 2 * current().threads)
 
 
 @cache

@@ -1,0 +1,88 @@
+"""Gradients of pooling that start from each window, where pooling.py's start from each input."""
+
+from __future__ import annotations
+
+from math import prod
+
+from adapter.core.problem import Direction
+from adapter.core.protocols import Plan, require
+from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, implements, type_code
+from adapter.engines.cpu.pooling import SLIDING, block_fields, descs_in, is_disjoint
+from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, outgrows_cache
+from adapter.layout import DataType
+from adapter.primitives.pooling import Pooling
+from adapter.primitives.window import Axis, in_three_dimensions
+
+_TILE = 4096  # elements of diff_src
+_MOST_SUMS = 1 << 16
+_LINE = 16
+
+
+@implements(Pooling, "spread", 70, [Direction.backward])
+def spread(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
+    is_whole = all(axis == Axis(axis.size, 1, axis.size, axis.stride) for axis in problem._axes)
+    require(problem.algorithm != "max" and is_whole, "it is not the mean of whole planes")
+    (tag, block), (batch, channels, *plane) = channel_block(problem.src, isa.lanes), problem.src.shape
+    fills = prod(plane) >= isa.lanes if block == 1 else block % isa.lanes == channels % block == 0
+    require(fills, "the pixels or channels do not fill its vectors")
+    require(block == 1 or not outgrows_cache(problem.src.replace(format=tag)), "it does not stream")
+    kernel = Kernel("spread", isa, problem.src.size / 2).fill(
+        type=type_code(problem.src.dtype),
+        blocks=batch * channels // block,
+        block=block,
+        pixels=prod(plane),
+        tile_blocks=ceil_div(_TILE, block * prod(plane)),
+    )
+    return Plan(descs_in(problem, direction, tag), kernel.on("diff_dst", "diff_src"))
+
+
+@implements(Pooling, "scatter", 65, [Direction.backward])
+def scatter(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
+    """Each window's gradient goes straight to its winner."""
+    require(problem.algorithm == "max" and problem._code[1] is DataType.u8, "it records no winners in bytes")
+    require(all(axis.dilation == 1 for axis in problem._axes) and not problem.output_size, "it is dilated or adaptive")
+    tag, block = channel_block(problem.src, max(isa.lanes, 8))
+    require(not _gathers_faster(problem, block), "a few steps for each input cost less than one for each window")
+    descs, axes, plane = descs_in(problem, direction, tag), in_three_dimensions(problem._axes), problem.src.shape[2:]
+    require(prod(plane) < 1 << 30, "its planes have 2**30 pixels or more")
+    stream = outgrows_cache(descs["diff_src"])
+    room = _TILE if stream else min(max(descs["diff_src"].size // few_tasks(), _TILE), 4 * _TILE)
+    tile = _adjacent_pixels(axes, block, room)
+    lanes = even_piece(block, 4 * room // prod(tile), _LINE)
+    deep, high, wide = (min(axis.size, axis.kernel) for axis in axes)
+    kernel = Kernel("scatter", isa, problem.src.size + 8 * descs["diff_dst"].size).fill(
+        axes=axes,
+        type=type_code(problem.src.dtype),
+        stream=stream,
+        code=(high * wide, wide),
+        per_code=(ceil_div(1 << 16, high * wide), ceil_div(1 << 16, wide)),
+        gaps=((axes[1].size - high) * axes[2].size if deep > 1 else 0, axes[2].size - wide),
+        **block_fields(problem, block),
+        tile_blocks=max(room // (prod(plane) * block), 1) if prod(tile) == prod(plane) else 1,
+        tile_lanes=lanes,
+        tile=tile,
+    )
+    return Plan(descs, kernel.on("diff_dst", "diff_src", "workspace"))
+
+
+def _gathers_faster(problem: Pooling, block: int) -> bool:
+    taps, width = prod(axis.kernel for axis in problem._axes), problem._axes[-1]
+    if block == 1:  # planes must be transposed to gather, which pays only if few inputs share the cost
+        return taps <= 9 and width.stride == 1 < width.kernel
+    if block < chosen_isa().lanes:
+        return False
+    is_usual = (width.kernel, width.stride) in SLIDING and block % chosen_isa().lanes == 0
+    return is_disjoint(problem) or taps <= (9 if is_usual else 4)
+
+
+def _adjacent_pixels(axes: tuple[Axis, ...], block: int, room: int) -> tuple[int, int, int]:
+    """A tile's slices, rows and columns. A window that straddles tiles is read for each, so a tile spans a few."""
+    deep, high, wide = axes
+    most = _MOST_SUMS // min(block, _LINE)
+    if wide.size > most:
+        return 1, 1, even_piece(wide.size, most)
+    least = high.stride * max(1, 4 * ceil_div(high.kernel - high.stride, high.stride))
+    rows = min(max(room // (wide.size * block), least), most // wide.size)
+    if rows < high.size:
+        return 1, even_piece(high.size, rows, high.stride if high.stride <= rows else 1), wide.size
+    return even_piece(deep.size, room // (high.size * wide.size * block)), high.size, wide.size

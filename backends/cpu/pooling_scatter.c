@@ -1,0 +1,139 @@
+/* The gradient of a maximum, at one step for each window whatever its size: work out from the record where the winner
+ * lies, and add the window's gradient there. A tile of diff_src is summed in scratch, and drops winners outside it. */
+#include "rows.h"
+
+enum { BATCH = 256 }; /* lanes whose places are worked out before any is added */
+
+struct job {
+    const struct scatter_plan *plan;
+    const void *source, *record;
+    void *target;
+};
+
+struct tile {
+    int64_t block, blocks, lane, lanes;
+    int64_t pixel, pixels;                  /* adjacent in a plane */
+    int64_t first_window[3], end_window[3]; /* those that reach it */
+};
+
+struct batch {
+    _Alignas(64) int32_t places[BATCH + VL];
+    float gradients[BATCH + VL];
+};
+
+static void add_batch(float *restrict sums, const struct batch *batch, int64_t count) {
+    _Pragma("GCC unroll 8") for (int64_t i = 0; i < count; i++) sums[(uint32_t)batch->places[i]] += batch->gradients[i];
+}
+
+/* A row of windows. A tap's code less its window's first is its distance in a plane as small as the window. */
+struct row {
+    const void *source;
+    const uint8_t *record;
+    int64_t readable;     /* up to the end of these tensors */
+    uint32_t code, pixel; /* of the row of its first taps, the latter from the tile's start */
+};
+
+INLINE vu quotient(vu tap, uint32_t reciprocal) { return tap * reciprocal >> 16; }
+
+struct decoder {
+    uint32_t row_gap, slice_gap, lanes, size, per_row, per_slice;
+};
+
+/* Any record gives a place in the tile. Those outside it add zero to its first pixel. */
+INLINE void find_places(int type, bool planar, int count, const struct decoder *d, const struct row *row, int64_t at,
+                        vu column, vu lane, struct batch *batch, int64_t held) {
+    const vu tap = ((vu)load_lanes(row->record + at, U8, count) - (column + row->code)) & 0xff;
+    vu pixel = tap + (column + row->pixel) + quotient(tap, d->per_row) * d->row_gap;
+    if (__builtin_expect(d->slice_gap != 0, 0)) pixel += quotient(tap, d->per_slice) * d->slice_gap;
+    const vmask inside = vi_less((vi)(pixel & INT32_MAX), vi_splat((int32_t)d->size));
+    const vu kept = (vu)vi_where(inside, (vi)(pixel & INT32_MAX));
+    vi_store(batch->places + held, (vi)(planar ? kept : kept * d->lanes + lane));
+    vi_store(batch->gradients + held, vi_where(inside, load_lanes(element(row->source, at, type), type, count)));
+}
+
+/* A vector is of windows if `planar`, and else of one window's lanes. Returns how many the batch then holds. */
+INLINE int64_t scatter_row(int type, bool planar, int64_t lanes, const struct scatter_plan *restrict plan,
+                           const struct tile *restrict tile, const struct decoder *decoder, struct row row,
+                           struct batch *batch, int64_t held, float *restrict sums) {
+    const struct window_axis *a = &plan->axes[2];
+    const int64_t end = tile->end_window[2], block = plan->block;
+    const vu step = (vu)vi_splat((int32_t)(a->stride * (planar ? VL : 1)));
+    vu start = (planar ? (vu)lane_numbers() * (uint32_t)a->stride : (vu){0}) +
+               (uint32_t)(tile->first_window[2] * a->stride - a->before);
+    for (int64_t w = tile->first_window[2]; w < end; w += planar ? VL : 1, start += step) {
+        const vu column = (vu)vi_max((vi)start, (vi){0});
+        for (int64_t lane = 0; lane < lanes; lane += VL) {
+            const int64_t at = planar ? w : w * block + lane, left = planar ? end - w : lanes - lane;
+            const vu numbers = (vu)lane_numbers() + (uint32_t)lane;
+            if (__builtin_expect(at + VL <= row.readable, 1))
+                find_places(type, planar, VL, decoder, &row, at, column, numbers, batch, held);
+            else find_places(type, planar, (int)(row.readable - at), decoder, &row, at, column, numbers, batch, held);
+            held += min(left, VL);
+            if (__builtin_expect(held >= BATCH, 0)) add_batch(sums, batch, held), held = 0;
+        }
+    }
+    return held;
+}
+
+INLINE void scatter_block(int type, const struct job *job, const struct tile *tile, int64_t block, float *sums) {
+    const struct scatter_plan *plan = job->plan;
+    const struct window_axis *deep = &plan->axes[0], *high = &plan->axes[1], *wide = &plan->axes[2];
+    const struct decoder decoder = {plan->gaps[1],          plan->gaps[0],     (uint32_t)tile->lanes,
+                                    (uint32_t)tile->pixels, plan->per_code[1], plan->per_code[0]};
+    struct batch batch;
+    int64_t held = 0;
+    for (int64_t d = tile->first_window[0]; d < tile->end_window[0]; d++)
+        for (int64_t h = tile->first_window[1]; h < tile->end_window[1]; h++) {
+            const int64_t at = ((block * deep->out + d) * high->out + h) * wide->out * plan->block + tile->lane;
+            const int64_t z = max(0, d * deep->stride - deep->before), y = max(0, h * high->stride - high->before);
+            const struct row row = {element(job->source, at, type), element(job->record, at, U8),
+                                    plan->blocks * plan->block * deep->out * high->out * wide->out - at,
+                                    (uint32_t)z * plan->code[0] + (uint32_t)y * plan->code[1],
+                                    (uint32_t)((z * high->size + y) * wide->size - tile->pixel)};
+#define SCATTER(planar, lanes) scatter_row(type, planar, lanes, plan, tile, &decoder, row, &batch, held, sums)
+            held = plan->block == 1                   ? SCATTER(true, 1)
+                   : type == F32 && tile->lanes == VL ? SCATTER(false, VL)
+                                                      : SCATTER(false, tile->lanes);
+        }
+    add_batch(sums, &batch, held);
+}
+
+static void scatter_tile(const void *context, void *scratch, int64_t task) {
+    const struct job *job = context;
+    const struct scatter_plan *plan = job->plan;
+    struct tile tile = {.pixels = 1};
+    tile.lane = next_digit(&task, ceil_div(plan->block, plan->tile_lanes)) * plan->tile_lanes;
+    for (int64_t axis = 2, pitch = 1; axis >= 0; pitch *= plan->axes[axis--].size) {
+        const struct window_axis *a = &plan->axes[axis];
+        const int64_t first = next_digit(&task, ceil_div(a->size, plan->tile[axis])) * plan->tile[axis];
+        const int64_t end = min(first + plan->tile[axis], a->size);
+        tile.pixel += first * pitch, tile.pixels *= end - first;
+        tile.first_window[axis] = ceil_div(max(0, first + a->before - a->kernel + 1), a->stride);
+        tile.end_window[axis] = min((end - 1 + a->before) / a->stride + 1, a->out);
+    }
+    tile.block = task * plan->tile_blocks, tile.blocks = min(plan->tile_blocks, plan->blocks - tile.block);
+    tile.lanes = min(plan->tile_lanes, plan->block - tile.lane);
+    const int64_t plane = plan->axes[0].size * plan->axes[1].size * plan->axes[2].size, each = tile.pixels * tile.lanes;
+    void *to = element(job->target, (tile.block * plane + tile.pixel) * plan->block + tile.lane, plan->type);
+    const bool staged = plan->type != F32 || plan->stream || tile.lanes < plan->block;
+    const int64_t real = max(0, plan->tail - tile.lane);
+    for (int64_t i = 0; i < tile.blocks; i++) {
+        float *sums = (float *)(staged ? scratch : to) + i * each;
+        memset(sums, 0, 4 * each);
+        FOR_TYPE(plan->type, FLOAT_CASES, scatter_block, job, &tile, tile.block + i, sums)
+        if (real < tile.lanes && (tile.block + i + 1) % plan->image_blocks == 0)
+            zero_runs(sums + real, tile.pixels, 4 * tile.lanes, 4 * (tile.lanes - real));
+    }
+    if (tile.lanes < plan->block)
+        write_runs(to, plan->type, scratch, true, tile.pixels, tile.lanes, plan->block, tile.lanes);
+    else if (staged) write_row(to, plan->type, scratch, true, tile.blocks * each, plan->stream);
+}
+
+KERNEL(scatter) {
+    const struct job job = {plan, (const void *)args[0], (const void *)args[2], (void *)args[1]};
+    int64_t tiles = ceil_div(plan->blocks, plan->tile_blocks) * ceil_div(plan->block, plan->tile_lanes);
+    int64_t sums = plan->tile_blocks * plan->tile_lanes;
+    for (int axis = 0; axis < 3; axis++)
+        tiles *= ceil_div(plan->axes[axis].size, plan->tile[axis]), sums *= plan->tile[axis];
+    return parallel(threads, (struct work){scatter_tile, &job, tiles, 4 * (sums + VL), 0});
+}

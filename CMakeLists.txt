@@ -15,6 +15,11 @@ if(CMAKE_C_COMPILER_ID STREQUAL GNU)
   # Unroll short loops, and leave their order alone: sinking sums to their last use spills registers.
   add_compile_options(-fpeel-loops -fno-tree-ter)
 endif()
+if(CMAKE_C_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  # Each task fills and copies a few structs, and a string instruction takes longer to start than they do to move.
+  add_compile_options(-mmemcpy-strategy=vector_loop:512:noalign,libcall:-1:noalign
+                      -mmemset-strategy=vector_loop:512:noalign,libcall:-1:noalign)
+endif()
 if(ADAPTER_WERROR)
   add_compile_options(-Werror)
 endif()

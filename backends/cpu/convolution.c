@@ -6,8 +6,15 @@
 
 enum { PIECE = 4096 }; /* lanes that the post-ops take at a time */
 
+/* What a thread's last task left in the scratch of one stage. */
+struct staged {
+    int64_t tile, first, end; /* 1 + the tile whose patch is there, and its channels */
+    int64_t count[AXES], pitch;
+};
+
+enum { STAGES = 2 * sizeof(struct staged) }; /* whole cache lines */
+
 struct scratch {
-    int64_t *staged; /* 1 + the tile whose patch is here, and its first and last channels */
     int32_t *patch, *sums, *operand;
     void *algorithm;
 };
@@ -21,8 +28,8 @@ static int64_t sums_pitch(const struct convolution_plan *plan) {
     return round_up(plan->tile_panels * min(PANEL, plan->outputs), VL);
 }
 
-static struct scratch carve(const struct convolution_plan *plan, int64_t *staged, struct arena *arena) {
-    struct scratch scratch = {.staged = staged};
+static struct scratch carve(const struct convolution_plan *plan, struct arena *arena) {
+    struct scratch scratch;
     scratch.patch = take(arena, patch_bytes(&plan->patch));
     scratch.sums = take(arena, 4 * tile_size(&plan->patch) * sums_pitch(plan));
     scratch.operand = take(arena, 4 * max(PIECE, sums_pitch(plan)));
@@ -33,14 +40,13 @@ static struct scratch carve(const struct convolution_plan *plan, int64_t *staged
     return scratch;
 }
 
-static struct product finish_in_kernel(const struct convolution_plan *plan, const uintptr_t *args) {
-    struct product finish = {.out = (int32_t *)args[1], .low = -INFINITY, .high = INFINITY};
+static void finish_in_kernel(struct finish *finish, const struct convolution_plan *plan, const uintptr_t *args) {
+    *finish = (struct finish){.out = (int32_t *)args[1], .low = -INFINITY, .high = INFINITY};
     for (const struct step *step = plan->chain.steps; step < plan->chain.steps + plan->chain.count; step++) {
         if (step->kind == ADD)
-            finish.residual = (const float *)args[step->operand], finish.scale = step->parameters[1].value;
-        else finish.low = step->parameters[0].value, finish.high = step->parameters[1].value;
+            finish->residual = (const float *)args[step->operand], finish->scale = step->parameters[1].value;
+        else finish->low = step->parameters[0].value, finish->high = step->parameters[1].value;
     }
-    return finish;
 }
 
 /* From the count of differing bits to the sum of products, over the taps that count. */
@@ -151,42 +157,47 @@ static struct box produced_box(const struct patch *patch, const struct box *tile
     return box;
 }
 
-static struct task convolve(const struct convolution_plan *plan, const uintptr_t *args, int64_t *staged,
-                            struct arena *arena, int64_t number, struct box tile, int64_t panel, void *target) {
-    const struct scratch scratch = carve(plan, staged, arena);
+/* Given the task's plan, tile and first panel. */
+static void convolve(struct task *task, const uintptr_t *args, struct staged *staged, struct arena *arena,
+                     int64_t number, void *target) {
+    const struct convolution_plan *plan = task->plan;
+    const struct scratch scratch = carve(plan, arena);
     const struct patch *patch = &plan->patch;
-    struct task task = {.plan = plan, .tile = tile, .panel = panel, .channel = panel_channel(plan, panel)};
-    task.panels = min(plan->tile_panels, plan->groups * panels_per_group(plan) - panel);
-    task.channels = panel_channel(plan, panel + task.panels) - task.channel;
-    task.source = (const void *)args[0];
-    task.weights = (const void *)args[plan->weights], task.bias = plan->bias ? (const int32_t *)args[plan->bias] : NULL;
-    task.sums = scratch.sums, task.pitch = round_up(task.channels, VL), task.scratch = scratch.algorithm;
-    if (plan->in_kernel) task.finish = finish_in_kernel(plan, args);
+    task->channel = panel_channel(plan, task->panel);
+    task->panels = min(plan->tile_panels, plan->groups * panels_per_group(plan) - task->panel);
+    task->channels = panel_channel(plan, task->panel + task->panels) - task->channel;
+    task->source = (const void *)args[0], task->weights = (const void *)args[plan->weights];
+    task->bias = plan->bias ? (const int32_t *)args[plan->bias] : NULL;
+    task->sums = scratch.sums, task->pitch = round_up(task->channels, VL), task->scratch = scratch.algorithm;
+    if (plan->in_kernel) finish_in_kernel(&task->finish, plan, args);
 
     const bool depthwise = patch->dot == DEPTHWISE;
-    const int64_t first = depthwise ? task.channel : task.channel / plan->outputs * patch->inputs;
-    const int64_t end =
-        depthwise ? first + task.channels : ceil_div(task.channel + task.channels, plan->outputs) * patch->inputs;
-    task.new_patch = staged[0] != number + 1 || staged[1] != first || staged[2] != end;
-    staged[0] = number + 1, staged[1] = first, staged[2] = end;
-    struct source source = whole_source(patch, args[0]);
-    if (task.new_patch && plan->producer) {
-        source.box = produced_box(patch, &tile);
-        const struct task made = convolve(plan->producer, args, staged + 3, arena, number, source.box, panel, NULL);
-        source.data = made.sums, source.channel = made.channel;
-        source.image = (struct image){F32, made.pitch, made.pitch, box_size(&source.box) / source.box.count[N], false};
+    const int64_t last = task->channel + task->channels;
+    const int64_t first = depthwise ? task->channel : task->channel / plan->outputs * patch->inputs;
+    const int64_t end = depthwise ? last : ceil_div(last, plan->outputs) * patch->inputs;
+    task->new_patch = staged->tile != number + 1 || staged->first != first || staged->end != end;
+    task->new_shape = staged->pitch != task->pitch;
+    UNROLLED (int axis = N; axis < AXES; axis++)
+        task->new_shape |= staged->count[axis] != task->tile.count[axis], staged->count[axis] = task->tile.count[axis];
+    staged->tile = number + 1, staged->first = first, staged->end = end, staged->pitch = task->pitch;
+    task->patch = scratch.patch;
+    if (!plan->by_planes && (task->new_patch || patch->in_place)) {
+        struct source source = whole_source(patch, args[0]);
+        if (plan->producer) {
+            struct task made = {.plan = plan->producer, .tile = produced_box(patch, &task->tile), .panel = task->panel};
+            convolve(&made, args, staged + 1, arena, number, NULL);
+            const int64_t pixels = box_size(&made.tile) / made.tile.count[N];
+            source = (struct source){made.sums, {F32, made.pitch, made.pitch, pixels, false}, made.tile, made.channel};
+        }
+        task->patch = stage_patch(patch, &source, &task->tile, first, end - first, scratch.patch);
     }
-    task.patch = task.new_patch || patch->in_place
-                     ? stage_patch(patch, &source, &tile, first, end - first, scratch.patch)
-                     : scratch.patch;
 
     (plan->winograd    ? convolve_winograd
      : plan->by_planes ? convolve_planes
      : depthwise       ? convolve_depthwise
-                       : convolve_direct)(&task);
-    if (patch->dot == NIBBLES) count_agreement(&task);
-    if (!plan->in_kernel) finish_tile(&task, args, scratch.operand, target);
-    return task;
+                       : convolve_direct)(task);
+    if (patch->dot == NIBBLES) count_agreement(task);
+    if (!plan->in_kernel) finish_tile(task, args, scratch.operand, target);
 }
 
 static int64_t panel_tiles(const struct convolution_plan *plan) {
@@ -198,13 +209,13 @@ static void run_task(const void *context, void *memory, int64_t number) {
     const struct job *job = context;
     const struct convolution_plan *plan = job->plan;
     const int64_t panel = next_digit(&number, panel_tiles(plan)) * plan->tile_panels;
-    convolve(plan, job->args, memory, &(struct arena){memory, 64}, number, tile_box(&plan->patch, number), panel,
-             (void *)job->args[1]);
+    struct task task = {.plan = plan, .tile = tile_box(&plan->patch, number), .panel = panel};
+    convolve(&task, job->args, memory, &(struct arena){memory, STAGES}, number, (void *)job->args[1]);
 }
 
 KERNEL(convolution) {
-    struct arena needed = {NULL, 64};
-    for (const struct convolution_plan *stage = plan; stage; stage = stage->producer) carve(stage, NULL, &needed);
+    struct arena needed = {NULL, STAGES};
+    for (const struct convolution_plan *stage = plan; stage; stage = stage->producer) carve(stage, &needed);
     return parallel(threads, (struct work){run_task, &(struct job){plan, args},
-                                           tile_count(&plan->patch) * panel_tiles(plan), needed.used, 64});
+                                           tile_count(&plan->patch) * panel_tiles(plan), needed.used, STAGES});
 }

@@ -12,6 +12,13 @@
 #define winograd_bytes PER_ISA(winograd_bytes)
 #define convolve_winograd PER_ISA(convolve_winograd)
 
+/* out = clamp(sum + scale * residual) */
+struct finish {
+    int32_t *out;
+    const float *residual;
+    float scale, low, high;
+};
+
 /* Some panels of one tile. Their sums, with the bias, go to `sums`; or, if `finish` has an `out`, are finished there.
  */
 struct task {
@@ -20,11 +27,12 @@ struct task {
     int64_t panel, panels, channel, channels; /* the same outputs, counted both ways */
     const int32_t *patch;
     bool new_patch; /* since this thread's last task; if not, what the algorithm made of it is still in its scratch */
+    bool new_shape; /* likewise, for the tile's counts and `pitch` */
     const void *source, *weights;
     const int32_t *bias;
     int32_t *sums; /* the tile's positions in order, `pitch` apart */
     int64_t pitch;
-    struct product finish;
+    struct finish finish;
     void *scratch;
 };
 
@@ -40,6 +48,7 @@ void convolve_winograd(const struct task *task);
 INLINE int64_t panels_per_group(const struct convolution_plan *plan) { return ceil_div(plan->outputs, PANEL); }
 
 INLINE int64_t panel_channel(const struct convolution_plan *plan, int64_t panel) {
+    if (plan->groups == 1) return min(panel * PANEL, plan->outputs); /* spares the division */
     return panel / panels_per_group(plan) * plan->outputs + panel % panels_per_group(plan) * PANEL;
 }
 
@@ -56,10 +65,11 @@ INLINE int64_t target_offset(const struct task *task, const int64_t at[AXES]) {
 
 /* How many of a phase's targets a tile holds on each axis; false if none. */
 INLINE bool phase_counts(const struct task *task, const struct phase *phase, int64_t count[AXES]) {
-    for (int axis = N; axis < AXES; axis++)
-        if ((count[axis] =
-                 ceil_div(task->tile.count[axis] - phase->first[axis], task->plan->patch.axes[axis].period)) <= 0)
-            return false;
+    for (int axis = N; axis < AXES; axis++) {
+        const int64_t left = task->tile.count[axis] - phase->first[axis], period = task->plan->patch.axes[axis].period;
+        if (left <= 0) return false;
+        count[axis] = period == 1 ? left : ceil_div(left, period);
+    }
     return true;
 }
 

@@ -103,7 +103,7 @@ INLINE bool is_inside(const struct task *task, int axis, int64_t at) {
 /* `count` outputs of one row, from position `at` on. */
 INLINE void convolve_row(int type, int width, int stride, int vectors, const struct task *task, struct outputs run,
                          const int64_t at[AXES], int64_t count) {
-    const struct product *finish = &task->finish;
+    const struct finish *finish = &task->finish;
     const int outputs = SUMS / vectors;
     const struct patch_axis *w = &task->plan->patch.axes[W];
     const int64_t first = finish->out ? target_offset(task, at) + task->channel : sums_offset(task, at);

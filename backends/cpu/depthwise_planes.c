@@ -69,7 +69,7 @@ INLINE void convolve_image(int type, int side, int stride, const struct task *ta
     const struct convolution_plan *plan = task->plan;
     const struct patch_axis *h = &plan->patch.axes[H], *w = &plan->patch.axes[W];
     const struct box *tile = &task->tile;
-    const struct product *finish = &task->finish;
+    const struct finish *finish = &task->finish;
     const int most = side < WIDEST || VL == 16 ? 2 : 1; /* rows whose sums fit the registers */
     const int64_t image = tile->first[N] + n, line = w->source * VL, height = h->source, rows = tile->count[H];
     const bool finishes = type == F32 && finish->out && plan->chain.count;

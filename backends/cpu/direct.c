@@ -5,19 +5,20 @@ size_t direct_bytes(const struct convolution_plan *plan) {
     return 4 * (plan->chunk_words + 1) * PANEL + tile_size(&plan->patch) * sizeof(struct row_place);
 }
 
-static int64_t list_rows(const struct task *task, const struct phase *phase, struct row_place *rows) {
+/* Places are counted from the tile's first, so tiles of one shape can share them. */
+static void list_rows(const struct task *task, const struct phase *phase, const int64_t count[AXES],
+                      struct row_place *rows) {
     const struct patch_axis *axes = task->plan->patch.axes;
-    int64_t count[AXES], cycle[AXES] = {0}, at[AXES], listed = 0;
-    if (!phase_counts(task, phase, count)) return 0;
+    const int64_t period = axes[W].period, first = target_offset(task, (int64_t[AXES]){0});
+    const struct row_place step = {axes[W].stride * axes[W].pitch, period * task->pitch,
+                                   period * task->plan->target.block};
+    int64_t cycle[AXES] = {0}, at[AXES];
     do {
-        const int64_t a = locate_cycle(axes, phase, cycle, at);
-        const int64_t partial = sums_offset(task, at), out = target_offset(task, at), period = axes[W].period;
-        for (int64_t i = 0; i < count[W]; i++)
-            rows[listed++] =
-                (struct row_place){a + i * axes[W].stride * axes[W].pitch, partial + i * period * task->pitch,
-                                   out + i * period * task->plan->target.block};
+        struct row_place row = {.a = locate_cycle(axes, phase, cycle, at)};
+        row.partial = sums_offset(task, at), row.out = target_offset(task, at) - first;
+        for (int64_t i = count[W]; i; i--, row.a += step.a, row.partial += step.partial, row.out += step.out)
+            *rows++ = row;
     } while (next_position(cycle, count, W));
-    return listed;
 }
 
 INLINE void widen_pairs(int type, int32_t *to, const char *from, int64_t words, int32_t zero_point) {
@@ -80,49 +81,60 @@ static bool takes_last(const struct task *task, int64_t panel) {
            panel == task->panel + task->panels - 2 && task->channels % PANEL == VL;
 }
 
-static void multiply_panel(const struct task *task, const struct phase *phase, int64_t panel,
-                           const struct row_place *rows, int64_t count) {
+/* `p` has its rows, and `first` is the tile's place in the target. */
+static void multiply_panel(const struct task *task, const struct phase *phase, int64_t panel, int64_t first,
+                           struct product *p) {
     const struct convolution_plan *plan = task->plan;
-    const int64_t channel = panel_channel(plan, panel), group = channel / plan->outputs;
+    const int64_t channel = panel_channel(plan, panel), group = plan->groups == 1 ? 0 : channel / plan->outputs;
     int32_t *widened = task->scratch;
-    struct product p = task->finish;
-    p.dot = plan->patch.dot, p.lanes = (int)min(PANEL, (group + 1) * plan->outputs - channel);
-    if (takes_last(task, panel)) p.lanes += VL, p.beside = plan->panel_words * PANEL;
-    p.a = task->patch + (group - task->channel / plan->outputs) * plan->patch.words;
-    p.rows = rows, p.row_count = count, p.step = 1;
-    p.next_bytes = word_bytes(plan), p.dense = p.next_bytes != 4,
-    p.b = p.dense ? widened : (const int32_t *)weights_at(task, panel, 0);
-    p.bias = task->bias ? task->bias + channel : NULL;
-    if (p.dot == QUADS) p.bias = correct_bias(task, panel, p.bias, p.lanes, widened);
-    p.partial = task->sums + (channel - task->channel);
-    if (p.residual) p.residual += channel;
-    for (int64_t chunk = 0; chunk < phase->chunk_count; chunk++, p.bias = NULL, p.continues = true) {
+    p->beside = takes_last(task, panel) ? plan->panel_words * PANEL : 0;
+    p->lanes = p->beside ? PANEL + VL : (int)min(PANEL, (group + 1) * plan->outputs - channel);
+    p->a = task->patch + (group ? (group - task->channel / plan->outputs) * plan->patch.words : 0);
+    p->b = p->dense ? widened : (const int32_t *)weights_at(task, panel, 0);
+    p->bias = task->bias ? task->bias + channel : NULL;
+    if (p->dot == QUADS) p->bias = correct_bias(task, panel, p->bias, p->lanes, widened);
+    p->partial = task->sums + (channel - task->channel), p->continues = false;
+    p->residual = task->finish.residual ? task->finish.residual + first + channel : NULL;
+    for (int64_t chunk = 0; chunk < phase->chunk_count; chunk++, p->bias = NULL, p->continues = true) {
         const bool last = chunk == phase->chunk_count - 1;
-        p.segments = phase->segments + phase->chunks[chunk],
-        p.segment_count = phase->chunks[chunk + 1] - phase->chunks[chunk];
-        p.out = last && task->finish.out ? task->finish.out + channel : NULL;
-        if (p.dense) widen_chunk(task, widened, panel, p.segments, p.segment_count);
-        if (p.segment_count && p.dot != NIBBLES)
-            p.next = weights_at(task, panel + last, phase->segments[last ? 0 : phase->chunks[chunk + 1]].panel);
-        if (plan->prefetch) { /* the weights stay in the cache, so each panel fetches its share of the next rows */
-            p.next_bytes = ceil_div(4 * count, PANEL * task->panels);
-            p.next =
-                element(task->patch,
-                        rows->a + (count + (panel - task->panel) * PANEL * p.next_bytes / 4) * plan->patch.words, F32);
-        }
-        multiply(&p);
+        p->segments = phase->segments + phase->chunks[chunk];
+        p->segment_count = phase->chunks[chunk + 1] - phase->chunks[chunk];
+        p->out = last && task->finish.out ? task->finish.out + first + channel : NULL;
+        if (p->dense) widen_chunk(task, widened, panel, p->segments, p->segment_count);
+        if (plan->prefetch) /* the weights stay in the cache, so each panel fetches its share of the next rows */
+            p->next = element(task->patch,
+                              p->rows->a + (p->row_count + (panel - task->panel) * PANEL * p->next_bytes / 4) *
+                                               plan->patch.words,
+                              F32);
+        else if (p->segment_count && p->dot != NIBBLES)
+            p->next = weights_at(task, panel + last, phase->segments[last ? 0 : phase->chunks[chunk + 1]].panel);
+        multiply(p);
     }
 }
 
 void convolve_direct(const struct task *task) {
     const struct convolution_plan *plan = task->plan;
+    const struct finish *finish = &task->finish;
     struct row_place *rows = (struct row_place *)((int32_t *)task->scratch + (plan->chunk_words + 1) * PANEL);
+    struct product p = {.dot = plan->patch.dot,
+                        .step = 1,
+                        .dense = word_bytes(plan) != 4,
+                        .scale = finish->scale,
+                        .low = finish->low,
+                        .high = finish->high};
+    const int64_t place = target_offset(task, (int64_t[AXES]){0});
     for (const struct phase *phase = plan->phases; phase < plan->phases + plan->phase_count; phase++) {
-        const int64_t count = list_rows(task, phase, rows);
+        int64_t counts[AXES];
+        if (!phase_counts(task, phase, counts)) continue;
+        if (task->new_shape || plan->phase_count > 1) list_rows(task, phase, counts, rows);
+        const int64_t count = counts[N] * counts[D] * counts[H] * counts[W];
         /* With few weights, take few enough rows for the later panels to find them in the first-level cache. */
-        const int64_t batch = plan->prefetch ? BLOCK_ROWS * max(4, 512 / plan->patch.words) : count;
-        for (int64_t first = 0; first < count; first += batch)
+        const int64_t batch = plan->prefetch && task->panels > 1 ? BLOCK_ROWS * max(4, 512 / plan->patch.words) : count;
+        for (int64_t first = 0; first < count; first += batch) {
+            p.rows = rows + first, p.row_count = min(batch, count - first);
+            p.next_bytes = plan->prefetch ? ceil_div(4 * p.row_count, PANEL * task->panels) : word_bytes(plan);
             for (int64_t panel = task->panel; panel < task->panel + task->panels; panel += 1 + takes_last(task, panel))
-                multiply_panel(task, phase, panel, rows + first, min(batch, count - first));
+                multiply_panel(task, phase, panel, place, &p);
+        }
     }
 }

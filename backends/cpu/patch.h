@@ -44,7 +44,7 @@ INLINE struct box tile_box(const struct patch *patch, int64_t tile) {
     struct box box;
     for (int axis = W; axis >= N; axis--) {
         const struct patch_axis *a = &patch->axes[axis];
-        box.first[axis] = next_digit(&tile, ceil_div(a->target, a->tile)) * a->tile;
+        box.first[axis] = a->tile < a->target ? next_digit(&tile, ceil_div(a->target, a->tile)) * a->tile : 0;
         box.count[axis] = min(a->tile, a->target - box.first[axis]);
     }
     return box;

@@ -30,15 +30,12 @@ INLINE void add_word(int dot, int rows, int vectors, vi sums[][MOST_VECTORS], co
     UNROLLED (int r = 0; r < rows; r++) \
         UNROLLED (int v = 0; v < vectors; v++)
 
-INLINE void finish(int dot, int rows, int vectors, int last_bytes, bool has_bias, vi sums[][MOST_VECTORS],
-                   const struct product *p, const struct row_place *places) {
+INLINE void finish(int dot, int rows, int vectors, int last_bytes, vi sums[][MOST_VECTORS], const struct product *p,
+                   const struct row_place *places) {
 #define BYTES(v) (v == vectors - 1 ? last_bytes : 4 * VL)
     if (dot == NIBBLES) {
         EACH_SUM (r, v)
             sums[r][v] = dot_pairs((sums[r][v] & 0xff00ff) + (sums[r][v] >> 8 & 0xff00ff), vi_splat(0x10001));
-    }
-    if (p->bias && !has_bias) {
-        EACH_SUM (r, v) sums[r][v] = add_words(dot, sums[r][v], load_bytes(p->bias + v * VL, BYTES(v)));
     }
     if (p->continues) {
         EACH_SUM (r, v)
@@ -63,14 +60,18 @@ INLINE void finish(int dot, int rows, int vectors, int last_bytes, bool has_bias
 /* Rare enough to be one loop for every shape of block. */
 static __attribute__((noinline)) void finish_ragged(int rows, int vectors, vi sums[][MOST_VECTORS],
                                                     const struct product *p, const struct row_place *places) {
-    for (int r = 0; r < rows; r++)
-        for (int v = 0; v < vectors; v++) {
-            struct product one = *p;
-            one.bias = p->bias ? p->bias + v * VL : NULL, one.residual = p->residual ? p->residual + v * VL : NULL;
-            one.partial += v * VL, one.out = p->out ? p->out + v * VL : NULL;
-            finish(p->dot, 1, 1, 4 * (int)min(VL, p->lanes - v * VL), false, &(vi[MOST_VECTORS]){sums[r][v]}, &one,
-                   places + r);
-        }
+    for (int v = 0; v < vectors; v++) {
+        const struct product one = {.continues = p->continues,
+
+                                    .partial = p->partial + v * VL,
+                                    .out = p->out ? p->out + v * VL : NULL,
+                                    .residual = p->residual ? p->residual + v * VL : NULL,
+                                    .scale = p->scale,
+                                    .low = p->low,
+                                    .high = p->high};
+        const int dot = p->dot, bytes = 4 * (int)min(VL, p->lanes - v * VL);
+        for (int r = 0; r < rows; r++) finish(dot, 1, 1, bytes, &(vi[MOST_VECTORS]){sums[r][v]}, &one, places + r);
+    }
 }
 
 INLINE void multiply_block(int dot, int rows, int vectors, const struct product *p, const struct row_place *places,
@@ -79,8 +80,11 @@ INLINE void multiply_block(int dot, int rows, int vectors, const struct product 
     const int banks = rows * vectors <= 4 && rows <= BLOCK_ROWS / 2 ? 2 : 1; /* a few sums would wait on themselves */
     const bool is_usual = dot != DEPTHWISE && (dot == FLOATS || vectors == BLOCK_VECTORS); /* so worth unrolling */
     vi sums[BLOCK_ROWS][MOST_VECTORS] = {0};
-    if (p->bias && p->lanes == vectors * VL) {
-        EACH_SUM (r, v) sums[r][v] = vi_load(p->bias + v * VL);
+    if (p->bias) {
+        const int rest = p->lanes - (vectors - 1) * VL;
+        const int32_t *last = p->bias + (vectors - 1) * VL;
+        const vi ragged = rest == VL ? vi_load(last) : load_bytes(last, 4 * rest);
+        EACH_SUM (r, v) sums[r][v] = v < vectors - 1 ? vi_load(p->bias + v * VL) : ragged;
     }
     const int32_t *a[BLOCK_ROWS], *b = p->b;
     UNROLLED (int r = 0; r < rows; r++) a[r] = (const int32_t *)opaque(p->a + places[r].a);
@@ -111,11 +115,11 @@ INLINE void multiply_block(int dot, int rows, int vectors, const struct product 
     places = (const struct row_place *)opaque(places); /* or their offsets would be kept on the stack meanwhile */
     if (usual) { /* reading the bounds only now leaves the registers to the sums */
         usual = (const struct product *)opaque(usual);
-        finish(dot, rows, vectors, 4 * VL, true, sums,
+        finish(dot, rows, vectors, 4 * VL, sums,
                &(struct product){.partial = usual->partial, .out = usual->out, .low = usual->low, .high = usual->high},
                places);
     } else if (p->lanes == vectors * VL) {
-        finish(dot, rows, vectors, 4 * VL, true, sums, p, places);
+        finish(dot, rows, vectors, 4 * VL, sums, p, places);
     } else {
         vi spilled[BLOCK_ROWS][MOST_VECTORS];
         EACH_SUM (r, v) spilled[r][v] = sums[r][v];
@@ -123,42 +127,43 @@ INLINE void multiply_block(int dot, int rows, int vectors, const struct product 
     }
 }
 
+/* A short product spends as long on its options as on its sums, so the usual case has a loop without them. */
+INLINE void multiply_usual(int dot, int vectors, bool one_segment, const struct product *p, int64_t blocks,
+                           int64_t next_step, int64_t block_step) {
+    const struct segment first = p->segments[0];
+    const struct product plain = {.lanes = vectors * VL,
+                                  .a = p->a,
+                                  .b = p->b + (one_segment && !p->dense ? first.panel * PANEL : 0),
+                                  .segments = one_segment ? &first : p->segments,
+                                  .segment_count = one_segment ? 1 : p->segment_count,
+                                  .step = 1,
+                                  .dense = one_segment || p->dense,
+                                  .bias = p->bias,
+                                  .partial = p->partial,
+                                  .out = p->out};
+    const struct row_place *places = p->rows, *last = p->rows + p->row_count - BLOCK_ROWS;
+    for (uintptr_t next = (uintptr_t)(p->next ? p->next : p->b); blocks--; places += BLOCK_ROWS, next += block_step)
+        multiply_block(dot, BLOCK_ROWS, vectors, &plain, places, p,
+                       places + BLOCK_ROWS < last ? places + BLOCK_ROWS : last, next, next_step);
+}
+
 INLINE void multiply_rows(int dot, int vectors, const struct product *p) {
-    const int64_t blocks = ceil_div(p->row_count, BLOCK_ROWS), fewer = p->row_count / blocks,
-                  larger = p->row_count % blocks;
+    /* Blocks are as even as they can be: 49 rows are 6s and 5s. */
+    const int64_t blocks = ceil_div(p->row_count, BLOCK_ROWS), short_by = blocks * BLOCK_ROWS - p->row_count;
+    const int64_t fewer = short_by <= blocks ? BLOCK_ROWS - 1 : p->row_count / blocks,
+                  larger = p->row_count - fewer * blocks;
     const int64_t next_step = p->next ? min(64, ceil_div(UNROLL * PANEL * p->next_bytes, blocks)) : 0;
-    int64_t words = 0;
+    int64_t words = 0, block = 0;
     for (int64_t i = 0; i < p->segment_count; i++) words += p->segments[i].length;
-    const struct row_place *places = p->rows;
-    int64_t block = 0;
-    if ((dot == FLOATS || dot == PAIRS) && p->segment_count == 1 && p->lanes == vectors * VL && p->step == 1 &&
-        !p->continues && !p->residual) {
-        /* A short product spends as long on its options as on its sums, so the usual case has a loop without them. */
-        const struct segment segment = p->segments[0];
-        const struct product plain = {.lanes = vectors * VL,
-                                      .a = p->a,
-                                      .b = p->b + (p->dense ? 0 : segment.panel * PANEL),
-                                      .segments = &segment,
-                                      .segment_count = 1,
-                                      .step = 1,
-                                      .dense = true,
-                                      .bias = p->bias,
-                                      .partial = p->partial,
-                                      .out = p->out};
-        const struct row_place *last = p->rows + p->row_count - BLOCK_ROWS;
-        uintptr_t next = (uintptr_t)(p->next ? p->next : p->b);
-        for (const int64_t whole = fewer == BLOCK_ROWS       ? blocks
-                                   : fewer == BLOCK_ROWS - 1 ? larger
-                                                             : 0;
-             block < whole; block++) {
-            multiply_block(dot, BLOCK_ROWS, vectors, &plain, places, p,
-                           places + BLOCK_ROWS < last ? places + BLOCK_ROWS : last, next, next_step);
-            places += BLOCK_ROWS, next += words / UNROLL * next_step;
-        }
+    const int64_t block_step = words / UNROLL * next_step;
+    if ((dot == FLOATS || dot == PAIRS) && words && p->lanes == vectors * VL && p->step == 1 && !p->continues &&
+        !p->residual && fewer == BLOCK_ROWS - 1) {
+        if (p->segment_count == 1) multiply_usual(dot, vectors, true, p, block = larger, next_step, block_step);
+        else if (vectors > 1) multiply_usual(dot, vectors, false, p, block = larger, next_step, block_step);
     }
-    for (; block < blocks; block++) { /* as even as they can be: 49 rows are 6s and 5s */
+    for (const struct row_place *places = p->rows + block * BLOCK_ROWS; block < blocks; block++) {
         const int64_t rows = fewer + (block < larger);
-        const uintptr_t next = (uintptr_t)(p->next ? p->next : p->b) + block * (words / UNROLL) * next_step;
+        const uintptr_t next = (uintptr_t)(p->next ? p->next : p->b) + block * block_step;
         const struct row_place *soon = p->rows + min(places + rows - p->rows, p->row_count - rows);
 #define BLOCK_OF(count) \
     case count: multiply_block(dot, count, vectors, p, places, NULL, soon, next, next_step); break;

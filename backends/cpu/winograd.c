@@ -101,7 +101,7 @@ INLINE void restore_tile(int m, int type, const struct task *task, const struct 
                          const int64_t at[AXES], bool continues) {
     const int side = m + 2, height = (int)min(m, task->tile.count[H] - at[H]),
               width = (int)min(m, task->tile.count[W] - at[W]);
-    const struct product finish = task->finish;
+    const struct finish finish = task->finish;
     const int64_t first = finish.out ? target_offset(task, at) + task->channel : sums_offset(task, at);
     const int64_t pitch = finish.out ? task->plan->target.block : task->pitch;
     const int64_t row_pitch = pitch * (finish.out ? task->plan->patch.axes[W].target : task->tile.count[W]);

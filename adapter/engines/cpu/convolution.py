@@ -11,7 +11,7 @@ from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, constant, has, implements, type_code
 from adapter.engines.cpu.patch import Patch, Sweep, choose_tile, sweeps
-from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
+from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up
 from adapter.engines.cpu.weighted import FORWARD_OR_DATA, PER_WORD, Pass, image_of, in_panels
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives import post
@@ -23,6 +23,7 @@ _PATCH = 65536  # words, for the second-level cache
 _FEWEST, _MOST = 48, 256  # positions in a tile: enough to repay fetching the weights
 _TILE_CHANNELS = 64
 _FEW_TASKS = 24
+_BLOCK_ROWS = 6  # of the micro-kernel
 _MOST_NIBBLE_WORDS = 62
 
 
@@ -240,9 +241,12 @@ def _plan(work: Pass) -> Plan:
         return work.plan(first.fields(cycles, tile_panels, source) | work.stage(chain, "weights", bias))
     if fused is None and first.is_light and first.reads_in_place(source):
         rows = work.batch * first.axes[3].target
-        if rows >= _FEW_TASKS * _FEWEST:  # each task reads whole rows of the source and writes whole rows of the target
-            most = min(rows // _FEW_TASKS, 2 * _MOST)
+        if (
+            rows >= 2 * few_tasks() * _FEWEST
+        ):  # each task reads whole rows of the source and writes whole rows of the target
+            most = min(rows // (2 * few_tasks()), 2 * _MOST)
             cycles = choose_tile(first.axes, most, most, 0)
+            cycles[3] = min(round_up(cycles[3], _BLOCK_ROWS), first.axes[3].target)
             return work.plan(first.fields(cycles, first.panels, source) | work.stage(chain, "weights", bias))
     if fused is None:
         tile_panels = first.tile_panels(_TILE_CHANNELS * (1 + (dot == "depthwise")))

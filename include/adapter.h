@@ -109,8 +109,10 @@ struct lrn_axis {
     int64_t extent, stride, tile;
 };
 
+/* What lrn_direct.c takes for a line, if it takes the problem. Each must be at least four vectors long. */
+enum direct_lines { STAGED, PLANE_LINES, BLOCK_LINES, PIXEL_LINES };
+
 struct lrn_plan {
-    int32_t by_vectors; /* see lrn_direct.c; a tile of blocks has at least four pixels */
     int32_t type, backward, three_quarters, stream, direct;
     float alpha, beta, k; /* alpha is already divided by the window's size */
     struct lrn_axis images, lines, segments, lanes;

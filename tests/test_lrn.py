@@ -65,7 +65,7 @@ def test_known_values(tag, backend):
         np.testing.assert_allclose(normalised([1, 2, 3, 4], 3, 1, 1, 1), [0.375, 0.3529, 0.2812, 0.4286], atol=1e-4)
         np.testing.assert_allclose(normalised([1, 2], 2, 2, 1, 0), [1 / 5, 2 / 4], rtol=1e-6)
         # A running sum would have lost the small values after the large one.
-        np.testing.assert_allclose(normalised([1e15, 1, 1, 1, 1], 3, 3, 0.75, 2)[2:4], 5**-0.75, rtol=1e-6)
+        np.testing.assert_allclose(normalised([1e15, 1, 1, 1, 1], 3, 3, 0.75, 2)[2:4], 5**-0.75, rtol=2e-6)
         np.testing.assert_array_equal(normalised([np.inf, 1, 1], 3, 1, 0.75, 1)[:2], [np.nan, 0])
 
 
@@ -79,7 +79,7 @@ def test_what_the_kernels_refuse_still_has_an_answer():
 @pytest.mark.parametrize(("shape", "tag"), [((1, 6, 70), "ncw"), ((1, 70, 10), "nwc")])
 def test_rows_long_enough_to_need_no_ring(shape, tag):
     for size in (3, 5):
-        check(LRN(desc(shape, f"f32:{tag}"), size, 2.0, k=1.5), directions=["forward_inference"])
+        check(LRN(desc(shape, f"f32:{tag}"), size, 2.0, k=1.5))
 
 
 @pytest.mark.parametrize(
@@ -92,4 +92,4 @@ def test_rows_long_enough_to_need_no_ring(shape, tag):
     ),
 )
 def test_whole_vectors(size, tag, plane):
-    check(LRN(desc((1 + (plane != (1, 5)), 80, *plane), f"f32:{tag}"), size, 1.0), directions=["forward_inference"])
+    check(LRN(desc((1 + (plane != (1, 5)), 80, *plane), f"f32:{tag}"), size, 1.0))

@@ -2,8 +2,6 @@
  * is a list of places to add up whatever the layout. Each window is summed afresh: a running sum loses small values. */
 #include "lrn.h"
 
-enum stage { PARTIAL_SUM, NORMALISE, PREPARE_GRADIENT, FINISH_GRADIENT };
-
 struct scratch {
     bool *ready;
     int32_t *real;     /* all ones in the lanes that hold an element */
@@ -76,14 +74,13 @@ static void write_line(const struct job *job, const struct tile *tile, const str
     }
 }
 
-INLINE void add_terms(bool squares, int64_t count, const float *const *terms, int64_t first, vf sum[TOGETHER]) {
-    for (int64_t term = 0; term < count; term++) {
-        const float *from = (const float *)opaque(terms[term] + first);
-        EACH (u) {
-            const vf v = vf_load(from + u * VL);
-            sum[u] = !term ? squares ? v * v : v : squares ? add_times(sum[u], v, v) : sum[u] + v;
-        }
-    }
+/* base ** -beta */
+INLINE void find_factors(const vf base[TOGETHER], float beta, bool three_quarters, vf factor[TOGETHER]) {
+    vf step[TOGETHER];
+    EACH (u) step[u] = three_quarters ? half_power(base[u]) : -beta * vf_log(base[u]);
+    if (three_quarters) three_quarter_factors(base, step, factor);
+    else
+        EACH (u) factor[u] = beta ? vf_exp(step[u]) : vf_splat(1);
 }
 
 INLINE void run_stage(int stage, bool squares, bool three_quarters, const struct job *job,
@@ -98,7 +95,7 @@ INLINE void run_stage(int stage, bool squares, bool three_quarters, const struct
     struct prefetcher next_x = next_line(plan, tile, job->src, line + plan->across[1]),
                       next_gradient = next_line(plan, tile, job->diff_dst, line);
     for (int64_t first = 0; first < floats; first += STRIDE) {
-        vf sum[TOGETHER] = {0}, factor[TOGETHER], over_base[TOGETHER];
+        vf sum[TOGETHER] = {0}, factor[TOGETHER];
         if (term_count == 5) add_terms(squares, 5, terms, first, sum);
         else if (term_count == 3) add_terms(squares, 3, terms, first, sum);
         else add_terms(squares, term_count, terms, first, sum);
@@ -106,7 +103,7 @@ INLINE void run_stage(int stage, bool squares, bool three_quarters, const struct
             prefetch_lines(&next_x, ceil_div(STRIDE, LINE));
             if (stage == PREPARE_GRADIENT) prefetch_lines(&next_gradient, ceil_div(STRIDE, LINE));
             EACH (u) sum[u] = k + alpha * sum[u];
-            find_factors(sum, beta, three_quarters, factor, over_base);
+            find_factors(sum, beta, three_quarters, factor);
         }
         EACH (u) {
             const int64_t i = first + u * VL;
@@ -115,9 +112,9 @@ INLINE void run_stage(int stage, bool squares, bool three_quarters, const struct
             } else if (stage == NORMALISE) {
                 vf_store(out + i, vf_load(x + i) * factor[u]);
             } else if (stage == PREPARE_GRADIENT) {
-                const vf gradient = vf_load(scaled + i);
-                vi_store(spread + i, (vi)(gradient * (vf_load(x + i) * over_base[u])) & vi_load(real + i));
-                vf_store(scaled + i, gradient * factor[u]);
+                const vf gradient = vf_load(scaled + i) * factor[u];
+                vi_store(spread + i, (vi)(gradient * (vf_load(x + i) / sum[u])) & vi_load(real + i));
+                vf_store(scaled + i, gradient);
             } else {
                 vf_store(out + i, vf_load(scaled + i) - 2 * alpha * beta * sum[u] * vf_load(x + i));
             }
@@ -167,17 +164,11 @@ static void normalise_tile(const void *context, void *memory, int64_t task) {
                             plan->lines.extent > 1 ? plan->lines.stride : plan->segments.tile * plan->segments.stride};
     tile.real_lanes = (image + 1) % plan->image_blocks ? tile.lanes : max(0, min(tile.lanes, plan->tail - lane));
     tile.floats = tile.segments * plan->pitch;
-#ifndef ISA_portable
-    if (plan->by_vectors) {
-        normalise_vectors(job, memory, &tile);
+    if (plan->direct) {
+        normalise_directly(job, memory, &tile, first, end);
         return;
     }
-#endif
     const struct scratch scratch = carve(job, &(struct arena){memory, 0});
-    if (plan->direct && tile.lanes >= STRIDE) {
-        normalise_directly(job, scratch.x, &tile, first, end);
-        return;
-    }
     if (plan->backward && !*scratch.ready) {
         const int64_t real = min(plan->lanes.tile, plan->image_blocks > 1 ? plan->block : plan->tail);
         for (int64_t i = 0; i < plan->segments.tile; i++) memset(scratch.real + i * plan->pitch, 0xff, 4 * real);
@@ -200,15 +191,21 @@ static void normalise_tile(const void *context, void *memory, int64_t task) {
     }
 }
 
+static struct work staged_work(struct job *job) {
+    const struct lrn_plan *plan = job->plan;
+    job->margin = round_up(max(plan->along[0], plan->along[1]) * plan->step, 16);
+    job->line_floats = round_up(plan->segments.tile * plan->pitch + VL, STRIDE) + 2 * job->margin + 16;
+    job->ring = min(plan->across[0] + plan->across[1] + 1, plan->lines.extent);
+    struct arena needed = {0};
+    carve(job, &needed);
+    return (struct work){.scratch = needed.used, .zeroed = needed.used};
+}
+
 KERNEL(lrn) {
     struct job job = {.plan = plan, .src = (void *)args[0], .diff_dst = (void *)args[1], .out = (void *)args[2]};
-    job.margin = round_up(max(plan->along[0], plan->along[1]) * plan->step, 16);
-    job.line_floats = round_up(plan->segments.tile * plan->pitch + VL, STRIDE) + 2 * job.margin + 16;
-    job.ring = min(plan->across[0] + plan->across[1] + 1, plan->lines.extent);
-    struct arena needed = {0};
-    if (plan->by_vectors) needed.used = 4 * VL * plan->segments.tile; /* a block of zeros */
-    else carve(&job, &needed);
-    const int64_t tiles =
+    struct work work = plan->direct ? direct_work(&job) : staged_work(&job);
+    work.run = normalise_tile, work.context = &job;
+    work.tasks =
         plan->images.extent * tiles_along(&plan->lines) * tiles_along(&plan->segments) * tiles_along(&plan->lanes);
-    return parallel(threads, (struct work){normalise_tile, &job, tiles, needed.used, needed.used});
+    return parallel(threads, work);
 }

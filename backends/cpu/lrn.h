@@ -1,12 +1,14 @@
-/* What lrn.c, which cuts the work into tiles and takes any of them, shares with the forward passes of lrn_direct.c. */
+/* What lrn.c, which cuts the work into tiles and takes any of them, shares with the usual ones of lrn_direct.c. */
 #pragma once
 #include "rows.h"
 #include "simd/functions.h"
 
 #define normalise_directly PER_ISA(normalise_directly)
-#define normalise_vectors PER_ISA(normalise_vectors)
+#define direct_work PER_ISA(direct_work)
 
 enum { TOGETHER = 4, STRIDE = TOGETHER * VL };
+
+enum stage { PARTIAL_SUM, NORMALISE, PREPARE_GRADIENT, FINISH_GRADIENT };
 
 struct job {
     const struct lrn_plan *plan;
@@ -19,30 +21,36 @@ struct tile {
     int64_t offset, segments, lanes, real_lanes, floats, ahead;
 };
 
-void normalise_directly(const struct job *job, float *staged, const struct tile *tile, int64_t first, int64_t end);
-void normalise_vectors(const struct job *job, const float *zeros, const struct tile *tile);
+/* Completes the job, and says how much scratch it needs. */
+struct work direct_work(struct job *job);
+void normalise_directly(const struct job *job, void *memory, const struct tile *tile, int64_t first, int64_t end);
 
 #define EACH(u) UNROLLED (int u = 0; u < TOGETHER; u++)
 
-/* base ** -beta, and that over base. Step by step across the vectors, since one vector's steps wait on each other. */
-INLINE void find_factors(const vf base[TOGETHER], float beta, bool three_quarters, vf factor[TOGETHER],
-                         vf over_base[TOGETHER]) {
-    if (!three_quarters) {
-        EACH (u) factor[u] = -beta * vf_log(base[u]);
-        EACH (u) factor[u] = beta ? vf_exp(factor[u]) : vf_splat(1);
-        EACH (u) over_base[u] = factor[u] / base[u];
-        return;
+INLINE void add_terms(bool squares, int64_t count, const float *const *terms, int64_t first, vf sum[TOGETHER]) {
+    for (int64_t term = 0; term < count; term++) {
+        const float *from = (const float *)opaque(terms[term] + first);
+        EACH (u) {
+            const vf v = vf_load(from + u * VL);
+            sum[u] = !term ? squares ? v * v : v : squares ? add_times(sum[u], v, v) : sum[u] + v;
+        }
     }
-    vf root[TOGETHER], error[TOGETHER]; /* base ** -1/4, roughly; (1 - error) ** -3/4, as a series, corrects its cube */
-    EACH (u) root[u] = base[u] * vf_rough_rsqrt(base[u]);
-    EACH (u) root[u] = vf_rough_rsqrt(root[u]);
+}
+
+/* base ** 1/2. AVX-512's exact root is slow, but its estimates are good enough to use twice. */
+INLINE vf half_power(vf base) {
+    if (VL < 16) return vf_sqrt(base);
+    const vf estimate = base * vf_rough_rsqrt(base);
+    return vf_select(vf_is_nan(estimate), base, estimate);
+}
+
+/* Cube an estimate of base ** -1/4, and correct that to the first order, which leaves 1e-6 at most. Step by step across
+ * the vectors, since one vector's steps wait on each other. */
+INLINE void three_quarter_factors(const vf base[TOGETHER], const vf half[TOGETHER], vf factor[TOGETHER]) {
+    vf root[TOGETHER], error[TOGETHER];
+    EACH (u) root[u] = vf_rough_rsqrt(half[u]);
     EACH (u) factor[u] = root[u] * root[u];
-    EACH (u)
-        over_base[u] = factor[u] * factor[u], error[u] = 1.0f - base[u] * factor[u] * factor[u], factor[u] *= root[u];
-    EACH (u) factor[u] += factor[u] * error[u] * (0.75f + error[u] * (21.0f / 32));
-    EACH (u) over_base[u] = factor[u] * (over_base[u] + over_base[u] * (error[u] + error[u] * error[u]));
-    EACH (u) {
-        const vmask finite = vf_not_at_most(vf_splat(INFINITY), base[u]); /* or NaN, which must stay */
-        factor[u] = vf_where(finite, factor[u]), over_base[u] = vf_where(finite, over_base[u]);
-    }
+    EACH (u) error[u] = 1.0f - (VL == 16 ? base[u] * factor[u] : half[u]) * factor[u];
+    /* An infinite base has a root of 0, and an error of NaN. */
+    EACH (u) factor[u] = factor[u] * root[u] * vf_max(1.0f + (VL == 16 ? 0.75f : 1.5f) * error[u], (vf){0});
 }

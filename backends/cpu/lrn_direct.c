@@ -1,117 +1,212 @@
-/* The usual forward pass: f32 across channels with beta 3/4, written straight into the result. */
+/* The usual problem: f32 across channels with beta 3/4. Lines are read where they lie, and written in their place. */
 #include "lrn.h"
 
-/* `length` floats, at least STRIDE, straight into the result. The taps are `step` apart, and the last group overlaps.
- */
-INLINE void normalise_run(int64_t taps, const struct lrn_plan *plan, const float *first_tap, int64_t step,
-                          const float *x, float *out, int64_t length, const float *soon) {
-    const float alpha = plan->alpha, k = plan->k;
-    for (int64_t next = 0; next < length; next += STRIDE) {
-        const int64_t i = min(next, length - STRIDE);
-        const char *from = (const char *)(first_tap + i);
-        vf sum[TOGETHER], factor[TOGETHER], unused[TOGETHER];
-        EACH (u) sum[u] = (vf){0};
-        for (int64_t tap = 0; tap < taps; tap++, from = opaque(from + 4 * step)) {
-            EACH (u) {
-                const vf v = vf_load(from + 4 * u * VL);
-                sum[u] = tap || !__builtin_constant_p(taps) ? add_times(sum[u], v, v) : v * v;
-            }
-        }
-        UNROLLED (int line = 0; line < STRIDE; line += LINE)
-            prefetch(soon, 4 * (i + line)), prefetch(out, 4 * (i + line) + 512);
-        EACH (u) sum[u] = k + alpha * sum[u];
-        find_factors(sum, 0.75f, true, factor, unused);
-        EACH (u) vf_store(out + i + u * VL, vf_load(x + i + u * VL) * factor[u]);
-    }
-}
-
-static void normalise_any_run(int64_t taps, const struct lrn_plan *plan, const float *first_tap, int64_t step,
-                              const float *x, float *out, int64_t length, const float *soon) {
-    if (taps == 5) normalise_run(5, plan, first_tap, step, x, out, length, soon);
-    else if (taps == 3) normalise_run(3, plan, first_tap, step, x, out, length, soon);
-    else normalise_run(taps, plan, first_tap, step, x, out, length, soon);
-}
-
-/* Planes are read where they lie, and adjacent channels are staged only once. */
-void normalise_directly(const struct job *job, float *staged, const struct tile *tile, int64_t first, int64_t end) {
-    const struct lrn_plan *plan = job->plan;
-    const float *src = (const float *)job->src + tile->offset;
-    float *out = (float *)job->out + tile->offset;
-    if (plan->lines.extent == 1) {
-        const int64_t taps = plan->along[0] + plan->along[1] + 1, stride = plan->segments.stride;
-        for (int64_t i = 0; i < tile->segments; i++) {
-            const float *x = staged + i * plan->pitch;
-            if (i % 4 == 0) /* a few pixels ahead, since unaligned loads cannot follow their stores closely */
-                read_runs((int32_t *)x + (i ? 4 : 0) * plan->pitch, plan->pitch,
-                          &(struct runs){src + (i ? i + 4 : 0) * stride, NULL, stride,
-                                         min(i ? 4 : 8, tile->segments - (i ? i + 4 : 0)), tile->lanes, F32, 0});
-            normalise_any_run(taps, plan, x - plan->along[0], 1, x, out + i * stride, tile->lanes,
-                              src + (i + 12) * stride);
-        }
-        return;
-    }
-    for (int64_t line = first, stride = plan->lines.stride; line < end; line++) {
-        const int64_t low = max(0, line - plan->across[0]), high = min(line + plan->across[1], plan->lines.extent - 1);
-        normalise_any_run(high - low + 1, plan, src + low * stride, stride, src + line * stride, out + line * stride,
-                          tile->lanes, src + (high + 1) * stride);
-    }
-}
-
-#ifndef ISA_portable
 /* The lanes of `low` from `count` on, and then those of `high`. */
-#ifdef ISA_avx512
+#if defined(ISA_avx512)
 #define SHIFTED(low, high, count) ((vf)_mm512_alignr_epi32((__m512i)(high), (__m512i)(low), count))
-#else
+#elif defined(ISA_avx2)
 #define MIDDLE(low, high) ((__m256i)_mm256_permute2f128_ps(low, high, 0x21))
 #define SHIFTED(low, high, count) \
     ((vf)(count < 4 ? _mm256_alignr_epi8(MIDDLE(low, high), (__m256i)(low), count % 4 * 4) \
                     : _mm256_alignr_epi8((__m256i)(high), MIDDLE(low, high), count % 4 * 4)))
+#else
+#define LANE(low, high, i) ((i) < VL ? low : high)[(i) % VL]
+#define SHIFTED(low, high, count) \
+    ((vf){LANE(low, high, count), LANE(low, high, count + 1), LANE(low, high, count + 2), LANE(low, high, count + 3)})
 #endif
 
-/* Whole vectors of channels, and windows of 3 or 5: the neighbouring channels are shifted in from the vectors `before`
- * and `after`, which lie in the adjacent blocks; or without those, beside it in this one pixel. */
-INLINE void normalise_block(int reach, bool is_pixel, const struct lrn_plan *plan, const float *x, const float *before,
-                            const float *after, float *out, int64_t length, bool stream) {
-    const float alpha = plan->alpha, k = plan->k;
-    const int64_t ahead = is_pixel ? 4096 : 8 * plan->lanes.stride;
-    for (int64_t next = 0; next < length; next += STRIDE) {
-        const int64_t i = min(next, length - STRIDE);
-        vf sum[TOGETHER], factor[TOGETHER], unused[TOGETHER];
+/* Constants, of which each combination has its own loop. `taps` of 0 is known only at run time. */
+struct shape {
+    int lines, taps;
+};
+
+/* At least STRIDE floats. Its windows lie in `terms`: all their planes, or a block and its neighbours, or the pixel. */
+struct line {
+    const float *const *terms;
+    int64_t term_count, length;
+    const float *x, *gradient;
+    float *scaled, *spread, *out; /* as in lrn.c */
+    int64_t ahead;                /* in bytes, from `x` to what is read soon */
+    bool stream;
+};
+
+struct scratch {
+    float *zeros, *scaled, *spread; /* a line, and two rings of them */
+    const float **terms;
+};
+
+/* Rounded, or the compiler would work it out again in each sum that has it. */
+INLINE vf square(vf x) {
+    x *= x;
+#ifndef ISA_portable
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
+INLINE void sum_shifted(struct shape shape, bool squares, const struct line *line, int64_t i, vf sum[TOGETHER]) {
+    vf v[3 * TOGETHER];
+    const int step = shape.lines == PIXEL_LINES ? 1 : 3; /* in a pixel, one vector's neighbour is the next one's own */
+    if (shape.lines == PIXEL_LINES) {
+        v[0] = i ? vf_load(line->terms[0] + i - VL) : (vf){0};
+        EACH (u) v[u + 1] = vf_load(line->terms[0] + i + u * VL);
+        v[TOGETHER + 1] = i + STRIDE < line->length ? vf_load(line->terms[0] + i + STRIDE) : (vf){0};
+        UNROLLED (int u = 0; u < TOGETHER + 2; u++) v[u] = squares ? square(v[u]) : v[u];
+    }
+    EACH (u) {
+        UNROLLED (int k = 0; k < 3; k++) {
+            if (shape.lines != BLOCK_LINES) break;
+            const vf x = vf_load(line->terms[k] + i + u * VL);
+            v[3 * u + k] = squares ? square(x) : x;
+        }
+        const vf low = v[step * u], own = v[step * u + 1], high = v[step * u + 2];
+        sum[u] = SHIFTED(low, own, (VL - 1)) + own + SHIFTED(own, high, 1);
+        if (shape.taps == 5) sum[u] += SHIFTED(low, own, (VL - 2)) + SHIFTED(own, high, 2);
+    }
+}
+
+INLINE void sum_windows(struct shape shape, bool squares, const struct line *line, int64_t i, vf sum[TOGETHER]) {
+    EACH (u) sum[u] = (vf){0};
+    if (shape.lines != PLANE_LINES) sum_shifted(shape, squares, line, i, sum);
+    else add_terms(squares, shape.taps ? shape.taps : line->term_count, line->terms, i, sum);
+}
+
+INLINE void put_group(struct shape shape, const struct line *line, int64_t i, const vf out[TOGETHER]) {
+    if (shape.lines != PLANE_LINES && line->stream)
+        EACH (u) stream_vector(line->out + i + u * VL, (vi)out[u]);
+    else
+        EACH (u) vf_store(line->out + i + u * VL, out[u]);
+}
+
+struct bases {
+    vf base[TOGETHER], half[TOGETHER];
+};
+
+INLINE struct bases find_bases(struct shape shape, float alpha, float k, const struct line *line, int64_t i) {
+    struct bases b;
+    sum_windows(shape, true, line, i, b.base);
+    EACH (u) b.base[u] = k + alpha * b.base[u], b.half[u] = half_power(b.base[u]);
+    return b;
+}
+
+INLINE void scale_group(int stage, struct shape shape, const struct line *line, int64_t i, const struct bases *b) {
+    UNROLLED (int at = 0; at < STRIDE; at += LINE) {
+        prefetch(line->x + i + at, line->ahead);
+        if (stage == PREPARE_GRADIENT) prefetch(line->gradient + i + at, line->ahead);
+        if (!line->stream) prefetch(line->out + i + at, stage == NORMALISE ? 1024 : 0);
+    }
+    vf scaled[TOGETHER];
+    three_quarter_factors(b->base, b->half, scaled);
+    EACH (u) scaled[u] *= vf_load((stage == NORMALISE ? line->x : line->gradient) + i + u * VL);
+    if (stage == NORMALISE) put_group(shape, line, i, scaled);
+    else
         EACH (u) {
-            const int64_t at = i + u * VL;
-            vf low = {0}, own = vf_load(x + at), high = {0};
-            if (!is_pixel) low = vf_load(before + at), high = vf_load(after + at);
-            if (is_pixel && (u || i)) low = vf_load(x + at - VL);
-            if (is_pixel && (u < TOGETHER - 1 || i + STRIDE < length)) high = vf_load(x + at + VL);
-            low *= low, own *= own, high *= high;
-            sum[u] = SHIFTED(low, own, (VL - 1)) + own + SHIFTED(own, high, 1);
-            if (reach == 2) sum[u] += SHIFTED(low, own, (VL - 2)) + SHIFTED(own, high, 2);
-            sum[u] = k + alpha * sum[u];
+            vf_store(line->scaled + i + u * VL, scaled[u]);
+            vf_store(line->spread + i + u * VL, scaled[u] * (vf_load(line->x + i + u * VL) / b->base[u]));
         }
-        UNROLLED (int line = 0; line < STRIDE; line += LINE) {
-            prefetch(x + i + line, ahead);
-            if (!stream) prefetch(out + i + line, ahead / 2);
+}
+
+/* The last group overlaps the one before it. Each group's bases are found a step early: the processor does not look
+ * far enough ahead to overlap such long chains by itself. */
+INLINE void run_line(int stage, struct shape shape, const struct lrn_plan *plan, struct line line) {
+    const float alpha = plan->alpha, k = plan->k;
+    const int64_t last = line.length - STRIDE, terms = shape.lines == PLANE_LINES   ? shape.taps
+                                                       : shape.lines == BLOCK_LINES ? 3
+                                                                                    : 1;
+    const float *near[5]; /* a copy that can stay in registers */
+    UNROLLED (int t = 0; t < terms; t++) near[t] = line.terms[t];
+    if (shape.taps) line.terms = near;
+    if (stage == FINISH_GRADIENT) {
+        for (int64_t next = 0; next < line.length; next += STRIDE) {
+            const int64_t i = min(next, last);
+            vf sum[TOGETHER];
+            sum_windows(shape, false, &line, i, sum);
+            EACH (u) sum[u] = vf_load(line.scaled + i + u * VL) - 1.5f * alpha * vf_load(line.x + i + u * VL) * sum[u];
+            put_group(shape, &line, i, sum);
         }
-        find_factors(sum, 0.75f, true, factor, unused);
-        EACH (u) put_lanes((int32_t *)out + i + u * VL, (vi)(vf_load(x + i + u * VL) * factor[u]), false, stream);
+        return;
+    }
+    struct bases now = find_bases(shape, alpha, k, &line, 0);
+    for (int64_t i = 0; i < last; i += STRIDE) {
+        const struct bases next = find_bases(shape, alpha, k, &line, min(i + STRIDE, last));
+        scale_group(stage, shape, &line, i, &now), now = next;
+    }
+    scale_group(stage, shape, &line, last, &now);
+}
+
+/* A tile's lines are `first` to `end` of `count`, and a window reaches over some before its own and some after. */
+struct lines {
+    int64_t first, end, count, stride, length, before, after;
+};
+
+INLINE void run_lines(struct shape shape, bool backward, const struct job *job, const struct scratch *scratch,
+                      const struct tile *tile, const struct lines l) {
+    const struct lrn_plan *plan = job->plan;
+    const float *src = (const float *)job->src + tile->offset, *gradient = element(job->diff_dst, tile->offset, F32);
+    float *out = (float *)job->out + tile->offset;
+    const int64_t taps = l.before + l.after + 1, pitch = job->line_floats, lag = backward ? l.before : 0;
+    const bool is_aligned = (uintptr_t)out % (4 * VL) == 0 && (shape.lines != PIXEL_LINES || l.length % STRIDE == 0);
+    struct line line = {.terms = scratch->terms,
+                        .term_count = taps,
+                        .length = l.length,
+                        .ahead = shape.lines == PIXEL_LINES ? 4096 : 4 * (l.after + 1) * l.stride,
+                        .stream = shape.lines != PLANE_LINES && plan->stream && is_aligned};
+    /* The gradient's second stage trails the first by the lines that its mirrored window reaches ahead. */
+    for (int64_t i = backward ? max(0, l.first - l.after) : l.first, slot = 0; i < l.end + lag; i++) {
+        for (int64_t t = 0, at = i - l.before; t < taps; t++, at++)
+            scratch->terms[t] = (uint64_t)at < (uint64_t)l.count ? src + at * l.stride : scratch->zeros;
+        line.x = element(src, i * l.stride, F32), line.out = element(out, (i - lag) * l.stride, F32);
+        if (!backward) {
+            run_line(NORMALISE, shape, plan, line);
+            continue;
+        }
+        line.gradient = element(gradient, i * l.stride, F32);
+        line.scaled = scratch->scaled + slot * pitch, line.spread = scratch->spread + slot * pitch;
+        if (i < l.count) run_line(PREPARE_GRADIENT, shape, plan, line);
+        slot = slot + 1 < taps ? slot + 1 : 0;
+        if (i - lag < l.first) continue;
+        for (int64_t t = 0, at = i - taps + 1, from = slot; t < taps;
+             t++, at++, from = from + 1 < taps ? from + 1 : 0) {
+            scratch->terms[t] = (uint64_t)at < (uint64_t)l.count ? scratch->spread + from * pitch : scratch->zeros;
+            if (t == l.after) line.scaled = scratch->scaled + from * pitch;
+        }
+        line.x = src + (i - lag) * l.stride;
+        run_line(FINISH_GRADIENT, shape, plan, line);
     }
 }
 
-void normalise_vectors(const struct job *job, const float *zeros, const struct tile *tile) {
-    const struct lrn_plan *plan = job->plan;
-    const int64_t stride = plan->lanes.stride, length = tile->segments * VL;
-    const float *x = (const float *)job->src + tile->offset;
-    float *out = (float *)job->out + tile->offset;
-    const bool overlaps = plan->block > VL && plan->block % STRIDE; /* so lines would be streamed twice */
-    const bool stream = plan->stream && (uintptr_t)out % (4 * VL) == 0 && !overlaps;
-    for (int64_t i = 0; plan->block > VL && i < tile->segments; i++, x += plan->block, out += plan->block) {
-        if (plan->along[0] == 2) normalise_block(2, true, plan, x, NULL, NULL, out, plan->block, stream);
-        else normalise_block(1, true, plan, x, NULL, NULL, out, plan->block, stream);
-    }
-    for (int64_t lane = 0; plan->block == VL && lane < tile->lanes; lane += VL, x += stride, out += stride) {
-        const float *before = lane ? x - stride : zeros, *after = lane + VL < tile->lanes ? x + stride : zeros;
-        if (plan->along[0] == 2) normalise_block(2, false, plan, x, before, after, out, length, stream);
-        else normalise_block(1, false, plan, x, before, after, out, length, stream);
-    }
+static struct scratch carve(const struct job *job, struct arena *arena) {
+    const size_t line = 4 * job->line_floats, ring = job->plan->backward * line * job->ring;
+    struct scratch scratch;
+    scratch.zeros = take(arena, line);
+    scratch.scaled = take(arena, ring), scratch.spread = take(arena, ring);
+    scratch.terms = take(arena, job->ring * sizeof *scratch.terms);
+    return scratch;
 }
-#endif
+
+struct work direct_work(struct job *job) {
+    const struct lrn_plan *plan = job->plan;
+    const int64_t length = plan->direct == BLOCK_LINES ? plan->segments.tile * VL : plan->lanes.tile;
+    job->line_floats = round_up(length, LINE) + LINE; /* so that a ring's lines fall in different cache sets */
+    job->ring = plan->direct == BLOCK_LINES ? 3 : plan->across[0] + plan->across[1] + 1;
+    struct arena needed = {0};
+    carve(job, &needed);
+    return (struct work){.scratch = needed.used, .zeroed = 4 * job->line_floats};
+}
+
+void normalise_directly(const struct job *job, void *memory, const struct tile *tile, int64_t first, int64_t end) {
+    const struct lrn_plan *plan = job->plan;
+    const struct scratch scratch = carve(job, &(struct arena){memory, 0});
+    const int64_t before = plan->across[0], after = plan->across[1], blocks = tile->lanes / VL;
+#define RUN(kind, taps, ...) \
+    (plan->backward ? run_lines((struct shape){kind, taps}, true, job, &scratch, tile, (struct lines){__VA_ARGS__}) \
+                    : run_lines((struct shape){kind, taps}, false, job, &scratch, tile, (struct lines){__VA_ARGS__}))
+#define RUN_PLANES(taps) \
+    RUN(PLANE_LINES, taps, first, end, plan->lines.extent, plan->lines.stride, tile->lanes, before, after)
+#define RUN_BLOCKS(taps) RUN(BLOCK_LINES, taps, 0, blocks, blocks, plan->lanes.stride, tile->segments *VL, 1, 1)
+#define RUN_PIXELS(taps) RUN(PIXEL_LINES, taps, 0, tile->segments, tile->segments, plan->block, plan->block, 0, 0)
+    if (plan->direct == BLOCK_LINES) plan->along[0] == 2 ? RUN_BLOCKS(5) : RUN_BLOCKS(3);
+    else if (plan->direct == PIXEL_LINES) plan->along[0] == 2 ? RUN_PIXELS(5) : RUN_PIXELS(3);
+    else if (job->ring == 5) RUN_PLANES(5);
+    else job->ring == 3 ? RUN_PLANES(3) : RUN_PLANES(0);
+}

@@ -7,14 +7,14 @@ from typing import Any
 
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
-from adapter.engines.cpu.library import Isa, Kernel, implements, type_code
-from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, outgrows_cache, round_up
+from adapter.engines.cpu.library import Isa, Kernel, constant, implements, type_code
+from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, outgrows_cache, round_up
 from adapter.primitives.lrn import LRN
 
 _LINE = 4096  # floats in a line that has no ring
 _RING_LINE = 2048
 _ONE = (1, 0, 1)  # an axis is (extent, stride, tile)
-_FEW_TASKS = 16
+_MOST_PLANES = 32  # in a window that is read where it lies
 
 
 @implements(LRN, "across", 50)
@@ -23,28 +23,28 @@ def across_channels(problem: LRN, direction: Direction, isa: Isa) -> Plan:
     batch, channels, *spatial = problem.src.shape
     pixels, block, reach = prod(spatial), _block(problem, isa), problem._reach(1)
     padded = round_up(channels, block)
+    is_usual = _is_three_quarters(problem) and problem.src.dtype == "f32"
+    shortest, room = 4 * isa.lanes, _RING_LINE if direction.is_forward else _RING_LINE // 4
     if block == 1:  # each channel is a line
-        piece = even_piece(pixels, _RING_LINE, 16)
+        is_direct = is_usual and pixels >= shortest and sum(reach) < _MOST_PLANES
+        piece = _long_pieces(pixels, room, shortest) if is_direct else even_piece(pixels, room, 16)
         lines = _lines(channels, pixels, batch * ceil_div(pixels, piece), reach)
         shape = {"images": (batch, channels * pixels, 1), "lines": lines, "segments": _ONE, "lanes": (pixels, 0, piece)}
-        return _plan(problem, direction, isa, **shape, block=piece, tail=pixels, pitch=piece, across=reach)
+        fields = {"block": piece, "tail": pixels, "pitch": piece, "across": reach}
+        return _plan(problem, direction, isa, "plane_lines" if is_direct else "staged", **shape, **fields)
     pitch = max(padded, channels + max(reach))  # each pixel is a segment
-    if block < channels or channels >= 4 * isa.lanes:
+    if block < channels or channels >= shortest:
         pitch = round_up(max(pitch, padded - block + round_up(block, isa.lanes)), isa.lanes)
     images, count = (batch, pixels) if block < padded else (1, batch * pixels)
-    segments = (count, block, even_piece(count, max(_LINE // pitch, 1 if block == padded else 128 // block)))
-    is_long = pixels >= 4 and block == isa.lanes if block < padded else channels >= 4 * isa.lanes
-    is_whole = isa.lanes >= 8 and padded == channels and channels % isa.lanes == 0 and reach in ((1, 1), (2, 2))
-    by_vectors = is_long and is_whole and _is_usual(problem, direction)
-    if by_vectors and block < padded:
-        segments = (
-            pixels,
-            block,
-            next(n for n in range(even_piece(pixels, 128, 2), pixels + 1) if not 0 < pixels % n < 4),
-        )
+    direct, piece = "staged", even_piece(count, max(2 * room // pitch, 1 if block == padded else 128 // block))
+    if is_usual and padded == channels and channels % isa.lanes == 0 and reach in ((1, 1), (2, 2)):
+        if block == channels >= shortest:
+            direct, piece = "pixel_lines", even_piece(count, 2 * _LINE // channels)
+        elif block == isa.lanes < channels and pixels >= 4:
+            direct, piece = "block_lines", _long_pieces(pixels * block, min(room, 1024), shortest) // block
     shape = {"images": (images, padded * pixels, 1), "lines": _ONE, "lanes": (padded, pixels * block, padded)}
-    fields = {"segments": segments, "block": block, "tail": channels, "pitch": pitch, "by_vectors": by_vectors}
-    return _plan(problem, direction, isa, **shape, **fields, along=reach)
+    fields = {"segments": (count, block, piece), "block": block, "tail": channels, "pitch": pitch, "along": reach}
+    return _plan(problem, direction, isa, direct, **shape, **fields)
 
 
 @implements(LRN, "within", 50)
@@ -69,16 +69,17 @@ def within_channel(problem: LRN, direction: Direction, isa: Isa) -> Plan:
         shape |= {"image_blocks": blocks, "tail": channels - (blocks - 1) * block}
         tasks = batch * blocks * ceil_div(block, piece)
     lines = _lines(height, width * block, tasks, across)
-    return _plan(problem, direction, isa, **shape, lines=lines, across=across, along=along)
+    return _plan(problem, direction, isa, "staged", **shape, lines=lines, across=across, along=along)
 
 
 def _is_three_quarters(problem: LRN) -> bool:
     return problem.beta == 0.75 and problem.k > 1e-20  # the estimate of a root needs a normal base
 
 
-def _is_usual(problem: LRN, direction: Direction) -> bool:
-    is_across = direction.is_forward and not problem.within_channel
-    return is_across and _is_three_quarters(problem) and problem.src.dtype == "f32"
+def _long_pieces(extent: int, most: int, shortest: int) -> int:
+    """A size near `most` that leaves no piece too short."""
+    pieces = range(even_piece(extent, most, shortest), extent, shortest)
+    return next((piece for piece in pieces if not 0 < extent % piece < shortest), extent)
 
 
 def _block(problem: LRN, isa: Isa) -> int:
@@ -87,10 +88,10 @@ def _block(problem: LRN, isa: Isa) -> int:
 
 def _lines(count: int, stride: int, tasks: int, reach: tuple[int, int]) -> tuple[int, int, int]:
     """Bands repeat the lines at their edges, so cut only where there would be too few tasks."""
-    return count, stride, even_piece(count, max(count * tasks // _FEW_TASKS, 16 * sum(reach), 1))
+    return count, stride, even_piece(count, max(count * tasks // few_tasks(), 16 * sum(reach), 1))
 
 
-def _plan(problem: LRN, direction: Direction, isa: Isa, **shape: Any) -> Plan:
+def _plan(problem: LRN, direction: Direction, isa: Isa, direct: str, **shape: Any) -> Plan:
     require(min(problem.k, problem.alpha) >= 0, "a negative k or alpha can make the base negative")
     tag = channel_block(problem.src, max(isa.lanes, 8))[0]
     inputs, outputs = problem.arguments(direction)
@@ -99,7 +100,7 @@ def _plan(problem: LRN, direction: Direction, isa: Isa, **shape: Any) -> Plan:
         type=type_code(problem.src.dtype),
         backward=not direction.is_forward,
         three_quarters=_is_three_quarters(problem),
-        direct=_is_usual(problem, direction) and tag.is_plain,
+        direct=constant(direct),
         stream=outgrows_cache(descs["src"]),
         alpha=problem._scaled_alpha,
         beta=problem.beta,

@@ -36,6 +36,7 @@ struct reorder_nest {
     int32_t dense;         /* each row ends where the next begins */
     int32_t rows_on_lines; /* the rows start a multiple of 16 elements apart */
     int32_t scale_varies;  /* within a row, or within a dense tile */
+    int32_t one_scale;     /* for the whole of any tile */
     struct loop start, run;
     int64_t padding; /* zeros after each run, or after each row of a transpose */
     int64_t columns, rows;
@@ -259,8 +260,8 @@ struct convolution_plan {
     int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */
     struct chain chain;
     int32_t floats;      /* the chain's result */
-    int32_t in_kernel;   /* the algorithm can write the f32 target, and the chain is at most an ADD and a CLAMP */
-    int32_t requantises; /* see convolution.c */
+    int32_t in_kernel;   /* the algorithm writes the target: f32 after at most an ADD and a CLAMP, or planes of u8 */
+    int32_t requantises; /* see requantise.h */
     struct image target;
     const struct convolution_plan *producer; /* if any, it makes the source, tile by tile */
 };

@@ -41,7 +41,7 @@ def reorder(
     """
     is_plain = type(src) is type(out) is Tensor and format is dtype is scale is zero_point is axis is None is engine
     last = out._refill if is_plain and src._quant is out._quant is None else None
-    if last and last[0] == src._serial and last[1] is current():
+    if last and last[0] is src._token and last[1] is current():
         last[2]()
         return out  # type: ignore[no-any-return]
     source = src if type(src) is Tensor else view(src)
@@ -60,7 +60,7 @@ def reorder(
     planned = _run(source, result, _quant(src, source, result, scale, zero_point), axis, device, out is not None)
     if is_plain and source._engine == result._engine == device == "cpu" and not current().verbose:
         again = planned._bind({"src": source, "dst": result})
-        result._refill = again and (source._serial, current(), again)
+        result._refill = again and (source._token, current(), again)
     return result
 
 

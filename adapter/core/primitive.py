@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 from typing import Any
 
 from adapter.core import registry
@@ -19,6 +20,8 @@ from adapter.errors import InvalidArgument, Unimplemented
 from adapter.layout import MemoryDesc
 from adapter.layout.desc import split_axis
 from adapter.layout.tag import OPAQUE
+
+_token_of = attrgetter("_token")
 
 
 class Primitive:
@@ -52,7 +55,10 @@ class Primitive:
 
     def __call__(self, /, **arguments: Any) -> dict[str, Tensor]:
         """Run it. Outputs that are passed are written in place; all outputs are returned."""
-        identity = [*arguments, *[type(value) is Tensor and value._serial for value in arguments.values()]]
+        try:
+            identity = [*arguments, *map(_token_of, arguments.values())]
+        except AttributeError:  # a framework's tensor
+            identity = []
         last, again = self._last
         if identity == last and not current().verbose:
             again() if again else self._run(arguments)
@@ -72,8 +78,10 @@ class Primitive:
                     raise InvalidArgument(f"{name} is missing: this primitive reads {', '.join(self.inputs)}")
                 ready[name] = _allocate_for(tensors, descs[name], home)
         self._execute(ready)
-        is_ready = all(identity) and ready is tensors and len(arguments) == len(descs) and home == self.engine
-        if is_ready and all(tensor._desc == self._wanted[name] for name, tensor in tensors.items()):
+        is_ready = identity and ready is tensors and len(arguments) == len(descs) and home == self.engine
+        if is_ready and all(
+            arguments[name] is tensors.get(name) and tensors[name]._desc == desc for name, desc in self._wanted.items()
+        ):
             self._last = identity, self._bind(tensors)
         return {name: ready[name] for name in self.outputs}
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
-from itertools import count
 from types import ModuleType
 from typing import Any
 
@@ -18,8 +17,6 @@ from adapter.layout.data_type import require_data_type
 from adapter.layout.desc import describe_array
 from adapter.layout.tag import plain_tag
 
-_next_serial = count(1).__next__
-
 
 class Tensor:
     """Made by `as_tensor`, `empty`, `from_buffer` and every primitive; plugins make one with `view_memory`."""
@@ -32,8 +29,8 @@ class Tensor:
         "_pointer",
         "_quant",
         "_refill",
-        "_serial",
         "_stream",
+        "_token",
         "_writable",
     )
 
@@ -46,7 +43,7 @@ class Tensor:
         self._quant: Quant | None = None
         self._stream: Callable[[str], Stream] | None = None  # on a GPU, asks its framework for the current stream
         self._refill: Any = None  # the source, settings and call of the last plain reorder into it
-        self._serial = _next_serial()  # unlike id(), never reused
+        self._token = object()  # stands for it in caches, without keeping it alive
 
     @property
     def desc(self) -> MemoryDesc:

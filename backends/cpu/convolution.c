@@ -1,8 +1,7 @@
 /* Convolution, its data gradient, deconvolution and inner product: stage a patch, sum, and run the post-ops. */
 #include "convolution.h"
 
-#include "chain.h"
-#include "simd/functions.h"
+#include "requantise.h"
 
 enum { PIECE = 4096 }; /* lanes that the post-ops take at a time */
 
@@ -42,6 +41,7 @@ static struct scratch carve(const struct convolution_plan *plan, struct arena *a
 
 static void finish_in_kernel(struct finish *finish, const struct convolution_plan *plan, const uintptr_t *args) {
     *finish = (struct finish){.out = (int32_t *)args[1], .low = -INFINITY, .high = INFINITY};
+    if (plan->requantises) return;
     for (const struct step *step = plan->chain.steps; step < plan->chain.steps + plan->chain.count; step++) {
         if (step->kind == ADD)
             finish->residual = (const float *)args[step->operand], finish->scale = step->parameters[1].value;
@@ -82,40 +82,21 @@ INLINE void store_four(int type, char *to, int64_t block, const vi v[4]) {
 #endif
 }
 
-/* The usual end of an int8 layer, in one pass: DEQUANTISE, perhaps a CLAMP, and QUANTISE into rows of bytes. */
 INLINE void requantise(int type, const struct convolution_plan *plan, const uintptr_t *args, const struct piece *piece,
                        const int32_t *sums, void *target) {
-    const struct step *first = plan->chain.steps, *last = first + plan->chain.count - 1;
-    const bool clamps = plan->chain.count == 3;
-    const vf low = vf_splat(clamps ? first[1].parameters[0].value : -INFINITY),
-             high = vf_splat(clamps ? first[1].parameters[1].value : INFINITY);
-    const vf scale = vf_splat(last->parameters[0].value);
-    const vf limit = 1024 * vf_abs(scale), near_low = vf_clamp(low, -limit, limit),
-             near_high = vf_clamp(high, -limit, limit);
-    const vi zero_point = vi_splat((int32_t)last->parameters[1].value);
     const int64_t pixels = piece->pixels, pitch = piece->pitch, block = plan->target.block;
     for (int64_t i = 0; i < piece->channels; i += VL) {
         const int lanes = (int)min(VL, piece->channels - i);
-        const vf factor = parameter_lanes(&first->parameters[1], args, piece->channel + i, lanes),
-                 shift = parameter_lanes(&first->parameters[2], args, piece->channel + i, lanes);
+        const struct requantiser q = requantiser(&plan->chain, args, piece->channel + i, lanes);
         char *to = element(target, image_offset(&plan->target, piece->image, piece->channel + i, piece->pixel), type);
         const int32_t *from = sums + i, *end = from + pixels * pitch;
-        /* Finite parameters give no NaN, and the one clamp then also keeps the quotient small. */
-        const bool is_tame = lanes == VL && !mask_bits(vf_is_nan((factor + shift + limit) * 0.0f));
-        for (; is_tame && end - from >= 4 * pitch; from += 4 * pitch, to += 4 * block) {
+        for (; lanes == VL && end - from >= 4 * pitch; from += 4 * pitch, to += 4 * block) {
             vi v[4];
-            UNROLLED (int u = 0; u < 4; u++) {
-                const vf real = vf_clamp(to_float(vi_load(from + u * pitch)) * factor + shift, near_low, near_high);
-                v[u] = (vi)(real / scale + 0x1.8p23f) + (zero_point - 0x4b400000);
-            }
+            UNROLLED (int u = 0; u < 4; u++) v[u] = requantised(&q, to_float(vi_load(from + u * pitch)));
             store_four(type, to, block, v);
         }
-        for (; from < end; from += pitch, to += block) {
-            vf real = to_float(vi_load(from)) * factor + shift;
-            if (clamps) real = vf_clamp(real, low, high);
-            if (lanes == VL) store_lanes(to, quantise_narrow(real / scale, zero_point), type, VL);
-            else store_lanes(to, quantise_narrow(real / scale, zero_point), type, lanes);
-        }
+        for (; from < end; from += pitch, to += block)
+            store_lanes(to, requantised(&q, to_float(vi_load(from))), type, lanes);
     }
 }
 
@@ -166,7 +147,7 @@ static void convolve(struct task *task, const uintptr_t *args, struct staged *st
     task->channel = panel_channel(plan, task->panel);
     task->panels = min(plan->tile_panels, plan->groups * panels_per_group(plan) - task->panel);
     task->channels = panel_channel(plan, task->panel + task->panels) - task->channel;
-    task->source = (const void *)args[0], task->weights = (const void *)args[plan->weights];
+    task->args = args, task->weights = (const void *)args[plan->weights];
     task->bias = plan->bias ? (const int32_t *)args[plan->bias] : NULL;
     task->sums = scratch.sums, task->pitch = round_up(task->channels, VL), task->scratch = scratch.algorithm;
     if (plan->in_kernel) finish_in_kernel(&task->finish, plan, args);

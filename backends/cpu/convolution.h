@@ -28,7 +28,8 @@ struct task {
     const int32_t *patch;
     bool new_patch; /* since this thread's last task; if not, what the algorithm made of it is still in its scratch */
     bool new_shape; /* likewise, for the tile's counts and `pitch` */
-    const void *source, *weights;
+    const uintptr_t *args;
+    const void *weights;
     const int32_t *bias;
     int32_t *sums; /* the tile's positions in order, `pitch` apart */
     int64_t pitch;

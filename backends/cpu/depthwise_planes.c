@@ -1,7 +1,7 @@
 /* Depthwise convolution of blocked channels, read where they lie, one plane at a time. Each column of the source is
  * loaded once for two rows of outputs, whose sums move along the registers as the window passes. */
 #include "convolution.h"
-#include "simd/functions.h"
+#include "requantise.h"
 
 enum { WIDEST = 7 };
 
@@ -10,10 +10,11 @@ struct band {
     const char *lines[WIDEST + 2]; /* of the source */
     const char *soon;
     const float *weights, *residual;
-    int32_t *to;
+    void *to;
     int64_t pitch, row_pitch;    /* of `to` and the residual */
     int64_t first, count, width; /* the first output's first column, the outputs, and the source's columns */
     vi bias;
+    struct requantiser requantiser;
 };
 
 #define EACH_ROW(r) UNROLLED (int r = 0; r < rows; r++)
@@ -22,7 +23,7 @@ INLINE void pass_along(int type, int side, int stride, int rows, bool finishes, 
                        const struct band *restrict band) {
     const int open = (side + stride - 1) / stride; /* windows that cover a column */
     const vi offset = vi_splat(task->plan->patch.offset);
-    const vf start = type == F32 ? (vf)band->bias : (vf){0};
+    const vf start = type == F32 ? (vf)band->bias : finishes ? to_float(band->bias) : (vf){0};
     vf sums[2][WIDEST];
     UNROLLED (int j = 0; j < open; j++) sums[0][j] = sums[1][j] = start;
     int64_t column = band->first;
@@ -52,10 +53,14 @@ INLINE void pass_along(int type, int side, int stride, int rows, bool finishes, 
             sums[r][0] = start;
             if (x < 0) continue;
             const int64_t at = r * band->row_pitch + x * band->pitch;
+            if (type != F32 && finishes) {
+                store_lanes(element(band->to, at, U8), requantised(&band->requantiser, done), U8, VL);
+                continue;
+            }
             if (type != F32) done = (vf)((vu) __builtin_convertvector(done, vi) + (vu)band->bias);
             if (finishes && band->residual) done += task->finish.scale * vf_load(band->residual + at);
             if (finishes) done = vf_clamp(done, vf_splat(task->finish.low), vf_splat(task->finish.high));
-            vf_store(band->to + at, done);
+            vf_store(element(band->to, at, F32), done);
         }
     }
 }
@@ -72,8 +77,10 @@ INLINE void convolve_image(int type, int side, int stride, const struct task *ta
     const struct finish *finish = &task->finish;
     const int most = side < WIDEST || VL == 16 ? 2 : 1; /* rows whose sums fit the registers */
     const int64_t image = tile->first[N] + n, line = w->source * VL, height = h->source, rows = tile->count[H];
-    const bool finishes = type == F32 && finish->out && plan->chain.count;
-    const char *plane = element(task->source, image_offset(&plan->patch.image, image, task->channel, 0), type);
+    const bool finishes = finish->out && plan->chain.count;
+    const int made = finish->out ? type : S32;
+    const char *plane =
+        element((const void *)task->args[0], image_offset(&plan->patch.image, image, task->channel, 0), type);
     float *weights = task->scratch;
     struct band band = {.weights = weights,
                         .first = tile->first[W] * stride + w->starts[0],
@@ -90,19 +97,24 @@ INLINE void convolve_image(int type, int side, int stride, const struct task *ta
         if (plan->flip) panel += (side * side - 1) * PANEL;
         UNROLLED (int tap = 0; tap < side * side; tap++, panel = (const float *)opaque(panel + flip))
             vf_store(weights + tap * VL, type == F32 ? vf_load(panel) : vf_load(panel) - zero_point);
-        if (task->bias) band.bias = load_bytes(task->bias + c, 4 * (int)min(VL, end - c));
+        const int lanes = (int)min(VL, end - c);
+        if (task->bias) band.bias = load_bytes(task->bias + c, 4 * lanes);
+        if (type != F32 && finishes) band.requantiser = requantiser(&plan->chain, task->args, c, lanes);
         int64_t top = tile->first[H] * stride + h->starts[0];
         for (int64_t y = 0, at = first; y < rows; y += most, at += most * band.row_pitch, top += most * stride) {
             const char *from = element(plane, top * line, type);
             UNROLLED (int i = 0; i < side + (most - 1) * stride; i++, from = opaque(element(from, line, type)))
                 band.lines[i] =
                     (uint64_t)(top + i) < (uint64_t)height ? from : (const char *)(weights + WIDEST * WIDEST * VL);
-            band.soon = from, band.to = (finish->out ? finish->out : task->sums) + at;
+            band.soon = from, band.to = element(finish->out ? finish->out : task->sums, at, made);
             band.residual = finishes && finish->residual ? finish->residual + at : NULL;
             if (y + most > rows) pass_along(type, side, stride, 1, finishes, task, &band);
             else if (finishes) pass_along(type, side, stride, most, true, task, &band);
             else pass_along(type, side, stride, most, false, task, &band);
         }
+        for (int64_t y = 0; lanes < VL && finish->out && y < rows; y++)
+            zero_runs(element(finish->out, first + y * band.row_pitch + lanes, made), band.count, VL * size_of(made),
+                      (VL - lanes) * size_of(made));
         plane = element(plane, height * line, type), first += finish->out ? plan->target.pixels * VL : VL;
     }
 }

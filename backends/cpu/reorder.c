@@ -1,5 +1,5 @@
 /* Reorder. Each tile is gathered into scratch in the destination's order, scaled, and written out in whole rows. */
-#include "rows.h"
+#include "narrowing.h"
 #include "simd/interleave.h"
 
 struct job {
@@ -88,15 +88,20 @@ INLINE void shuffle_tile(int type, bool interleave, const struct rows *rows, con
     else shuffle_pixels(type, 4, interleave, *rows, *runs);
 }
 
+static struct runs columns_of(const struct job *job, const struct tile *tile) {
+    const int type = job->plan->src_type;
+    return (struct runs){element(job->src, tile->src, type),
+                         job->nest->column_src,
+                         0,
+                         tile->size[COLUMNS],
+                         tile->size[ROWS],
+                         type,
+                         tile->ahead};
+}
+
 static void transpose_tile(const struct job *job, const struct tile *tile, struct rows rows) {
     const int type = job->plan->src_type, gather = job->nest->gather;
-    const struct runs runs = {element(job->src, tile->src, type),
-                              job->nest->column_src,
-                              0,
-                              tile->size[COLUMNS],
-                              tile->size[ROWS],
-                              type,
-                              tile->ahead};
+    const struct runs runs = columns_of(job, tile);
     if (gather == INTERLEAVE && runs.length >= VL) FOR_TYPE(type, NUMBER_CASES, shuffle_tile, true, &rows, &runs)
     else if (gather == DEINTERLEAVE && runs.count >= VL) FOR_TYPE(type, NUMBER_CASES, shuffle_tile, false, &rows, &runs)
     else transpose_runs(&rows, &runs);
@@ -116,6 +121,27 @@ static bool transpose_directly(const struct job *job, const struct tile *tile) {
     if (plan->stream && !whole_lines && !(in_order && (uintptr_t)dst % (4 * VL) == 0)) return false;
     const bool to_floats = plan->dst_type == F32 && !is_float(plan->src_type);
     transpose_tile(job, tile, (struct rows){dst, nest->row_dst, 0, tile->row_pitch, to_floats, plan->stream});
+    return true;
+}
+
+/* A transpose into a narrow type stops in scratch only to stream. */
+static bool narrow_directly(const struct job *job, const struct tile *tile, char *scratch) {
+    const struct reorder_plan *plan = job->plan;
+    const struct reorder_nest *nest = job->nest;
+    if (nest->gather != TRANSPOSE || nest->padding || (plan->quantized && !nest->one_scale)) return false;
+    const int type = plan->dst_type;
+    void *dst = element(job->dst, tile->dst, type);
+    const struct narrow_rows rows = {plan->stream ? scratch : dst,
+                                     plan->stream || nest->dense ? NULL : nest->row_dst,
+                                     type,
+                                     plan->quantized,
+                                     plan->quantized ? job->scale[tile->scale] : 1,
+                                     plan->quantized ? job->zero_point[tile->scale] : 0};
+    const struct runs runs = columns_of(job, tile);
+    if (!transpose_narrowing(&rows, &runs)) return false;
+    const int64_t together = nest->dense ? runs.length : 1, bytes = runs.count * size_of(type);
+    for (int64_t row = 0; plan->stream && row < runs.length; row += together)
+        write_bytes(element(dst, nest->row_dst[row], type), scratch + row * bytes, together * bytes, true);
     return true;
 }
 
@@ -315,7 +341,9 @@ static void reorder_tile(const void *context, void *memory, int64_t task) {
         copy_tile(job, &tile, (char *)scratch.lanes);
         return;
     }
-    if (transpose_directly(job, &tile) || convert_directly(job, &tile)) return;
+    if (transpose_directly(job, &tile) || narrow_directly(job, &tile, (char *)scratch.lanes) ||
+        convert_directly(job, &tile))
+        return;
     gather(job, &tile, scratch.lanes);
     const int64_t together = nest->dense ? tile.size[ROWS] : 1;
     for (int64_t row = 0; row < tile.size[ROWS]; row += together) {

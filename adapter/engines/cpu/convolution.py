@@ -224,7 +224,7 @@ def _plan(work: Pass) -> Plan:
     fused = next((i for i, (each, _) in enumerate(post_ops) if isinstance(each, post.DepthwiseConv)), None)
     work.add_post_ops(chain, post_ops[:fused])
     if first.by_planes(source):
-        finish = work.stage(chain, "weights", bias, block=work.isa.lanes)
+        finish = work.stage(chain, "weights", bias, by_planes=True)
         # A task is whole planes, or a band of one panel's. Its sums, if they wait for the post-ops, stay in the cache.
         room, (_, _, height, width) = _PATCH // 2 if finish["in_kernel"] else _CHUNK, first.axes
         tile_panels = first.tile_panels(min(room // (height.target * width.target), problem.groups // 8))

@@ -109,6 +109,7 @@ def _tile(nest: Nest, kernel: Kernel, src: DataType, dst: DataType, quantized: b
         "dense": dense,
         "rows_on_lines": not any(offset % 16 for offset in row_dst),
         "scale_varies": bool(inner.scale or any(tables["column_scale"]) or (dense and any(row_scale))),
+        "one_scale": not (inner.scale or any(tables["column_scale"]) or any(row_scale)),
         "start": (0, nest.src, nest.dst, nest.scale),
         "run": inner,
         "padding": nest.padding,

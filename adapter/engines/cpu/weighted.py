@@ -53,6 +53,13 @@ def image_of(problem: Weighted, desc: MemoryDesc) -> dict[str, int]:
     return image(desc) | ({"pixels": 1} if desc.ndim < problem.src.ndim else {})
 
 
+def _only_adds_and_clamps(chain: Chain) -> bool:
+    steps = list(chain.steps)
+    if steps and steps[0]["kind"] == constant("add") and not steps[0]["parameters"][0]["value"]:
+        steps.pop(0)
+    return [(step["kind"], step["algorithm"]) for step in steps] in ([], [(constant("eltwise"), constant("clamp"))])
+
+
 class Pass:
     """A forward pass or a data gradient: from `source` through the weights to `target`."""
 
@@ -110,39 +117,37 @@ class Pass:
         return chain
 
     def stage(
-        self, chain: Chain, weights: str, bias: str | None, is_last: bool = True, block: int = 0
+        self, chain: Chain, weights: str, bias: str | None, is_last: bool = True, by_planes: bool = False
     ) -> dict[str, Any]:
-        """The fields of a plan that say what to do with its sums. Its algorithm writes channels last or in `block`s."""
-        quant = self.problem._quants.dst
-        if (
-            is_last
-            and chain.floats
-            and self.descs[self.target].dtype.bits <= 16
-            and self.descs[self.target].dtype.is_integer
-        ):
+        """The fields of a plan that say what to do with its sums. Its algorithm writes channels last, or in blocks."""
+        quant, dtype = self.problem._quants.dst, self.descs[self.target].dtype
+        if is_last and chain.floats and dtype.is_integer and dtype.bits <= 16:
             chain.add("quantise", quant.scale, quant.zero_point)  # type: ignore[arg-type]
         images = {name: image_of(self.problem, self.descs[name]) for name in (self.target, *chain.operands)}
         target = images[self.target]
-        block = block or target["channels"]
-        is_whole = target["channels"] % block == 0 and all(each["block"] == block for each in images.values())
-        is_flat = is_whole and all(each["type"] == constant("f32") for each in images.values())
-        steps = list(chain.steps)
-        if steps and steps[0]["kind"] == constant("add") and not steps[0]["parameters"][0]["value"]:
-            steps.pop(0)
-        if steps and (steps[0]["kind"], steps[0]["algorithm"]) == (constant("eltwise"), constant("clamp")):
-            steps.pop(0)
-        kinds = [(step["kind"], step["algorithm"]) for step in chain.steps]
-        usual = [(constant(kind), constant(name)) for kind, name in _REQUANTISING]
+        block = self.isa.lanes if by_planes else target["channels"]
+        is_in_order = all(each["block"] == block for each in images.values())
+        is_f32 = all(each["type"] == constant("f32") for each in images.values())
         sums_are_floats = self.problem.src.dtype.is_float or weights != "weights"
+        requantises = is_in_order and dtype.bits == 8 and self._requantises(chain)
+        finishes_floats = is_in_order and is_f32 and sums_are_floats and _only_adds_and_clamps(chain)
+        in_kernel = is_last and (finishes_floats or (requantises and by_planes and dtype is DataType.u8))
         return {
             "weights": chain.index(weights),
             "bias": chain.index(bias) if bias else 0,
             "chain": chain.struct(self.kernel, images),
             "floats": chain.floats,
-            "in_kernel": is_last and is_flat and sums_are_floats and not steps,
-            "requantises": kinds in (usual, usual[::2]) and is_whole and self.descs[self.target].dtype.bits == 8,
+            "in_kernel": in_kernel,
+            "requantises": requantises and (in_kernel or target["channels"] % block == 0),
             "target": target,
         }
+
+    def _requantises(self, chain: Chain) -> bool:
+        """Whether requantise.h can run the chain."""
+        kinds = [(step["kind"], step["algorithm"]) for step in chain.steps]
+        usual = [(constant(kind), constant(name)) for kind, name in _REQUANTISING]
+        src, weights, dst = (np.max(np.abs(quant.scale)) for quant in self.problem._quants)
+        return kinds in (usual, usual[::2]) and max(src * weights, dst) < 1e30
 
     def plan(self, fields: dict[str, Any]) -> Plan:
         return Plan(self.descs, self.kernel.fill(**fields).on(*self.arguments))

@@ -139,14 +139,15 @@ INLINE vi load_lanes(const void *from, int type, int count) {
     }
 }
 
-INLINE vi narrow_bf16(vf v) {
+/* In the low half of each lane. */
+INLINE vi round_to_bf16(vf v) {
     const vu bits = (vu)v, rounded = bits + 0x7fff + (bits >> 16 & 1);
-    return narrow_u16((vi)((vu)vi_select(vf_is_nan(v), (vi)(bits | 0x400000), (vi)rounded) >> 16));
+    return (vi)((vu)vi_select(vf_is_nan(v), (vi)(bits | 0x400000), (vi)rounded) >> 16);
 }
 
 INLINE void store_lanes(void *to, vi v, int type, int count) {
     switch (type) {
-    case BF16: v = narrow_bf16((vf)v); break;
+    case BF16: v = narrow_u16(round_to_bf16((vf)v)); break;
     case F16: v = narrow_f16((vf)v); break;
     case S16: v = narrow_s16(v); break;
     case S8: v = narrow_s8(v); break;

@@ -417,6 +417,19 @@ def test_small_depthwise_planes(spec, kernel, stride):
 
 
 @pytest.mark.parametrize(
+    ("shape", "groups"),
+    cases([(1, 19, 5, 4), (2, 19, 41, 9), (1, 19, 3, 9000)], [1, 19], emulated=lambda shape, _: shape[2] == 5),
+)
+def test_requantising_saturates_and_takes_nan_to_the_zero_point(shape, groups):
+    quant = {"src": Quant(0.02, 9), "weights": Quant(0.01), "dst": Quant(0.1, 7)}
+    options = {"groups": groups, "padding": 1, "weights": "s8:any", "quant": quant, "dtype": "u8", "bias": "f32"}
+    problem = convolution(shape, 19, 3, "u8:any", post_ops=[post.Eltwise("clamp", 0.3, 1e9)], **options)
+    bias = np.resize([np.nan, np.inf, -np.inf, 1e30, 0, 5], 19)
+    result = check(problem, directions=["forward_inference"], rounded=True, bias=bias)["dst"]
+    assert [set(result[:, i].flat) for i in range(4)] == [{7}, {255}, {10}, {255}]
+
+
+@pytest.mark.parametrize(
     ("channels", "size", "types"),
     cases([3, 114, 115, 300], [4, 14], ["u8 s8", "s8 u8"], emulated=lambda *case: case == (115, 4, "u8 s8")),
 )

@@ -245,3 +245,23 @@ def test_the_padding_after_a_long_transposed_run_is_zero(spec, backend):
     with using(backend):
         adapter.reorder(np.ones(out.shape, np.float32), out=out)
     assert (out.data[..., -1] == (15 if out.dtype == "bin" else 0)).all()
+
+
+@pytest.mark.parametrize(
+    ("types", "shape", "stream"),
+    cases(
+        ["f32 s8", "f32 u8", "f32 bf16", "f32 f16", "bf16 bf16", "s8 s8"],
+        [(1, 67, 17), (2, 300, 333)],
+        [False, True],
+        emulated=lambda types, shape, stream: shape[0] == 1 and not stream,
+    ),
+)
+def test_transposes_into_narrow_types(types, shape, stream, monkeypatch, fresh_plans):
+    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
+    source, target = types.split()
+    for tags in (("ncw", "nwc"), ("nwc", "ncw"), ("ncw", "nCw64c"))[: 1 if shape[0] == 1 else 3]:
+        src, dst = desc(shape, f"{source}:{tags[0]}"), desc(shape, f"{target}:{tags[1]}")
+        compare(src, dst)
+        if dst.dtype.is_integer:
+            compare(src, dst, quantized=True)
+            compare(src, dst, 0, True)

@@ -70,33 +70,13 @@ static void count_agreement(const struct task *task) {
     } while (next_position(at, task->tile.count, AXES));
 }
 
-/* Four pixels' vectors of s32 as bytes, `block` apart. */
-INLINE void store_four(int type, char *to, int64_t block, const vi v[4]) {
-#ifdef ISA_avx2
-    const vi bytes = narrow_four((const int32_t *)v, false, type == S8);
-    if (block == VL) vi_store(to, bytes);
-    else
-        UNROLLED (int u = 0; u < 4; u++) memcpy(to + u * block, (const char *)&bytes + u * VL, VL);
-#else
-    UNROLLED (int u = 0; u < 4; u++) store_lanes(to + u * block, v[u], type, VL);
-#endif
-}
-
 INLINE void requantise(int type, const struct convolution_plan *plan, const uintptr_t *args, const struct piece *piece,
                        const int32_t *sums, void *target) {
-    const int64_t pixels = piece->pixels, pitch = piece->pitch, block = plan->target.block;
     for (int64_t i = 0; i < piece->channels; i += VL) {
         const int lanes = (int)min(VL, piece->channels - i);
         const struct requantiser q = requantiser(&plan->chain, args, piece->channel + i, lanes);
         char *to = element(target, image_offset(&plan->target, piece->image, piece->channel + i, piece->pixel), type);
-        const int32_t *from = sums + i, *end = from + pixels * pitch;
-        for (; lanes == VL && end - from >= 4 * pitch; from += 4 * pitch, to += 4 * block) {
-            vi v[4];
-            UNROLLED (int u = 0; u < 4; u++) v[u] = requantised(&q, to_float(vi_load(from + u * pitch)));
-            store_four(type, to, block, v);
-        }
-        for (; from < end; from += pitch, to += block)
-            store_lanes(to, requantised(&q, to_float(vi_load(from))), type, lanes);
+        requantise_pixels(type, false, &q, to, plan->target.block, sums + i, piece->pitch, piece->pixels, lanes);
     }
 }
 

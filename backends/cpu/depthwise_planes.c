@@ -3,18 +3,17 @@
 #include "convolution.h"
 #include "requantise.h"
 
-enum { WIDEST = 7 };
+enum { WIDEST = 7, HELD = 128 }; /* vectors of sums that wait to be requantised */
 
 /* Two rows of outputs, or a last one. */
 struct band {
     const char *lines[WIDEST + 2]; /* of the source */
     const char *soon;
     const float *weights, *residual;
-    void *to;
+    int32_t *to;
     int64_t pitch, row_pitch;    /* of `to` and the residual */
     int64_t first, count, width; /* the first output's first column, the outputs, and the source's columns */
     vi bias;
-    struct requantiser requantiser;
 };
 
 #define EACH_ROW(r) UNROLLED (int r = 0; r < rows; r++)
@@ -53,20 +52,39 @@ INLINE void pass_along(int type, int side, int stride, int rows, bool finishes, 
             sums[r][0] = start;
             if (x < 0) continue;
             const int64_t at = r * band->row_pitch + x * band->pitch;
-            if (type != F32 && finishes) {
-                store_lanes(element(band->to, at, U8), requantised(&band->requantiser, done), U8, VL);
-                continue;
+            if (type != F32 && !finishes) done = (vf)((vu) __builtin_convertvector(done, vi) + (vu)band->bias);
+            if (type == F32 && finishes) {
+                if (band->residual) done += task->finish.scale * vf_load(band->residual + at);
+                done = vf_clamp(done, vf_splat(task->finish.low), vf_splat(task->finish.high));
             }
-            if (type != F32) done = (vf)((vu) __builtin_convertvector(done, vi) + (vu)band->bias);
-            if (finishes && band->residual) done += task->finish.scale * vf_load(band->residual + at);
-            if (finishes) done = vf_clamp(done, vf_splat(task->finish.low), vf_splat(task->finish.high));
-            vf_store(element(band->to, at, F32), done);
+            vf_store(band->to + at, done);
         }
     }
 }
 
+/* In a pass of its own: at the end of each sum, the division would hold up the next ones. */
+static void requantise_rows(const struct task *task, const struct requantiser *shared, char *to, int64_t rows) {
+    const struct requantiser q = *shared;
+    const int64_t count = task->tile.count[W], width = task->plan->patch.axes[W].target;
+    const int64_t together = count == width ? rows : 1;
+    for (int64_t y = 0; y < rows; y += together)
+        requantise_pixels(U8, true, &q, to + y * width * VL, VL, task->sums + y * count * VL, VL, together * count, VL);
+}
+
 size_t planes_bytes(const struct convolution_plan *plan) {
     return 4 * VL * (WIDEST * WIDEST + plan->patch.axes[W].source);
+}
+
+/* One vector of channels' weights, to the start of the scratch in the order that they are used. */
+INLINE void copy_weights(int type, int side, const struct task *task, uint64_t channel) {
+    const struct convolution_plan *plan = task->plan;
+    const float *panel = (const float *)task->weights + channel / PANEL * side * side * PANEL + channel % PANEL;
+    const int64_t step = plan->flip ? -PANEL : PANEL;
+    const vf zero_point = vf_splat((float)plan->weights_zero_point);
+    float *to = task->scratch;
+    if (plan->flip) panel += (side * side - 1) * PANEL;
+    UNROLLED (int tap = 0; tap < side * side; tap++, panel = (const float *)opaque(panel + step))
+        vf_store(to + tap * VL, type == F32 ? vf_load(panel) : vf_load(panel) - zero_point);
 }
 
 /* The tile's planes of one image. */
@@ -77,44 +95,46 @@ INLINE void convolve_image(int type, int side, int stride, const struct task *ta
     const struct finish *finish = &task->finish;
     const int most = side < WIDEST || VL == 16 ? 2 : 1; /* rows whose sums fit the registers */
     const int64_t image = tile->first[N] + n, line = w->source * VL, height = h->source, rows = tile->count[H];
-    const bool finishes = finish->out && plan->chain.count;
-    const int made = finish->out ? type : S32;
+    const bool finishes = finish->out && plan->chain.count, requantises = type != F32 && finishes;
     const char *plane =
         element((const void *)task->args[0], image_offset(&plan->patch.image, image, task->channel, 0), type);
     float *weights = task->scratch;
     struct band band = {.weights = weights,
                         .first = tile->first[W] * stride + w->starts[0],
                         .count = tile->count[W],
-                        .width = w->source};
-    band.pitch = finish->out ? VL : task->pitch, band.row_pitch = band.pitch * (finish->out ? w->target : band.count);
+                        .width = w->source,
+                        .pitch = finish->out ? VL : task->pitch};
+    const int64_t row_pitch = band.pitch * (finish->out ? w->target : band.count);
+    band.row_pitch = requantises ? band.count * VL : row_pitch;
     int64_t first = finish->out
                         ? image_offset(&plan->target, image, task->channel, tile->first[H] * w->target + tile->first[W])
-                        : n * rows * band.row_pitch;
+                        : n * rows * row_pitch;
     for (uint64_t c = task->channel, end = c + task->channels; c < end; c += VL) {
-        const float *panel = (const float *)task->weights + c / PANEL * side * side * PANEL + c % PANEL;
-        const int64_t flip = plan->flip ? -PANEL : PANEL;
-        const vf zero_point = vf_splat((float)plan->weights_zero_point);
-        if (plan->flip) panel += (side * side - 1) * PANEL;
-        UNROLLED (int tap = 0; tap < side * side; tap++, panel = (const float *)opaque(panel + flip))
-            vf_store(weights + tap * VL, type == F32 ? vf_load(panel) : vf_load(panel) - zero_point);
         const int lanes = (int)min(VL, end - c);
+        copy_weights(type, side, task, c);
         if (task->bias) band.bias = load_bytes(task->bias + c, 4 * lanes);
-        if (type != F32 && finishes) band.requantiser = requantiser(&plan->chain, task->args, c, lanes);
-        int64_t top = tile->first[H] * stride + h->starts[0];
-        for (int64_t y = 0, at = first; y < rows; y += most, at += most * band.row_pitch, top += most * stride) {
+        struct requantiser q;
+        if (requantises) q = requantiser(&plan->chain, task->args, c, lanes);
+        int64_t top = tile->first[H] * stride + h->starts[0], held = 0;
+        for (int64_t y = 0, at = first; y < rows; y += most, at += most * row_pitch, top += most * stride) {
             const char *from = element(plane, top * line, type);
             UNROLLED (int i = 0; i < side + (most - 1) * stride; i++, from = opaque(element(from, line, type)))
                 band.lines[i] =
                     (uint64_t)(top + i) < (uint64_t)height ? from : (const char *)(weights + WIDEST * WIDEST * VL);
-            band.soon = from, band.to = element(finish->out ? finish->out : task->sums, at, made);
+            band.soon = from;
+            band.to = requantises ? task->sums + held * band.row_pitch : (finish->out ? finish->out : task->sums) + at;
             band.residual = finishes && finish->residual ? finish->residual + at : NULL;
             if (y + most > rows) pass_along(type, side, stride, 1, finishes, task, &band);
             else if (finishes) pass_along(type, side, stride, most, true, task, &band);
             else pass_along(type, side, stride, most, false, task, &band);
+            if (!requantises) continue;
+            const int64_t made = min(most, rows - y);
+            if ((held += made) * band.count < HELD && y + made < rows) continue;
+            requantise_rows(task, &q, element(finish->out, at + (made - held) * row_pitch, U8), held), held = 0;
         }
         for (int64_t y = 0; lanes < VL && finish->out && y < rows; y++)
-            zero_runs(element(finish->out, first + y * band.row_pitch + lanes, made), band.count, VL * size_of(made),
-                      (VL - lanes) * size_of(made));
+            zero_runs(element(finish->out, first + y * row_pitch + lanes, type), band.count, VL * size_of(type),
+                      (VL - lanes) * size_of(type));
         plane = element(plane, height * line, type), first += finish->out ? plan->target.pixels * VL : VL;
     }
 }

@@ -54,7 +54,8 @@ static struct tile locate(const struct reorder_nest *nest, int64_t task) {
 }
 
 /* There are at least VL pixels, and the last vector overlaps the one before. */
-INLINE void shuffle_pixels(int type, int ways, bool interleave, const struct rows rows, const struct runs runs) {
+INLINE void shuffle_pixels(int type, int ways, bool interleave, bool stream, const struct rows rows,
+                           const struct runs runs) {
     const int64_t pixels = interleave ? runs.length : runs.count;
     const void *from[4];
     int32_t *to[4];
@@ -62,20 +63,25 @@ INLINE void shuffle_pixels(int type, int ways, bool interleave, const struct row
         from[k] = element(runs.base, interleave ? runs.offsets[k] : k * VL, type);
         to[k] = interleave ? rows.base + k * VL : row_start(&rows, k);
     }
-    const int64_t step = !interleave && rows.stream ? LINE : VL; /* a streamed line's parts must go out together */
-    for (int64_t next = 0; next < pixels; next += step) {
+    const int groups = !interleave && stream ? LINE / VL : 1; /* a streamed line's parts must go out together */
+    const vmask converts = vi_less((vi){0}, vi_splat(rows.to_float));
+    for (int64_t next = 0; next < pixels; next += groups * VL) {
         const int64_t i = min(next, pixels - VL), read = interleave ? i : i * ways, written = interleave ? i * ways : i;
         vi v[LINE / VL][4] = {0};
-        UNROLLED (int g = 0; g < LINE / VL; g++) {
-            if (g * VL >= step) break;
+        UNROLLED (int g = 0; g < groups; g++) {
+            if (!interleave && type == U8 && ways > 2) {
+                split_bytes(v[g], ways, element(from[0], read + g * VL * ways, type));
+                continue;
+            }
             UNROLLED (int k = 0; k < ways; k++)
                 v[g][k] = load_lanes(element(from[k], read + g * VL * ways, type), type, VL);
             shuffle_ways(v[g], ways, interleave);
         }
         UNROLLED (int k = 0; k < ways; k++) {
-            UNROLLED (int g = 0; g < LINE / VL; g++) {
-                if (g * VL < step)
-                    put_lanes(to[k] + written + g * VL, v[g][k], !is_float(type) && rows.to_float, rows.stream);
+            if (!stream) prefetch(to[k] + written, 512);
+            UNROLLED (int g = 0; g < groups; g++) {
+                const vi lanes = is_float(type) ? v[g][k] : vi_select(converts, (vi)to_float(v[g][k]), v[g][k]);
+                put_lanes(to[k] + written + g * VL, lanes, false, stream);
             }
         }
     }
@@ -83,9 +89,10 @@ INLINE void shuffle_pixels(int type, int ways, bool interleave, const struct row
 
 INLINE void shuffle_tile(int type, bool interleave, const struct rows *rows, const struct runs *runs) {
     const int64_t ways = interleave ? runs->count : runs->length;
-    if (ways == 2) shuffle_pixels(type, 2, interleave, *rows, *runs);
-    else if (ways == 3) shuffle_pixels(type, 3, interleave, *rows, *runs);
-    else shuffle_pixels(type, 4, interleave, *rows, *runs);
+#define WITH_WAYS(ways) \
+    (rows->stream ? shuffle_pixels(type, ways, interleave, true, *rows, *runs) \
+                  : shuffle_pixels(type, ways, interleave, false, *rows, *runs))
+    ways == 2 ? WITH_WAYS(2) : ways == 3 ? WITH_WAYS(3) : WITH_WAYS(4);
 }
 
 static struct runs columns_of(const struct job *job, const struct tile *tile) {
@@ -286,6 +293,7 @@ INLINE void copy_runs(char *to, const char *src, const int64_t *offsets, int64_t
         int64_t i = 0;
         for (; i + 4 * VL <= bytes; i += 4 * VL) {
             if (i % 64 == 0) prefetch(from + i, ahead);
+            if (i % 64 == 0 && !stream) prefetch(to + i, 1024);
             put_lanes((int32_t *)(to + i), vi_load(from + i), false, stream);
         }
         if (i < bytes) store_bytes(to + i, load_bytes(from + i, (int)(bytes - i)), (int)(bytes - i));

@@ -30,3 +30,29 @@ INLINE struct requantiser requantiser(const struct chain *chain, const uintptr_t
 INLINE vi requantised(const struct requantiser *q, vf sum) {
     return (vi)(vf_clamp(sum * q->factor + q->shift, q->low, q->high) / q->scale + 0x1.8p23f) + q->offset;
 }
+
+/* Four pixels' vectors of s32 as bytes, `block` apart. */
+INLINE void store_four(int type, char *to, int64_t block, const vi v[4]) {
+#ifdef ISA_avx2
+    const vi bytes = narrow_four((const int32_t *)v, false, type == S8);
+    if (block == VL) vi_store(to, bytes);
+    else
+        UNROLLED (int u = 0; u < 4; u++) memcpy(to + u * block, (const char *)&bytes + u * VL, VL);
+#else
+    UNROLLED (int u = 0; u < 4; u++) store_lanes(to + u * block, v[u], type, VL);
+#endif
+}
+
+/* One vector of each pixel's sums, which are s32 or `floats`. */
+INLINE void requantise_pixels(int type, bool floats, const struct requantiser *q, char *to, int64_t block,
+                              const int32_t *from, int64_t pitch, int64_t pixels, int lanes) {
+#define SUM(pixel) (floats ? vf_load(from + (pixel) * pitch) : to_float(vi_load(from + (pixel) * pitch)))
+    const bool in_fours = lanes == VL && pixels >= 4; /* the last four overlap those before them */
+    for (int64_t next = 0; in_fours && next < pixels; next += 4) {
+        const int64_t first = min(next, pixels - 4);
+        vi v[4];
+        UNROLLED (int u = 0; u < 4; u++) v[u] = requantised(q, SUM(first + u));
+        store_four(type, to + first * block, block, v);
+    }
+    for (int64_t i = 0; !in_fours && i < pixels; i++) store_lanes(to + i * block, requantised(q, SUM(i)), type, lanes);
+}

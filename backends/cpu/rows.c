@@ -28,28 +28,45 @@ void read_runs(int32_t *lanes, int64_t pitch, const struct runs *runs) {
     FOR_TYPE(runs->type, NUMBER_CASES, read_runs_of, lanes, pitch, *runs)
 }
 
-/* `groups` vectors of each of VL rows. Both halves of a line are stored together, or streaming is slow. */
-INLINE void transpose_block(int type, int groups, const struct rows *rows, int64_t lane, const char *const from[LINE],
-                            int64_t i) {
+/* VL elements of each of VL runs, as rows. */
+INLINE void load_transposed(int type, vi v[VL], const char *const *from, int64_t i) {
+#ifdef ISA_avx2
+    if (size_of(type) == 4) { /* the loads put each half in place, which saves a third of the shuffles */
+        UNROLLED (int r = 0; r < 4; r++) {
+            const __m128i *low = element(from[r], i, type), *high = element(from[r + 4], i, type);
+            v[r] = (vi)_mm256_loadu2_m128i(high, low), v[r + 4] = (vi)_mm256_loadu2_m128i(high + 1, low + 1);
+        }
+        transpose_halves(v), transpose_halves(v + 4);
+        return;
+    }
+#endif
+    UNROLLED (int r = 0; r < VL; r++) v[r] = load_lanes(element(from[r], i, type), type, VL);
+    transpose(v);
+}
+
+/* Constants, of which each combination has its own loop. */
+struct strip {
+    int type, groups; /* vectors of each row */
+    bool stream;
+};
+
+/* Both halves of a line are streamed together, or that is slow. */
+INLINE void transpose_block(struct strip strip, bool converts, int32_t *to, const int64_t *offsets,
+                            const char *const from[LINE], int64_t i) {
     vi v[LINE / VL][VL];
-    UNROLLED (int g = 0; g < groups; g++) {
-        UNROLLED (int r = 0; r < VL; r++) v[g][r] = load_lanes(element(from[g * VL + r], i, type), type, VL);
-        transpose(v[g]);
+    UNROLLED (int g = 0; g < strip.groups; g++) {
+        load_transposed(strip.type, v[g], from + g * VL, i);
+        if (!is_float(strip.type) && converts)
+            UNROLLED (int r = 0; r < VL; r++) v[g][r] = (vi)to_float(v[g][r]);
+        if (strip.stream) continue;
+        offsets = (const int64_t *)opaque(offsets);
+        UNROLLED (int r = 0; r < VL; r++) {
+            if (!g && strip.groups * VL == LINE) prefetch(to + offsets[r], 64); /* the next strip's line */
+            vi_store(to + offsets[r] + g * VL, v[g][r]);
+        }
     }
-    if (!is_float(type) && rows->to_float) {
-        UNROLLED (int k = 0; k < groups * VL; k++) v[k / VL][k % VL] = (vi)to_float(v[k / VL][k % VL]);
-    }
-    int32_t *to[VL];
-    if (rows->offsets)
-        UNROLLED (int r = 0; r < VL; r++) to[r] = rows->base + lane + rows->offsets[i + r];
-    else
-        UNROLLED (int r = 0; r < VL; r++) to[r] = rows->base + lane + (i + r) * rows->stride;
-    if (rows->stream)
-        UNROLLED (int k = 0; k < groups * VL; k++)
-            stream_vector(to[k / groups] + k % groups * VL, v[k % groups][k / groups]);
-    else
-        UNROLLED (int k = 0; k < groups * VL; k++)
-            vi_store(to[k / groups] + k % groups * VL, v[k % groups][k / groups]);
+    UNROLLED (int k = 0; k < strip.stream * strip.groups * VL; k++)
+        stream_vector(to + offsets[k / strip.groups] + k % strip.groups * VL, v[k % strip.groups][k / strip.groups]);
 }
 
 /* Fewer than VL runs or rows. */
@@ -68,41 +85,52 @@ INLINE void transpose_small(int type, const struct rows *rows, const struct runs
 }
 
 /* Edges overlap the block before them, which is cheaper than masking. */
-INLINE void transpose_strips(int type, int groups, const struct rows *rows, const struct runs *runs) {
+INLINE void transpose_strips(struct strip strip, const struct rows *rows, const struct runs *runs) {
     static const int32_t zeros[LONGEST_RUN];
-    const int strip = groups * VL, size = size_of(type);
+    const int type = strip.type, width = strip.groups * VL, size = size_of(type);
     /* One row over, as with 3x3 or 7x7, is not worth a block. */
-    const int64_t length = runs->length - (size == 4 && runs->length % VL == 1 && !rows->stream && !rows->to_float);
-    for (int64_t next = 0; next < rows->width; next += strip) {
-        const int64_t first = max(0, min(next, rows->width - strip));
+    const int64_t length = runs->length - (size == 4 && runs->length % VL == 1 && !strip.stream && !rows->to_float);
+    int64_t evenly[VL]; /* rows without offsets reuse these, from a base that moves on */
+    UNROLLED (int r = 0; r < VL; r++) evenly[r] = r * rows->stride;
+    const int64_t *const offsets = rows->offsets ? rows->offsets : evenly;
+    const int64_t listed = rows->offsets ? -1 : 0, stride = rows->offsets ? 0 : rows->stride, last = runs->length - VL;
+    for (int64_t next = 0; next < rows->width; next += width) {
+        const int64_t first = max(0, min(next, rows->width - width));
         const char *from[LINE];
-        if (first + strip <= runs->count) {
-            UNROLLED (int r = 0; r < strip; r++) from[r] = run_start(runs, first + r, type);
+        if (first + width <= runs->count) {
+            UNROLLED (int r = 0; r < width; r++) from[r] = run_start(runs, first + r, type);
         } else {
-            for (int r = 0; r < strip; r++)
+            for (int r = 0; r < width; r++)
                 from[r] = first + r < runs->count ? run_start(runs, first + r, type) : (const char *)zeros;
         }
         /* These are more streams than the processor's own prefetcher follows. */
-        const int64_t ahead = next + strip < runs->count ? run_start(runs, next + strip, type) - from[0]
+        const int64_t ahead = next + width < runs->count ? run_start(runs, next + width, type) - from[0]
                                                          : run_start(runs, 0, type) - from[0] + runs->ahead * size;
-        for (int64_t i = 0; i < length; i += VL) {
-            if (runs->ahead && i * size % 64 == 0) {
-                UNROLLED (int r = 0; r < strip; r++) prefetch(from[r], ahead + i * size);
+        for (int64_t done = 0; done < length; done += VL) {
+            const int64_t i = min(done, last);
+            const char *const *pointers =
+                (const char *const *)(strip.groups * VL > 8 ? opaque(from) : (const char *)from);
+            if (runs->ahead && done * size % 64 == 0) {
+                const int64_t soon = (int64_t)opaque((const void *)(ahead + done * size));
+                UNROLLED (int r = 0; r < width; r++) prefetch(pointers[r], soon);
             }
-            transpose_block(type, groups, rows, first, from, min(i, runs->length - VL));
+            transpose_block(strip, rows->to_float, (int32_t *)opaque(rows->base + first + i * stride),
+                            offsets + (i & listed), pointers, i);
         }
         if (length < runs->length) {
             int32_t *to = row_start(rows, length) + first;
-            UNROLLED (int r = 0; r < strip; r++) memcpy(to + r, element(from[r], length, type), 4);
+            UNROLLED (int r = 0; r < width; r++) memcpy(to + r, element(from[r], length, type), 4);
         }
     }
 }
 
 INLINE void transpose_runs_of(int type, const struct rows rows, const struct runs runs) {
+#define STRIPS(groups) \
+    (rows.stream ? transpose_strips((struct strip){type, groups, true}, &rows, &runs) \
+                 : transpose_strips((struct strip){type, groups, false}, &rows, &runs))
     if (rows.width < VL || runs.length < VL) transpose_small(type, &rows, &runs);
-    else if (VL < LINE && rows.width % LINE && (rows.stream || rows.width < 4 * LINE))
-        transpose_strips(type, 1, &rows, &runs);
-    else transpose_strips(type, LINE / VL, &rows, &runs);
+    else if (VL < LINE && rows.width % LINE && (rows.stream || rows.width < 4 * LINE)) STRIPS(1);
+    else STRIPS(LINE / VL);
 }
 
 void transpose_runs(const struct rows *rows, const struct runs *runs) {

@@ -13,7 +13,7 @@ from adapter.core.protocols import Plan, require
 from adapter.core.reorder import Reorder
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu.library import Isa, Kernel, Run, constant, implements, in_turn, type_code
-from adapter.engines.cpu.tiling import ceil_div, even_piece, outgrows_cache
+from adapter.engines.cpu.tiling import cache_bytes, ceil_div, even_piece, outgrows_cache
 from adapter.layout import DataType, MemoryDesc
 from adapter.layout.loops import Loop, Nest, padding_loops, plan_loops
 
@@ -80,7 +80,8 @@ def _tile(nest: Nest, kernel: Kernel, src: DataType, dst: DataType, quantized: b
             columns.grow(beyond, most, "dst")
             free = sorted(free + beyond, key=lambda loop: abs(loop.src))
         row = columns.size + nest.padding
-        rows.grow(free, max(_TILE // max(row, 4), 16), "src")
+        is_joined = src is dst and not quantized and not nest.padding  # in narrowing.c, with no stop in lanes
+        rows.grow(free, max(_TILE * (32 // src.bits if is_joined else 1) // max(row, 4), 16), "src")
         if 2 <= row <= 4 and not nest.padding and not columns.steps:
             gather = "interleave"
         elif rows.size <= 4 and not nest.padding and not rows.steps and columns.loops[0].src == rows.size:
@@ -162,12 +163,13 @@ def same_bits(dtype: DataType) -> DataType:
 def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantized: bool = False) -> Kernel:
     """The kernel that runs these nests."""
     source, target = (same_bits(src),) * 2 if src is dst.dtype else (src, dst.dtype)
-    kernel = Kernel("reorder", isa, sum(prod(loop.extent for loop in nest.loops) for nest in nests) / 2)
+    kernel = Kernel("reorder", isa, sum(prod(loop.extent for loop in nest.loops) for nest in nests))
     tiles = kernel.table(
         "struct reorder_nest", [_tile(nest, kernel, source, target, quantized) for nest in _fitting(nests)]
     )
     types = {"src_type": type_code(source), "dst_type": type_code(target)}
-    return kernel.fill(**types, quantized=quantized, stream=outgrows_cache(dst), count=len(tiles), nests=tiles)
+    stream = outgrows_cache(dst) and dst.nbytes + dst.size * src.bits // 8 > cache_bytes()
+    return kernel.fill(**types, quantized=quantized, stream=stream, count=len(tiles), nests=tiles)
 
 
 def zero_padding(isa: Isa, desc: MemoryDesc, name: str) -> list[Run]:

@@ -35,9 +35,14 @@ def _last_cache_bytes() -> int:
     return max((int(path.read_text().strip().rstrip("K")) << 10 for path in sizes), default=8 << 20)
 
 
+def cache_bytes() -> int:
+    """The last cache, or as much of a large one as a process can count on."""
+    return min(_last_cache_bytes(), 32 << 20)
+
+
 def outgrows_cache(*descs: MemoryDesc) -> bool:
     """Whether these would push each other out. Other cores share the last cache, so count on half of it."""
-    return sum(desc.nbytes for desc in descs) > min(_last_cache_bytes(), 32 << 20) // 2
+    return sum(desc.nbytes for desc in descs) > cache_bytes() // 2
 
 
 def channel_block(desc: MemoryDesc, preferred: int) -> tuple[FormatTag, int]:

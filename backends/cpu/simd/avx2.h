@@ -77,20 +77,22 @@ INLINE vi narrow_f16(vf v) { return from_low(_mm256_cvtps_ph(v, _MM_FROUND_TO_NE
 
 INLINE vi vi_permute(vi v, vi index) { return (vi)_mm256_permutevar8x32_epi32(M(v), M(index)); }
 
+/* Each half of four vectors, by itself. */
+INLINE void transpose_halves(vi r[4]) {
+    const __m256i pairs[4] = {_mm256_unpacklo_epi32(M(r[0]), M(r[1])), _mm256_unpackhi_epi32(M(r[0]), M(r[1])),
+                              _mm256_unpacklo_epi32(M(r[2]), M(r[3])), _mm256_unpackhi_epi32(M(r[2]), M(r[3]))};
+    UNROLLED (int i = 0; i < 2; i++) {
+        r[2 * i] = (vi)_mm256_unpacklo_epi64(pairs[i], pairs[i + 2]);
+        r[2 * i + 1] = (vi)_mm256_unpackhi_epi64(pairs[i], pairs[i + 2]);
+    }
+}
+
 INLINE void transpose(vi r[VL]) {
-    __m256i pairs[8], fours[8];
-    UNROLLED (int i = 0; i < 8; i += 2) {
-        pairs[i] = _mm256_unpacklo_epi32(M(r[i]), M(r[i + 1]));
-        pairs[i + 1] = _mm256_unpackhi_epi32(M(r[i]), M(r[i + 1]));
-    }
+    transpose_halves(r), transpose_halves(r + 4);
     UNROLLED (int i = 0; i < 4; i++) {
-        const int first = i / 2 * 4 + i % 2;
-        fours[2 * i] = _mm256_unpacklo_epi64(pairs[first], pairs[first + 2]);
-        fours[2 * i + 1] = _mm256_unpackhi_epi64(pairs[first], pairs[first + 2]);
-    }
-    UNROLLED (int i = 0; i < 4; i++) {
-        r[i] = (vi)_mm256_inserti128_si256(fours[i], _mm256_castsi256_si128(fours[i + 4]), 1);
-        r[i + 4] = (vi)_mm256_permute2x128_si256(fours[i], fours[i + 4], 0x31);
+        const vi first = r[i];
+        r[i] = (vi)_mm256_inserti128_si256(M(first), low(r[i + 4]), 1);
+        r[i + 4] = (vi)_mm256_permute2x128_si256(M(first), M(r[i + 4]), 0x31);
     }
 }
 

@@ -28,3 +28,21 @@ INLINE void shuffle_ways(vi v[4], int ways, bool interleave) {
             v[k] = vi_select(vi_equal(vector, vi_splat(i)), vi_permute(in[i], index), v[k]);
     }
 }
+
+/* The channels of VL pixels of three or four unsigned bytes, as images have them. */
+INLINE void split_bytes(vi v[4], int ways, const uint8_t *from) {
+    vu pixels;
+    if (ways == 4) {
+        pixels = (vu)vi_load(from);
+    } else {
+#ifdef ISA_avx2
+        const vi order = {0x020100, 0x050403, 0x080706, 0x0b0a09, 0x060504, 0x090807, 0x0c0b0a, 0x0f0e0d};
+        pixels = (vu)_mm256_shuffle_epi8(_mm256_loadu2_m128i((const void *)(from + 8), (const void *)from), M(order));
+#else
+        const vi raw = load_bytes(from, 3 * VL), word = 3 * lane_numbers() >> 2;
+        const vu skipped = (vu)(3 * lane_numbers() & 3) * 8;
+        pixels = (vu)vi_permute(raw, word) >> skipped | (vu)vi_permute(raw, word + 1) << 8 << (24 - skipped);
+#endif
+    }
+    UNROLLED (int k = 0; k < ways; k++) v[k] = (vi)(pixels >> 8 * k & 0xff);
+}

@@ -31,6 +31,9 @@ LARGER = [
     ((1, 50, 40, 41), {"kernel": 7, "stride": 1, "padding": 3}),
     ((1, 17, 5, 30, 31), {"kernel": (3, 4, 5), "stride": (2, 3, 2), "padding": (1, 0, 2), "ceil_mode": True}),
     ((1, 8, 2, 9000), {"kernel": (1, 5), "stride": (1, 7), "padding": (0, 4)}),
+    ((1, 2, 3, 40001), {"kernel": (1, 3), "stride": 2, "padding": (0, 1)}),
+    ((50, 9, 5, 35), {"kernel": 2, "padding": 1, "ceil_mode": True}),
+    ((1, 2, 4, 6, 66), {"kernel": 2}),
     ((1, 2, 300, 130), {"kernel": (2, 2), "dilation": (290, 120), "stride": 1}),
 ]
 
@@ -215,3 +218,17 @@ def test_the_widest_vectors_are_chosen(tag, window):
     for algorithm, direction in product(ALGORITHMS[:2], ["forward_inference", "backward"]):
         chosen = adapter.primitive(Pooling(MemoryDesc((2, 32, 32, 32), "f32", tag), algorithm, *window), direction)
         assert chosen.impl.endswith(supported_isas()[0])
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kernel", "before", "width"),
+    cases(ALGORITHMS[::2], [2, 3], [0, 1], [32, 33, 67], emulated=lambda _, kernel, *rest: rest == (kernel - 2, 33)),
+)
+def test_strips_mask_the_neighbouring_rows(algorithm, kernel, before, width):
+    problem = Pooling(MemoryDesc((1, 2, 7, width), "f32"), algorithm, kernel, 2, [(before, 0), (before, 1)])
+    assert adapter.primitive(problem, "backward").impl.startswith("strips")
+    shape = problem.arguments(adapter.Direction.backward)[0]["diff_dst"].shape
+    src, diff_dst = (np.random.default_rng(0).normal(size=each) for each in (problem.src.shape, shape))
+    src[0, 0, 2:4, [0, -1]] = diff_dst[0, 0, 1, [0, -1]] = np.inf
+    for seed in (0, 3):
+        check(problem, seed=seed, src=src, diff_dst=diff_dst)

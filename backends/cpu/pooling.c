@@ -200,7 +200,10 @@ static void pool_rows(const struct job *job, const struct tile *tile, const stru
             row.line_count = line - scratch->lines, row.divisor = max(1, deep->divisor * high->divisor);
             row.target_offset = (h - tile->first[H]) * pitch;
             row.code = (uint32_t)tile->first[D] * plan->code[D] + (uint32_t)h * plan->code[H];
-            if (plan->walk == BY_WINDOWS || !(plan->walk == SLIDING ? slide_row : separate_row)(&row)) pool_row(&row);
+            const bool is_done = plan->walk == SLIDING     ? slide_row(&row)
+                                 : plan->walk == SEPARABLE ? separate_row(&row)
+                                                           : plan->walk == BY_STRIPS && strip_row(&row);
+            if (!is_done) pool_row(&row);
         }
     }
 }
@@ -233,6 +236,8 @@ static void pool_in_place(const struct job *job, const struct tile *tile, const 
                staged = plan->stream && !streams_rows;
     const struct row row = {
         .source = element(job->source, from, type),
+        .source_before = from,
+        .source_after = plan->blocks * volume(job->source_size) * plan->block - from,
         .stream = streams_rows,
         .target = staged ? scratch->target : element(job->target, to, type),
         .record = element(job->record, job->forward ? to : from, plan->record_type),

@@ -1,11 +1,12 @@
 /* Pooling, in either direction, is a gather: each target position reduces the source positions that reach it.
  * pooling.c cuts the target into tiles and finds those positions; pooling_rows.c does the arithmetic window by
- * window, and pooling_slide.c and pooling_separable.c share it among windows. */
+ * window, pooling_slide.c and pooling_separable.c share it among windows, and pooling_strips.c does it along planes. */
 #pragma once
 #include "rows.h"
 
 #define pool_row PER_ISA(pool_row)
 #define slide_row PER_ISA(slide_row)
+#define strip_row PER_ISA(strip_row)
 #define separate_row PER_ISA(separate_row)
 
 enum { TOGETHER = 4 }; /* vectors reduced at once, to hide latency and share the loops over taps */
@@ -42,6 +43,7 @@ struct row {
     int64_t line_count, run_count, divisor;
     int64_t first_column, first_source_column, period, tap_step;
     int64_t columns, source_columns, target_offset;
+    int64_t source_before, source_after; /* how much of the tensor lies either side of `source` */
     uint32_t code, mask;
     bool stream;
     struct prefetcher *next;
@@ -54,6 +56,7 @@ struct row {
 
 void pool_row(const struct row *row);
 
-/* These return false if the row may hold NaN, and so needs pool_row. */
+/* These return false if the row needs pool_row after all: it may hold NaN, or is too short. */
 bool slide_row(const struct row *row);
 bool separate_row(const struct row *row);
+bool strip_row(const struct row *row);

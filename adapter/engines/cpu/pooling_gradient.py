@@ -67,10 +67,8 @@ def scatter(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
 
 def _gathers_faster(problem: Pooling, block: int) -> bool:
     taps, width = prod(axis.kernel for axis in problem._axes), problem._axes[-1]
-    if block == 1:  # planes must be transposed to gather, which pays only if few inputs share the cost
-        return taps <= 9 and width.stride == 1 < width.kernel
-    if block < chosen_isa().lanes:
-        return False
+    if block < chosen_isa().lanes:  # planes are transposed to gather, which pays only if each input is a window
+        return block == 1 and taps <= 9 and width.stride == 1 < width.kernel
     is_usual = (width.kernel, width.stride) in SLIDING and block % chosen_isa().lanes == 0
     return is_disjoint(problem) or taps <= (9 if is_usual else 4)
 

@@ -1,4 +1,4 @@
-/* Interleaving of two to four vectors. */
+/* Interleaving of two to four vectors, and its reverse. */
 #pragma once
 #include "simd.h"
 
@@ -45,4 +45,33 @@ INLINE void split_bytes(vi v[4], int ways, const uint8_t *from) {
 #endif
     }
     UNROLLED (int k = 0; k < ways; k++) v[k] = (vi)(pixels >> 8 * k & 0xff);
+}
+
+/* Of `low` and then `high`, but in an order that only in_order knows: AVX2 is slow to cross a vector's halves. */
+#if defined(ISA_avx2)
+INLINE vf even_lanes(vf low, vf high) { return _mm256_shuffle_ps(low, high, 0x88); }
+INLINE vf odd_lanes(vf low, vf high) { return _mm256_shuffle_ps(low, high, 0xdd); }
+INLINE vf in_order(vf v) { return (vf)_mm256_permute4x64_epi64(M(v), 0xd8); }
+#elif defined(ISA_avx512)
+INLINE vf even_lanes(vf low, vf high) { return _mm512_permutex2var_ps(low, M(2 * lane_numbers()), high); }
+INLINE vf odd_lanes(vf low, vf high) { return _mm512_permutex2var_ps(low, M(2 * lane_numbers() + 1), high); }
+INLINE vf in_order(vf v) { return v; }
+#else
+INLINE vf even_lanes(vf low, vf high) { return (vf){low[0], low[2], high[0], high[2]}; }
+INLINE vf odd_lanes(vf low, vf high) { return (vf){low[1], low[3], high[1], high[3]}; }
+INLINE vf in_order(vf v) { return v; }
+#endif
+
+/* The reverse: from the even lanes and the odd ones, to the low and the high. */
+INLINE void alternate_lanes(vf v[2]) {
+    const vf even = v[0], odd = v[1];
+#if defined(ISA_avx2)
+    const vf low = _mm256_unpacklo_ps(even, odd), high = _mm256_unpackhi_ps(even, odd);
+    v[0] = _mm256_insertf128_ps(low, _mm256_castps256_ps128(high), 1), v[1] = _mm256_permute2f128_ps(low, high, 0x31);
+#elif defined(ISA_avx512)
+    const vi order = (lane_numbers() >> 1) + (lane_numbers() & 1) * VL;
+    v[0] = _mm512_permutex2var_ps(even, M(order), odd), v[1] = _mm512_permutex2var_ps(even, M(order + VL / 2), odd);
+#else
+    v[0] = (vf){even[0], odd[0], even[1], odd[1]}, v[1] = (vf){even[2], odd[2], even[3], odd[3]};
+#endif
 }

@@ -25,7 +25,7 @@ def python(*arguments, path=""):
 def test_the_photograph():
     output = python(EXAMPLES / "photograph.py").stdout
     assert "(1, 255, 255, 3), order NHWC" in output
-    assert all(name in output for name in ("tiled:", "across:", "planes:"))
+    assert all(name in output for name in ("tiled:", "across:", "strips:"))
 
 
 def test_the_example_plugin_once_installed(tmp_path):

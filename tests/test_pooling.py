@@ -232,3 +232,11 @@ def test_strips_mask_the_neighbouring_rows(algorithm, kernel, before, width):
     src[0, 0, 2:4, [0, -1]] = diff_dst[0, 0, 1, [0, -1]] = np.inf
     for seed in (0, 3):
         check(problem, seed=seed, src=src, diff_dst=diff_dst)
+
+
+def test_an_outranked_implementation_still_runs_by_name():
+    x = np.random.default_rng(0).normal(size=(1, 16, 3, 50)).astype(np.float32)
+    problem = Pooling(MemoryDesc(x.shape, "f32"), "max", (1, 33), 1)
+    chosen, named = (adapter.primitive(problem, impl=name) for name in (None, "wide"))
+    assert (chosen.impl[:6], named.impl[:4]) == ("planes", "wide")
+    np.testing.assert_array_equal(chosen(src=x)["dst"].numpy(), named(src=x)["dst"].numpy())

@@ -1,4 +1,4 @@
-"""Reorder a tensor, and hand it to a framework."""
+"""Reorder a tensor: into a Tensor, into a framework's, or onto the host."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from adapter.core import dlpack, registry, streams
+from adapter.core import registry
 from adapter.core.arrays import host_array, raw_bytes, stored_layout, view_array
 from adapter.core.config import choose_device, current
 from adapter.core.memory import allocate, allocate_beside, layout_tag, overlap, view
@@ -47,14 +47,14 @@ def reorder(
     source = src if type(src) is Tensor else view(src)
     device = choose_device(engine, current(), source._engine)
     if out is None:
-        desc = format if isinstance(format, MemoryDesc) else _target(source._desc, format, dtype)
+        desc = format if isinstance(format, MemoryDesc) else target_desc(source._desc, format, dtype)
         check(dtype is None or require_data_type(dtype) == desc.dtype, f"dtype {dtype} contradicts {desc}")
         check(desc.format != "strided", "a strided result needs memory of its own: pass it as out")
         result = allocate_beside(source, desc, device)
     else:
         result = view(out)
         if format is not None or dtype is not None:
-            asked = format if isinstance(format, MemoryDesc) else _target(result._desc, format, dtype)
+            asked = format if isinstance(format, MemoryDesc) else target_desc(result._desc, format, dtype)
             agrees = asked.dtype == result.dtype and (format is None or asked._memory == result._desc._memory)
             check(agrees, f"out is {result._desc}, which contradicts the format and dtype asked for: {asked}")
     planned = _run(source, result, _quant(src, source, result, scale, zero_point), axis, device, out is not None)
@@ -85,7 +85,7 @@ def convert(
     if usual and (made := usual.take(obj)) is not None:
         return made
     source, tag = view(obj, layout_tag(src_layout)), layout_tag(dst_layout)
-    desc = _target(source._desc, tag or plain_tag(source.ndim), dtype)
+    desc = target_desc(source._desc, tag or plain_tag(source.ndim), dtype)
     if axis is None and (scale is not None or zero_point is not None):
         axis = channel_axis(desc.format)
     device = choose_device(engine, current(), source._engine)
@@ -93,7 +93,7 @@ def convert(
         result = allocate_beside(source, desc, source._engine)
         _run(source, result, _quant(obj, source, result, scale, zero_point), axis, device)
         return result
-    framework = registry.framework_for(type(obj)) if to is None else _framework(to)
+    framework = registry.framework_for(type(obj)) if to is None else framework_called(to)
     made, result = allocate_in(framework, desc, source._engine)
     planned = _run(source, result, _quant(obj, source, result, scale, zero_point), axis, device)
     if usual and result.dtype is not DataType.bin:
@@ -106,11 +106,11 @@ def channel_axis(tag: FormatTag) -> int | None:
     return next((tag._letters.index(letter) for letter in "co" if letter in tag._letters), None)
 
 
-def _framework(name: Any) -> Framework:
+def framework_called(name: Any) -> Framework:
     return registry.framework_named(str(name).lower())
 
 
-def _target(desc: MemoryDesc, format: object, dtype: object) -> MemoryDesc:
+def target_desc(desc: MemoryDesc, format: object, dtype: object) -> MemoryDesc:
     try:
         return _cached_target(desc, format, dtype)
     except TypeError:  # not hashable, so not a format or dtype either; say which
@@ -194,68 +194,6 @@ def allocate_in(framework: Framework, desc: MemoryDesc, device: str) -> tuple[An
 def _array_of(desc: MemoryDesc) -> tuple[tuple[int, ...], DataType]:
     check(not desc._sums_axes, f"a framework's tensor cannot hold {desc.format}: use adapter.reorder")
     return stored_layout(desc)[0], DataType.u8 if desc.dtype is DataType.bin else desc.dtype
-
-
-def _permuted(tensor: Tensor, tag: FormatTag) -> Tensor | None:
-    """The same memory as an array whose axes are in the tag's order, if it is one."""
-    desc = tensor._desc
-    if desc.dtype is DataType.bin:
-        return None
-    if desc._memory == desc.replace(format=tag)._memory:
-        return tensor._as(MemoryDesc(desc.replace(format=tag)._stored_shape, desc.dtype))
-    if desc.strides is None or not tag.is_plain:
-        return None
-    shape, strides = ([values[axis] for axis in tag._order] for values in (desc.shape, desc.strides))
-    return tensor._as(MemoryDesc(shape, desc.dtype, strides=strides))
-
-
-def export(tensor: Tensor, name: str, layout: object, copy: bool | None) -> Any:
-    framework, tag = _framework(name), layout_tag(layout) or plain_tag(tensor.ndim)
-    array = None if copy else _permuted(tensor, tag)
-    made = None if array is None else framework.share(array)
-    if made is None:
-        check(copy is not False, f"{name} cannot hold {tensor._desc} on {tensor._engine} as {tag} without a copy")
-        dtype = DataType.f32 if tensor.dtype is DataType.bin else None
-        made, result = allocate_in(framework, _target(tensor._desc, tag, dtype), tensor._engine)
-        copy_into(result, tensor)
-    return framework.deliver(made, tag, tensor._quant, None)
-
-
-def stored_array(tensor: Tensor) -> Any:
-    return registry.available_engine(tensor._engine).array(tensor)
-
-
-def dlpack_device(device: str) -> tuple[int, int]:
-    kind, _, index = device.partition(":")
-    if kind not in ("cpu", "cuda"):
-        raise BufferError(f"DLPack has no device type for {device}")
-    return dlpack.CPU if kind == "cpu" else dlpack.CUDA, int(index or 0)
-
-
-def export_dlpack(tensor: Tensor, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
-    if dl_device is not None and tuple(dl_device) != dlpack_device(tensor._engine):
-        raise BufferError(f"the tensor is on {tensor._engine}: move it with adapter.reorder")
-    shared = None if copy else _permuted(tensor, plain_tag(tensor.ndim))
-    # A negative stride aborts PyTorch, and DLPack before version 1 cannot say that memory is read-only.
-    # Nor can CuPy, which makes the capsule for a GPU.
-    says_read_only = max_version and tensor._engine == "cpu"
-    if shared is None or min(shared._desc.strides or (0,)) < 0 or not (tensor._writable or says_read_only):
-        if copy is False:
-            raise BufferError(f"DLPack cannot hold {tensor._desc} without a copy")
-        dtype = DataType.f32 if tensor.dtype is DataType.bin else tensor.dtype
-        shared = allocate_beside(tensor, MemoryDesc(tensor.shape, dtype), tensor._engine)
-        copy_into(shared, tensor)
-    if shared._engine.startswith("cuda"):
-        check(stream is None or (type(stream) is int and stream >= -1), f"{stream!r} is not a CUDA stream's handle")
-        consumer = None if stream == -1 else streams.from_handle(stream or 0)  # -1 asks for no ordering
-        array, stream = registry.available_engine(shared._engine)._array_for(shared, consumer), -1
-    else:
-        array = stored_array(shared)
-    if shared.dtype is not DataType.bf16:
-        return array.__dlpack__(stream=stream, max_version=max_version)
-    capsule = array.view(np.uint16).__dlpack__(stream=stream, max_version=max_version)
-    dlpack.open_capsule(capsule)[0].code = dlpack.BFLOAT
-    return capsule
 
 
 def on_host(tensor: Tensor) -> Tensor:

@@ -83,7 +83,7 @@ class Tensor:
     @property
     def data(self) -> Any:
         """The stored elements, not copied: `nChw8c` is (N, C/8, H, W, 8), and `bin` is bytes."""
-        return _exchange().stored_array(self)
+        return _export().stored_array(self)
 
     def numpy(self, layout: object = None) -> np.ndarray:
         """A NumPy array, in logical order by default. It shares memory where it can."""
@@ -92,7 +92,7 @@ class Tensor:
 
     def to(self, framework: str, layout: object = None, copy: bool | None = None) -> Any:
         """The tensor in a framework, its axes in `layout` order. `copy=None` copies only if it must."""
-        return _exchange().export(self, framework, layout, copy)
+        return _export().export(self, framework, layout, copy)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.to("numpy", None, copy), dtype, copy=False if copy is False else None)
@@ -100,14 +100,16 @@ class Tensor:
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
-        return _exchange().export_dlpack(self, stream, max_version, dl_device, copy)
+        return _export().export_dlpack(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        device: tuple[int, int] = _exchange().dlpack_device(self._engine)
+        device: tuple[int, int] = _export().dlpack_device(self._engine)
         return device
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _exchange().restore, _exchange().snapshot(self)
+        from adapter.core.exchange import restore, snapshot
+
+        return restore, snapshot(self)
 
     def __repr__(self) -> str:
         return f"<Tensor {self._desc} on {self._engine}>"
@@ -119,10 +121,10 @@ class Tensor:
         return tensor
 
 
-def _exchange() -> ModuleType:
-    from adapter.core import exchange  # it runs reorders, which need Tensor
+def _export() -> ModuleType:
+    from adapter.core import export  # it runs reorders, which need Tensor
 
-    return exchange
+    return export
 
 
 def view_memory(

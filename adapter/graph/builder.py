@@ -99,7 +99,9 @@ class Graph:
     def reshape(self, x: Value, shape: Iterable[int]) -> Value:
         """One size may be -1."""
         sizes = tuple(shape)
-        return self._view(f"reshape to {sizes}", x, View(lambda array: np.reshape(array, sizes, copy=False)))
+        return self._view(
+            f"reshape to {sizes}", x, View(lambda array: np.reshape(array, sizes, copy=False), is_reshape=True)
+        )
 
     def transpose(self, x: Value, order: Iterable[int]) -> Value:
         axes = tuple(logical_axis(axis, x.shape) for axis in order)

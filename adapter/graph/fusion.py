@@ -144,9 +144,7 @@ def _shuffle(swap: Step, merge: Step, writer: dict[Value, Step]) -> bool:
     if not (isinstance(swap.action, View) and swap.action.order == (0, 2, 1, 3, 4)):
         return False
     split = writer.get(grouped := swap.inputs["src"])
-    if not split or not all(
-        step.label.startswith("reshape") and isinstance(step.action, View) for step in (split, merge)
-    ):
+    if not split or not all(isinstance(step.action, View) and step.action.is_reshape for step in (split, merge)):
         return False
     x, (batch, groups, each, *plane) = split.inputs["src"], grouped.shape
     if not x.desc.size or not x.shape == merge.outputs["dst"].shape == (batch, groups * each, *plane):

@@ -47,6 +47,7 @@ class View:
 
     of: Callable[[np.ndarray], np.ndarray]
     order: tuple[int, ...] | None = None  # of a transpose
+    is_reshape: bool = False
 
 
 @dataclass(frozen=True)

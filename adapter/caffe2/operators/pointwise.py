@@ -127,7 +127,7 @@ def _legacy_shape(a: tuple[int, ...], b: tuple[int, ...], axis: int) -> tuple[in
 
 @operator(*_ARITHMETIC, inputs=(2,))
 def arithmetic(arguments: Arguments) -> Lowering:
-    kind, is_legacy, axis = arguments.type.removeprefix("Int8"), arguments.flag("broadcast"), -1
+    kind, is_legacy, axis = arguments.type, arguments.flag("broadcast"), -1
     if is_legacy and "axis_str" in arguments:
         order = "NHWC" if arguments.channels_last() else "NCHW"
         axis = order.index(arguments.word("axis_str", "", tuple(order)))

@@ -11,7 +11,7 @@ from adapter.engines.cpu.library import Isa, Kernel, implements, in_turn, type_c
 from adapter.engines.cpu.reorder import copier, same_bits, zero_padding
 from adapter.engines.cpu.tiling import even_piece, outgrows_cache
 from adapter.layout import MemoryDesc
-from adapter.layout.loops import plan_loops, plan_part
+from adapter.layout.loops import plan_loops
 from adapter.primitives.concat import Concat
 from adapter.primitives.shuffle import Shuffle
 
@@ -26,16 +26,10 @@ def concat(problem: Concat, direction: Direction, isa: Isa) -> Plan:
     for name, desc in descs.items():
         if desc.format == "any" or (desc._sums_axes and name in outputs):
             descs[name] = native(desc) if 2 <= desc.ndim <= 5 else MemoryDesc(desc.shape, desc.dtype)
-    steps, start = [], 0
-    for i, source in enumerate(problem.srcs):
-        count = source.shape[problem.axis]
-        src, dst, starts = (
-            (f"src{i}", "dst", (0, start)) if direction.is_forward else ("diff_dst", f"diff_src{i}", (start, 0))
-        )
-        if dst in descs:
-            nests = plan_part(descs[src], descs[dst], problem.axis, *starts, count)
-            steps.append(copier(isa, nests, descs[src].dtype, descs[dst]).on(src, dst, None, None))
-        start += count
+    steps = [
+        copier(isa, nests, descs[src].dtype, descs[dst]).on(src, dst, None, None)
+        for src, dst, nests in problem._copies(direction, descs)
+    ]
     return Plan(descs, in_turn(steps + [step for name in outputs for step in zero_padding(isa, descs[name], name)]))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from adapter.core.problem import FORWARD, Descs, Direction
-from adapter.core.protocols import Plan, require
+from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, type_code
 from adapter.engines.cpu.pooling_tiles import Gather, joined_axes
 from adapter.engines.cpu.tiling import ceil_div, channel_block, outgrows_cache
@@ -37,17 +37,19 @@ def wide(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     """Vectors along the rows of one large window."""
     gather = _of_planes(problem, direction, isa)
     width, lanes = gather.axes[2], chosen_isa().lanes
-    require(width.dilation == 1 and width.kernel >= 2 * lanes, "the window's rows are dilated or too short")
+    require(width.dilation == 1 and width.kernel >= 2 * isa.lanes, "the window's rows are dilated or too short")
+    plan = _plan(gather, direction, isa, "wide")
     is_shared = width.out > 2 and width.kernel > 2 * width.stride and prod(problem.src.shape[:2]) >= lanes
-    require(not (is_shared and _can_stage(gather)), "the windows share most of their taps")
-    return _plan(gather, direction, isa, "wide")
+    if (is_shared or width.kernel < 2 * lanes) and _can_stage(gather, lanes):
+        raise Outranked("planes are faster where windows share most taps, or are short for the widest vectors", plan)
+    return plan
 
 
 @implements(Pooling, "planes", 50)
 def planes(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     """Vectors across planes, whose tiles are transposed on the way in and out."""
     gather = _of_planes(problem, direction, isa)
-    require(_can_stage(gather), "one window of each plane would not fit in the cache")
+    require(_can_stage(gather, isa.lanes), "one window of each plane would not fit in the cache")
     return _plan(gather, direction, isa, "planes")
 
 
@@ -62,8 +64,8 @@ def _of_planes(problem: Pooling, direction: Direction, isa: Isa) -> Gather:
     return Gather(problem, direction.is_forward, isa.lanes)
 
 
-def _can_stage(gather: Gather) -> bool:
-    return prod(gather.box(1, 1)) * gather.vector <= _MOST_STAGED
+def _can_stage(gather: Gather, lanes: int) -> bool:
+    return prod(gather.box(1, 1)) * lanes <= _MOST_STAGED
 
 
 def _operation(problem: Pooling, direction: Direction) -> str:

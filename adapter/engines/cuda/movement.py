@@ -8,7 +8,7 @@ from adapter.engines.cuda.formats import around, dense, native
 from adapter.engines.cuda.launch import implements, plan
 from adapter.engines.cuda.reorder import copies, zero_padding
 from adapter.layout import MemoryDesc
-from adapter.layout.loops import plan_loops, plan_part
+from adapter.layout.loops import plan_loops
 from adapter.primitives.concat import Concat
 from adapter.primitives.shuffle import Shuffle
 
@@ -21,14 +21,9 @@ def concat(problem: Concat, direction: Direction) -> Plan:
         name: native(desc) if desc.format in ("any", "strided") or desc._sums_axes else desc
         for name, desc in (inputs | outputs).items()
     }
-    steps, start = [step for name in outputs for step in zero_padding(name, descs[name])], 0
-    for i, count in enumerate(desc.shape[problem.axis] for desc in problem.srcs):
-        src, dst = (f"src{i}", "dst") if direction.is_forward else ("diff_dst", f"diff_src{i}")
-        if dst in descs:
-            starts = (0, start) if direction.is_forward else (start, 0)
-            nests = plan_part(descs[src], descs[dst], problem.axis, *starts, count)
-            steps += copies(nests, src, descs[src].dtype, dst, descs[dst].dtype)
-        start += count
+    steps = [step for name in outputs for step in zero_padding(name, descs[name])]
+    for src, dst, nests in problem._copies(direction, descs):
+        steps += copies(nests, src, descs[src].dtype, dst, descs[dst].dtype)
     return plan(descs, steps)
 
 

@@ -1,0 +1,153 @@
+"""Fills in the plan of one convolution, given its tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import product
+from math import prod
+from typing import Any
+
+from adapter.engines.cpu.library import Kernel, constant, type_code
+from adapter.engines.cpu.patch import Patch, Sweep
+from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
+from adapter.engines.cpu.weighted import PER_WORD, Pass
+from adapter.layout import DataType
+from adapter.primitives import post
+from adapter.primitives.weighted import Weighted
+from adapter.primitives.window import Axis
+
+CHUNK = 6144  # words of weights, which stay in the first-level cache while a tile's positions pass
+PATCH = 65536  # words, for the second-level cache
+_MOST_NIBBLE_WORDS = 62
+
+
+def _phases(kernel: Kernel, patch: Patch, words: int, most: int, joins: bool) -> list[dict[str, Any]]:
+    """Each phase's taps as segments, joined where they are adjacent and cut into chunks of at most `most` words."""
+    phases = []
+    for firsts in product(*(range(len(axis.phases)) for axis in patch.axes)):
+        runs: list[list[int]] = []
+        for index, offset in patch.taps(firsts):
+            if joins and runs and (runs[-1][0] + runs[-1][2], sum(runs[-1][1:])) == (offset, index * words):
+                runs[-1][2] += words
+            else:
+                runs.append([offset, index * words, words])
+        segments, chunks, filled = [], [0], 0
+        for offset, word, length in runs:
+            piece = even_piece(length, most, 2)
+            for first in range(0, length, piece):
+                segments.append((offset + first, word + first, min(piece, length - first)))
+                if (filled := filled + segments[-1][2]) > most:
+                    chunks, filled = [*chunks, len(segments) - 1], segments[-1][2]
+        tables = {"chunks": kernel.table("int64_t", [*chunks, len(segments)]), "chunk_count": len(chunks)}
+        phases.append({"first": firsts, "segments": kernel.table("struct segment", segments), **tables})
+    return phases
+
+
+class Stage:
+    """One convolution. A fused depthwise post-op is a second, whose source the first produces."""
+
+    def __init__(
+        self, work: Pass, axes: list[Sweep], dot: str, weights: str, groups: int, inputs: int, outputs: int
+    ) -> None:
+        self.work, self.axes, self.dot, self.weights = work, axes, dot, weights
+        self.groups, self.inputs, self.outputs = (1, 1, groups) if dot == "depthwise" else (groups, inputs, outputs)
+        self.words = 2 * ceil_div(self.inputs, 32) if dot == "nibbles" else ceil_div(self.inputs, PER_WORD[dot])
+        self.per_group = ceil_div(self.outputs, work.width)
+        self.panels = self.groups * self.per_group
+
+    @property
+    def slides(self) -> bool:
+        """Whether the depthwise kernel has a loop for this window."""
+        width = self.axes[3]
+        is_usual = (width.axis.kernel, width.stride) in ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1))
+        is_regular = all(axis.period == 1 == axis.axis.dilation for axis in self.axes)
+        return self.dot == "depthwise" and is_usual and is_regular
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it is a product of matrices whose weights all stay in the second-level cache."""
+        is_pointwise = all(axis.axis == Axis(axis.source, axis.source, 1) for axis in self.axes)
+        return is_pointwise and self.groups == 1 and self.dot == "floats" and self.words * self.outputs <= PATCH // 2
+
+    @property
+    def takes_planes(self) -> bool:
+        """Whether the kernel for blocked channels has a loop for this window."""
+        _, depth, height, width = self.axes
+        is_square = (height.axis.kernel, height.stride) == (width.axis.kernel, width.stride)
+        is_alone = not any(isinstance(each, post.DepthwiseConv) for each in self.work.problem.post_ops)
+        return self.slides and is_square and is_alone and depth.axis == Axis(1, 1, 1)
+
+    def by_planes(self, source: dict[str, int] | None) -> bool:
+        fits = source and source["block"] == self.work.isa.lanes and source["type"] in (constant("f32"), constant("u8"))
+        return bool(fits) and self.takes_planes
+
+    def reads_in_place(self, source: dict[str, int] | None) -> bool:
+        if self.by_planes(source):
+            return True
+        if not source or source["block"] != source["channels"]:
+            return False
+        if self.slides:
+            return source["type"] in (constant("f32"), constant("u8")) and source["channels"] % self.work.isa.lanes == 0
+        return (
+            self.dot == "floats" and source["type"] == constant("f32") and all(axis.stays_inside for axis in self.axes)
+        )
+
+    def tile_panels(self, channels: int) -> int:
+        """Several groups only if they are whole."""
+        if self.groups > 1 and self.outputs <= channels:
+            return self.per_group * even_piece(self.groups, channels // max(self.outputs, self.inputs))
+        wanted = even_piece(self.per_group, channels // self.work.width)
+        return wanted if self.groups == 1 else max(n for n in range(1, wanted + 1) if self.per_group % n == 0)
+
+    def pitch(self, tile_panels: int) -> int:
+        if self.dot == "depthwise":
+            return round_up(min(tile_panels * self.work.width, self.outputs), self.work.isa.lanes)
+        return self.words * ceil_div(tile_panels, self.per_group)
+
+    def fields(self, cycles: Sequence[int], tile_panels: int, source: dict[str, int] | None) -> dict[str, Any]:
+        """`source` is None where another stage produces it."""
+        work, dot, kernel, in_place = self.work, self.dot, self.work.kernel, self.reads_in_place(source)
+        patch = Patch(
+            self.axes, cycles, source["channels"] if source and in_place else self.pitch(tile_panels), in_place
+        )
+        most = _MOST_NIBBLE_WORDS if dot == "nibbles" else CHUNK // work.width
+        phases = _phases(kernel, patch, self.words, most, dot not in ("nibbles", "depthwise"))
+        if dot == "depthwise":
+            work.descs[self.weights] = work.descs[self.weights].replace(dtype=DataType.f32)
+        weights = work.descs[self.weights]
+        is_large = work.descs[work.source].nbytes > 4 * PATCH * 4
+        on_floats = work.problem.src.dtype.is_float or self.weights != "weights"
+        integers = {} if on_floats else _integer_fields(work.problem, dot)
+        return {
+            "patch": patch.struct(
+                kernel, image=source or {}, dot=constant(dot), inputs=self.inputs, words=self.words, **integers
+            ),
+            "groups": self.groups,
+            "outputs": self.outputs,
+            "tile_panels": tile_panels,
+            "panel_words": self.words * prod(axis.axis.kernel for axis in self.axes),
+            "chunk_words": most,
+            "sliding": self.slides,
+            "by_planes": self.by_planes(source),
+            "prefetch": in_place
+            and tile_panels == self.panels
+            and (self.is_light or (dot == "depthwise" and is_large)),
+            "flip": self.slides and work.widen and self.weights == "weights",
+            "phase_count": len(phases),
+            "phases": kernel.table("struct phase", phases),
+            "weights_type": type_code(weights.dtype),
+            "integers": not on_floats,
+            "weights_zero_point": 0 if on_floats else work.problem._quants.weights.zero_point,
+            "bit_block": weights.format._blocks[0][1],
+            "sums_offset": weights._sums_offset,
+        }
+
+
+def _integer_fields(problem: Weighted, dot: str) -> dict[str, int]:
+    if dot == "nibbles":
+        return {"fill": {1: 0x0F0F0F0F, -1: 0, 0: 0x80808080 - 2**32}[getattr(problem, "pad_value", 0)]}
+    zero_point: Any = problem._quants.src.zero_point
+    if dot != "quads":
+        return {"offset": -zero_point}
+    offset = 128 * (problem.src.dtype is DataType.s8)
+    return {"offset": offset, "fill": int.from_bytes(bytes([zero_point + offset] * 4), "little", signed=True)}

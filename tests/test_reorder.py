@@ -265,3 +265,12 @@ def test_transposes_into_narrow_types(types, shape, stream, monkeypatch, fresh_p
         if dst.dtype.is_integer:
             compare(src, dst, quantized=True)
             compare(src, dst, 0, True)
+
+
+@pytest.mark.parametrize(
+    ("channels", "source", "axis"),
+    cases([2, 3, 4], ["u8", "s8", "s16"], [None, 0, 1, 2], emulated=lambda *case: case == (3, "u8", 1)),
+)
+def test_images_are_scaled_as_their_channels_part_or_join(channels, source, axis):
+    for tags in (("nwc", "ncw"), ("ncw", "nwc")):
+        compare(desc((2, channels, 37), f"{source}:{tags[0]}"), desc((2, channels, 37), f"f32:{tags[1]}"), axis, True)

@@ -1,6 +1,6 @@
 /* Reorder. Each tile is gathered into scratch in the destination's order, scaled, and written out in whole rows. */
+#include "few_channels.h"
 #include "narrowing.h"
-#include "simd/interleave.h"
 
 struct job {
     const struct reorder_plan *plan;
@@ -53,48 +53,6 @@ static struct tile locate(const struct reorder_nest *nest, int64_t task) {
     return tile;
 }
 
-/* There are at least VL pixels, and the last vector overlaps the one before. */
-INLINE void shuffle_pixels(int type, int ways, bool interleave, bool stream, const struct rows rows,
-                           const struct runs runs) {
-    const int64_t pixels = interleave ? runs.length : runs.count;
-    const void *from[4];
-    int32_t *to[4];
-    UNROLLED (int k = 0; k < ways; k++) {
-        from[k] = element(runs.base, interleave ? runs.offsets[k] : k * VL, type);
-        to[k] = interleave ? rows.base + k * VL : row_start(&rows, k);
-    }
-    const int groups = !interleave && stream ? LINE / VL : 1; /* a streamed line's parts must go out together */
-    const vmask converts = vi_less((vi){0}, vi_splat(rows.to_float));
-    for (int64_t next = 0; next < pixels; next += groups * VL) {
-        const int64_t i = min(next, pixels - VL), read = interleave ? i : i * ways, written = interleave ? i * ways : i;
-        vi v[LINE / VL][4] = {0};
-        UNROLLED (int g = 0; g < groups; g++) {
-            if (!interleave && type == U8 && ways > 2) {
-                split_bytes(v[g], ways, element(from[0], read + g * VL * ways, type));
-                continue;
-            }
-            UNROLLED (int k = 0; k < ways; k++)
-                v[g][k] = load_lanes(element(from[k], read + g * VL * ways, type), type, VL);
-            shuffle_ways(v[g], ways, interleave);
-        }
-        UNROLLED (int k = 0; k < ways; k++) {
-            if (!stream) prefetch(to[k] + written, 512);
-            UNROLLED (int g = 0; g < groups; g++) {
-                const vi lanes = is_float(type) ? v[g][k] : vi_select(converts, (vi)to_float(v[g][k]), v[g][k]);
-                put_lanes(to[k] + written + g * VL, lanes, false, stream);
-            }
-        }
-    }
-}
-
-INLINE void shuffle_tile(int type, bool interleave, const struct rows *rows, const struct runs *runs) {
-    const int64_t ways = interleave ? runs->count : runs->length;
-#define WITH_WAYS(ways) \
-    (rows->stream ? shuffle_pixels(type, ways, interleave, true, *rows, *runs) \
-                  : shuffle_pixels(type, ways, interleave, false, *rows, *runs))
-    ways == 2 ? WITH_WAYS(2) : ways == 3 ? WITH_WAYS(3) : WITH_WAYS(4);
-}
-
 static struct runs columns_of(const struct job *job, const struct tile *tile) {
     const int type = job->plan->src_type;
     return (struct runs){element(job->src, tile->src, type),
@@ -106,12 +64,32 @@ static struct runs columns_of(const struct job *job, const struct tile *tile) {
                          tile->ahead};
 }
 
-static void transpose_tile(const struct job *job, const struct tile *tile, struct rows rows) {
-    const int type = job->plan->src_type, gather = job->nest->gather;
+static const struct channel_scales UNSCALED = {{1, 1, 1, 1}, {0}};
+
+static bool has_few_channels(const struct job *job, const struct tile *tile) {
+    const int gather = job->nest->gather;
+    return (gather == INTERLEAVE || gather == DEINTERLEAVE) && tile->size[gather == INTERLEAVE ? ROWS : COLUMNS] >= VL;
+}
+
+/* Only few channels can be scaled on the way. */
+static void transpose_tile(const struct job *job, const struct tile *tile, struct rows rows,
+                           const struct channel_scales *scales) {
     const struct runs runs = columns_of(job, tile);
-    if (gather == INTERLEAVE && runs.length >= VL) FOR_TYPE(type, NUMBER_CASES, shuffle_tile, true, &rows, &runs)
-    else if (gather == DEINTERLEAVE && runs.count >= VL) FOR_TYPE(type, NUMBER_CASES, shuffle_tile, false, &rows, &runs)
+    if (has_few_channels(job, tile)) shuffle_channels(job->nest->gather == INTERLEAVE, &rows, &runs, scales);
     else transpose_runs(&rows, &runs);
+}
+
+/* False unless each row of the tile has one scale, which suits shuffle_channels. */
+static bool find_channel_scales(const struct job *job, const struct tile *tile, struct channel_scales *scales) {
+    const struct reorder_nest *nest = job->nest;
+    const bool splits = nest->gather == DEINTERLEAVE;
+    if (!has_few_channels(job, tile) || job->plan->dst_type != F32 || job->plan->src_type == S32) return false;
+    if (splits ? nest->column_scale[1] != 0 : !nest->one_scale) return false;
+    for (int64_t row = 0; row < (splits ? tile->size[ROWS] : 1); row++) {
+        const int64_t at = tile->scale + nest->row_scale[row];
+        scales->scale[row] = job->scale[at], scales->zero_point[row] = job->zero_point[at];
+    }
+    return true;
 }
 
 /* A transpose into a 32-bit type needs no scratch, unless that is the only way to stream whole lines. */
@@ -119,15 +97,16 @@ static bool transpose_directly(const struct job *job, const struct tile *tile) {
     const struct reorder_plan *plan = job->plan;
     const struct reorder_nest *nest = job->nest;
     const bool converts = plan->dst_type == F32 || (plan->dst_type == S32 && !is_float(plan->src_type));
-    if (!converts || plan->quantized || nest->gather < TRANSPOSE || (nest->gather == INTERLEAVE && !nest->dense))
-        return false;
+    if (!converts || nest->gather < TRANSPOSE || (nest->gather == INTERLEAVE && !nest->dense)) return false;
+    struct channel_scales scales = UNSCALED;
+    if (plan->quantized && !find_channel_scales(job, tile, &scales)) return false;
     int32_t *dst = element(job->dst, tile->dst, S32);
     const bool in_order =
         nest->dense && (nest->gather == INTERLEAVE ? tile->size[ROWS] % VL == 0 : tile->row_pitch == VL);
     const bool whole_lines = nest->rows_on_lines && tile->row_pitch % LINE == 0 && (uintptr_t)dst % 64 == 0;
     if (plan->stream && !whole_lines && !(in_order && (uintptr_t)dst % (4 * VL) == 0)) return false;
     const bool to_floats = plan->dst_type == F32 && !is_float(plan->src_type);
-    transpose_tile(job, tile, (struct rows){dst, nest->row_dst, 0, tile->row_pitch, to_floats, plan->stream});
+    transpose_tile(job, tile, (struct rows){dst, nest->row_dst, 0, tile->row_pitch, to_floats, plan->stream}, &scales);
     return true;
 }
 
@@ -181,7 +160,8 @@ static void gather(const struct job *job, const struct tile *tile, int32_t *lane
     if (nest->gather == ZEROS) {
         memset(lanes, 0, 4 * rows * tile->row_pitch);
     } else if (nest->gather != RUNS) {
-        transpose_tile(job, tile, (struct rows){.base = lanes, .stride = tile->row_pitch, .width = tile->row_pitch});
+        transpose_tile(job, tile, (struct rows){.base = lanes, .stride = tile->row_pitch, .width = tile->row_pitch},
+                       &UNSCALED);
     } else {
         for (int64_t row = 0; row < rows; row++, lanes += tile->row_pitch) {
             runs.base = element(src, nest->row_src[row], type);

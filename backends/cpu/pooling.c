@@ -8,7 +8,8 @@ struct job {
     void *target, *record;
     bool forward;
     int64_t source_size[3], target_size[3];
-    int64_t tap_step[3], period[3]; /* between one position's taps, and between positions whose taps lie alike */
+    int64_t inner_first[3], inner_end[3]; /* the windows that lie wholly in the source, which are all alike */
+    int64_t tap_step[3], period[3];       /* between one position's taps, and between positions whose taps lie alike */
 };
 
 /* The source positions along one axis that reach a target position. */
@@ -66,15 +67,18 @@ static struct span span_at(const struct job *job, int axis, int64_t position) {
 
 /* The part of the source that target positions first..end read; all of it if that costs little more. */
 static void source_range(const struct job *job, int axis, int64_t first, int64_t end, int64_t *low, int64_t *high) {
+    *low = 0, *high = job->source_size[axis];
+    if (axis == W && job->plan->box[W] == job->source_size[W]) return;
     *low = INT64_MAX, *high = 0;
     for (int64_t position = first; position < end; position++) {
         const struct span span = span_at(job, axis, position);
         if (!span.count) continue;
         *low = min(*low, span.start);
         *high = max(*high, span.start + (span.count - 1) * job->tap_step[axis] + 1);
+        if (job->forward && position >= job->inner_first[axis] && position + 1 < min(end, job->inner_end[axis]))
+            position = min(end, job->inner_end[axis]) - 2;
     }
     *low = min(*low, *high);
-    if (axis == W && job->plan->box[W] == job->source_size[W]) *low = 0, *high = job->source_size[W];
 }
 
 static bool same_weights(const float *a, const float *b, int64_t count, int64_t step) {
@@ -83,16 +87,26 @@ static bool same_weights(const float *a, const float *b, int64_t count, int64_t 
     return true;
 }
 
+static void find_weights(const struct job *job, int axis, int64_t first, int64_t end, float *weights) {
+    const float usual = (float)job->plan->axes[axis].kernel, inner = job->forward ? usual : 1 / usual;
+    for (int64_t i = first; i < end; i++) {
+        *weights++ = inner;
+        if (i >= job->inner_first[axis] && i < job->inner_end[axis]) continue;
+        const float divisor = (float)max(1, window_span(job->plan, axis, i).divisor);
+        weights[-1] = job->forward ? divisor : 1 / divisor;
+    }
+}
+
 static void find_runs(const struct job *job, const struct scratch *scratch, int axis, int64_t first, int64_t end) {
     struct cut *cut = &scratch->cuts[axis];
     *cut = (struct cut){.end = end};
     source_range(job, axis, first, end, &cut->source_first, &cut->source_end);
     const bool weighted = job->plan->op == MEAN_BACKWARD;
     float *weights = scratch->weights[axis];
-    for (int64_t i = cut->source_first; weighted && i < cut->source_end; i++)
-        weights[i - cut->source_first] = 1.0f / max(1, window_span(job->plan, axis, i).divisor);
-    for (int64_t i = first; job->plan->op == MEAN && job->plan->walk != BY_WINDOWS && i < end; i++)
-        weights[i - first] = (float)max(1, window_span(job->plan, axis, i).divisor);
+    if (weighted) find_weights(job, axis, cut->source_first, cut->source_end, weights);
+    if (job->plan->op == MEAN && job->plan->walk != BY_WINDOWS) find_weights(job, axis, first, end, weights);
+    const int walk = job->plan->walk;
+    if (axis == W && !job->forward && (walk == SLIDING || walk == SEPARABLE)) return; /* pool_row is never needed */
     for (int64_t phase = first; phase < min(first + job->period[axis], end); phase++) {
         struct run *run = NULL;
         for (int64_t position = phase; position < end; position += job->period[axis]) {
@@ -108,6 +122,9 @@ static void find_runs(const struct job *job, const struct scratch *scratch, int 
                 *run = (struct run){position, 1, span.start, 0, span.count, span.divisor};
             } else if (run->count++ == 1) {
                 run->advance = span.start - run->start;
+            } else if (job->forward && position > job->inner_first[axis]) {
+                const int64_t alike = max(min(end, job->inner_end[axis]) - 1 - position, 0);
+                run->count += alike, position += alike;
             }
         }
     }
@@ -342,6 +359,9 @@ KERNEL(pooling) {
         const struct window_axis *a = &plan->axes[axis];
         job.source_size[axis] = job.forward ? a->size : a->out, job.target_size[axis] = job.forward ? a->out : a->size;
         job.tap_step[axis] = job.forward ? a->dilation : a->dilation / gcd(a->dilation, a->stride);
+        const int64_t room = a->size + a->before - (a->kernel - 1) * a->dilation - 1;
+        job.inner_first[axis] = ceil_div(a->before, a->stride);
+        job.inner_end[axis] = plan->adaptive || room < 0 ? 0 : room / a->stride + 1;
         const bool in_order = plan->walk == SEPARABLE || (plan->walk == SLIDING && plan->method != PLANES);
         job.period[axis] = job.forward || a->out == 1 || in_order ? 1 : a->stride;
     }

@@ -14,6 +14,9 @@ struct tile {
     int64_t block, blocks, lane, lanes;
     int64_t pixel, pixels;                  /* adjacent in a plane */
     int64_t first_window[3], end_window[3]; /* those that reach it */
+    vi first_lanes;                         /* which lane and window each of a row's first vector is */
+    vu first_windows;
+    uint32_t windows_in_vector;
 };
 
 struct batch {
@@ -40,38 +43,55 @@ struct decoder {
 };
 
 /* Any record gives a place in the tile. Those outside it add zero to its first pixel. */
-INLINE void find_places(int type, bool planar, int count, const struct decoder *d, const struct row *row, int64_t at,
-                        vu column, vu lane, struct batch *batch, int64_t held) {
+INLINE void find_places(int type, int count, const struct decoder *d, const struct row *row, int64_t at, vi start,
+                        vi lane, struct batch *batch, int64_t held) {
+    const vu column = (vu)vi_max(start, (vi){0});
     const vu tap = ((vu)load_lanes(row->record + at, U8, count) - (column + row->code)) & 0xff;
     vu pixel = tap + (column + row->pixel) + quotient(tap, d->per_row) * d->row_gap;
     if (__builtin_expect(d->slice_gap != 0, 0)) pixel += quotient(tap, d->per_slice) * d->slice_gap;
     const vmask inside = vi_less((vi)(pixel & INT32_MAX), vi_splat((int32_t)d->size));
-    const vu kept = (vu)vi_where(inside, (vi)(pixel & INT32_MAX));
-    vi_store(batch->places + held, (vi)(planar ? kept : kept * d->lanes + lane));
+    vi_store(batch->places + held, (vi)((vu)vi_where(inside, (vi)(pixel & INT32_MAX)) * d->lanes) + lane);
     vi_store(batch->gradients + held, vi_where(inside, load_lanes(element(row->source, at, type), type, count)));
 }
 
-/* A vector is of windows if `planar`, and else of one window's lanes. Returns how many the batch then holds. */
-INLINE int64_t scatter_row(int type, bool planar, int64_t lanes, const struct scatter_plan *restrict plan,
-                           const struct tile *restrict tile, const struct decoder *decoder, struct row row,
-                           struct batch *batch, int64_t held, float *restrict sums) {
-    const struct window_axis *a = &plan->axes[2];
-    const int64_t end = tile->end_window[2], block = plan->block;
-    const vu step = (vu)vi_splat((int32_t)(a->stride * (planar ? VL : 1)));
-    vu start = (planar ? (vu)lane_numbers() * (uint32_t)a->stride : (vu){0}) +
-               (uint32_t)(tile->first_window[2] * a->stride - a->before);
-    for (int64_t w = tile->first_window[2]; w < end; w += planar ? VL : 1, start += step) {
-        const vu column = (vu)vi_max((vi)start, (vi){0});
-        for (int64_t lane = 0; lane < lanes; lane += VL) {
-            const int64_t at = planar ? w : w * block + lane, left = planar ? end - w : lanes - lane;
-            const vu numbers = (vu)lane_numbers() + (uint32_t)lane;
-            if (__builtin_expect(at + VL <= row.readable, 1))
-                find_places(type, planar, VL, decoder, &row, at, column, numbers, batch, held);
-            else find_places(type, planar, (int)(row.readable - at), decoder, &row, at, column, numbers, batch, held);
-            held += min(left, VL);
-            if (__builtin_expect(held >= BATCH, 0)) add_batch(sums, batch, held), held = 0;
+/* The first `count` lanes from `at` on. Returns how many the batch then holds. */
+INLINE int64_t hold(int type, int64_t count, const struct decoder *d, const struct row *row, int64_t at, vu start,
+                    vi lane, struct batch *batch, int64_t held, float *restrict sums) {
+    if (__builtin_expect(at + VL <= row->readable, 1)) find_places(type, VL, d, row, at, (vi)start, lane, batch, held);
+    else find_places(type, (int)(row->readable - at), d, row, at, (vi)start, lane, batch, held);
+    if (__builtin_expect((held += count) < BATCH, 1)) return held;
+    add_batch(sums, batch, held);
+    return 0;
+}
+
+/* If a block is not whole vectors, and the tile has all its lanes, vectors run on from each window into the next. */
+INLINE int64_t scatter_row(int type, int64_t lanes, const struct scatter_plan *restrict plan,
+                           const struct tile *restrict tile, struct decoder d, struct row row, struct batch *batch,
+                           int64_t held, float *restrict sums) {
+    const int64_t first = tile->first_window[2], end = tile->end_window[2], block = plan->block;
+    const uint32_t stride = (uint32_t)plan->axes[2].stride,
+                   origin = (uint32_t)first * stride - (uint32_t)plan->axes[2].before;
+    d.lanes = (uint32_t)lanes;
+    if (__builtin_constant_p(lanes) ? lanes != VL : lanes == block && lanes % VL) {
+        vi lane = lanes == 1 ? (vi){0} : tile->first_lanes;
+        vu start = (lanes == 1 ? (vu)lane_numbers() : tile->first_windows) * stride + origin;
+        const uint32_t whole = lanes == 1 ? VL : tile->windows_in_vector;
+        for (int64_t at = first * lanes; at < end * lanes; at += VL) {
+            held = hold(type, min(end * lanes - at, VL), &d, &row, at, start, lane, batch, held, sums);
+            start += whole * stride;
+            if (lanes == 1) continue;
+            lane += (int32_t)(VL - whole * lanes);
+            const vmask carries = vi_less(vi_splat((int32_t)lanes - 1), lane);
+            lane -= vi_where(carries, vi_splat((int32_t)lanes)),
+                start += (vu)vi_where(carries, vi_splat((int32_t)stride));
         }
+        return held;
     }
+    vu start = (vu)vi_splat((int32_t)origin);
+    for (int64_t w = first; w < end; w++, start += stride)
+        for (int64_t lane = 0; lane < lanes; lane += VL)
+            held = hold(type, min(lanes - lane, VL), &d, &row, w * block + lane, start, lane_numbers() + (int32_t)lane,
+                        batch, held, sums);
     return held;
 }
 
@@ -90,10 +110,10 @@ INLINE void scatter_block(int type, const struct job *job, const struct tile *ti
                                     plan->blocks * plan->block * deep->out * high->out * wide->out - at,
                                     (uint32_t)z * plan->code[0] + (uint32_t)y * plan->code[1],
                                     (uint32_t)((z * high->size + y) * wide->size - tile->pixel)};
-#define SCATTER(planar, lanes) scatter_row(type, planar, lanes, plan, tile, &decoder, row, &batch, held, sums)
-            held = plan->block == 1                   ? SCATTER(true, 1)
-                   : type == F32 && tile->lanes == VL ? SCATTER(false, VL)
-                                                      : SCATTER(false, tile->lanes);
+#define SCATTER(lanes) scatter_row(type, lanes, plan, tile, decoder, row, &batch, held, sums)
+            held = plan->block == 1                   ? SCATTER(1)
+                   : type == F32 && tile->lanes == VL ? SCATTER(VL)
+                                                      : SCATTER(tile->lanes);
         }
     add_batch(sums, &batch, held);
 }
@@ -113,6 +133,11 @@ static void scatter_tile(const void *context, void *scratch, int64_t task) {
     }
     tile.block = task * plan->tile_blocks, tile.blocks = min(plan->tile_blocks, plan->blocks - tile.block);
     tile.lanes = min(plan->tile_lanes, plan->block - tile.lane);
+    tile.windows_in_vector = (uint32_t)(VL / tile.lanes);
+    for (int i = 0, lane = 0, window = 0; i < VL; i++) {
+        tile.first_lanes[i] = lane, tile.first_windows[i] = window;
+        if (++lane == tile.lanes) lane = 0, window++;
+    }
     const int64_t plane = plan->axes[0].size * plan->axes[1].size * plan->axes[2].size, each = tile.pixels * tile.lanes;
     void *to = element(job->target, (tile.block * plane + tile.pixel) * plan->block + tile.lane, plan->type);
     const bool staged = plan->type != F32 || plan->stream || tile.lanes < plan->block;

@@ -116,6 +116,7 @@ INLINE void share_vectors(int op, int together, bool by_windows, const struct sh
     const int64_t step = by_windows ? s->lanes : VL, to_step = by_windows ? s->stride * s->lanes : VL;
     const int64_t at = window * s->lanes + lane, middle = min(max(s->longer, phase), end);
     float *to = element(s->to, (window * s->stride + phase) * s->lanes + lane, F32);
+    UNROLLED (int u = 0; u < together; u += by_windows ? 1 : 2) prefetch(to + u * to_step, 1024);
     vf all[TOGETHER] = {0}, first[TOGETHER];
     vi tap[TOGETHER];
     UNROLLED (int u = 0; u < together; u++) {

@@ -183,7 +183,7 @@ INLINE bool slide_lanes(struct shape shape, const struct row *restrict row) {
     const int64_t prefetches = ceil_div(row->prefetches * shape.vectors * row->columns, TOGETHER);
     struct line lines[4];
     UNROLLED (int l = 0; l < shape.lines; l++) lines[l] = row->lines[l];
-    const bool by_pixels = forward && shape.stride > 1 && shape.vectors == PAIR && row->lanes > PAIR * VL;
+    const bool by_pixels = forward && shape.stride > 1 && row->lanes > PAIR * VL;
     bool is_right = true;
     for (int64_t i = 0; i < row->repeats; i++)
         for (int64_t lane = 0; lane < (by_pixels ? 1 : row->lanes); lane += shape.vectors * VL) {
@@ -226,6 +226,7 @@ INLINE bool slide_window(int op, int record_type, int side, int stride, const st
     const int usual = op < MAX_BACKWARD ? side : (side + stride - 1) / stride;
     if (row->line_count == usual) return WITH_LINES(usual);
     if (op >= MAX_BACKWARD && stride > 1 && usual > 1 && row->line_count == usual - 1) return WITH_LINES(usual - 1);
+    if (op < MAX_BACKWARD && row->line_count == 1) return WITH_LINES(1);
     if (op < MAX_BACKWARD && side == 2 && row->line_count == 4) return WITH_LINES(4); /* a cube */
     return WITH_LINES(0);
 }

@@ -29,6 +29,7 @@ def strips(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     operation = _operation(problem, direction)
     require(operation not in ("max_record", "mean_exact"), "it records no winners, and sums in f32")
     require(operation != "max_backward" or problem._code[1] is DataType.u8, "the winners are not recorded in bytes")
+    require(operation != "max_backward" or prod(a.kernel for a in gather.axes) <= 9, "scatter takes fewer steps")
     return _plan(gather, direction, isa, "channels", "by_strips")
 
 
@@ -84,7 +85,9 @@ def _walk(gather: Gather, operation: str, method: str, block: int) -> str:
     is_f32 = dtype.is_float if method == "planes" else dtype is DataType.f32 and block >= gather.vector
     if not is_f32 or problem.output_size is not None or width.dilation > 1 or operation in ("max_record", "mean_exact"):
         return "by_windows"
-    if is_whole and (width.kernel, width.stride) in SLIDING and (width.stride < 3 or not gather.is_forward):
+    lines = gather.axes[0].kernel * gather.axes[1].kernel
+    slides = not gather.is_forward or (width.stride < 3 and (lines <= 4 or width.kernel == width.stride))
+    if is_whole and (width.kernel, width.stride) in SLIDING and slides:
         return "sliding"
     if operation == "max_backward":
         separates = is_disjoint(problem) and method != "planes" and problem._code[1] is DataType.u8

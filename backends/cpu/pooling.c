@@ -178,6 +178,15 @@ static struct prefetcher next_source(const struct job *job, const struct tile *t
                             : prefetcher(first, length, size[H] * size[W] * pixel, deep->taps);
 }
 
+static bool take_faster_way(const struct row *row) {
+    switch (row->plan->walk) {
+    case SLIDING: return slide_row(row);
+    case SEPARABLE: return row->plan->op < MAX_BACKWARD ? separate_row(row) : share_row(row);
+    case BY_STRIPS: return strip_row(row);
+    default: return false;
+    }
+}
+
 /* Run each row of the tile. The source is a box of `size` from the tile's source_first; target rows are `pitch` apart.
  */
 static void pool_rows(const struct job *job, const struct tile *tile, const struct scratch *scratch, struct row row,
@@ -217,22 +226,23 @@ static void pool_rows(const struct job *job, const struct tile *tile, const stru
             row.line_count = line - scratch->lines, row.divisor = max(1, deep->divisor * high->divisor);
             row.target_offset = (h - tile->first[H]) * pitch;
             row.code = (uint32_t)tile->first[D] * plan->code[D] + (uint32_t)h * plan->code[H];
-            const bool is_done = plan->walk == SLIDING     ? slide_row(&row)
-                                 : plan->walk == SEPARABLE ? separate_row(&row)
-                                                           : plan->walk == BY_STRIPS && strip_row(&row);
-            if (!is_done) pool_row(&row);
+            if (!take_faster_way(&row)) pool_row(&row);
         }
     }
 }
 
 static void zero_padding(const struct pooling_plan *plan, const struct tile *tile, void *target, int type,
-                         int64_t block_pitch, int64_t row_pitch) {
+                         int64_t block_pitch) {
     const int64_t real = max(0, plan->tail - tile->lane), size = size_of(type);
     for (int64_t block = 0; real < tile->lanes && block < tile->blocks; block++) {
         if ((tile->block + block + 1) % plan->image_blocks) continue;
-        for (int64_t h = 0; h < tile->end[H] - tile->first[H]; h++)
-            zero_runs(element(target, block * block_pitch + h * row_pitch + real, type), tile->end[W] - tile->first[W],
-                      plan->block * size, (tile->lanes - real) * size);
+        /* A tile of more than one row spans the width. */
+        const int64_t pixels = (tile->end[H] - tile->first[H]) * (tile->end[W] - tile->first[W]);
+        int32_t *first = element(target, block * block_pitch, type);
+        const vmask keep = first_lanes((int)min(real, VL));
+        if (size == 4 && plan->block == VL) /* one store for each pixel, not two */
+            for (int64_t i = 0; i < pixels * VL; i += VL) vi_store(first + i, vi_where(keep, vi_load(first + i)));
+        else zero_runs(element(first, real, type), pixels, plan->block * size, (tile->lanes - real) * size);
     }
 }
 
@@ -265,8 +275,8 @@ static void pool_in_place(const struct job *job, const struct tile *tile, const 
         .repeats = tile->blocks,
         .repeat = {volume(job->source_size) * plan->block, volume(job->target_size) * plan->block, 0}};
     pool_rows(job, tile, scratch, row, job->source_size, pitch);
-    zero_padding(plan, tile, row.target, type, row.repeat.target, pitch);
-    if (plan->op == MAX_RECORD) zero_padding(plan, tile, row.record, plan->record_type, row.repeat.target, pitch);
+    zero_padding(plan, tile, row.target, type, row.repeat.target);
+    if (plan->op == MAX_RECORD) zero_padding(plan, tile, row.record, plan->record_type, row.repeat.target);
     const int64_t count = tile->blocks * rows * (tile->end[W] - tile->first[W]) * plan->block;
     if (staged) write_bytes(element(job->target, to, type), row.target, count * size_of(type), true);
 }

@@ -1,11 +1,12 @@
 /* Pooling, in either direction, is a gather: each target position reduces the source positions that reach it.
- * pooling.c cuts the target into tiles and finds those positions; pooling_rows.c does the arithmetic window by
- * window, pooling_slide.c and pooling_separable.c share it among windows, and pooling_strips.c does it along planes. */
+ * pooling.c cuts the target into tiles and finds those positions. pooling_rows.c can do any row's arithmetic, window by
+ * window, and the other files each do some rows faster. */
 #pragma once
 #include "rows.h"
 
 #define pool_row PER_ISA(pool_row)
 #define slide_row PER_ISA(slide_row)
+#define share_row PER_ISA(share_row)
 #define strip_row PER_ISA(strip_row)
 #define separate_row PER_ISA(separate_row)
 
@@ -39,7 +40,7 @@ struct row {
     const struct line *lines;
     const struct run *runs;
     const float *weights; /* a mean's divisors, or for its gradient their reciprocals */
-    float *line;          /* scratch for separate_row */
+    float *line;          /* scratch for pooling_fold.h */
     int64_t line_count, run_count, divisor;
     int64_t first_column, first_source_column, period, tap_step;
     int64_t columns, source_columns, target_offset;
@@ -59,4 +60,5 @@ void pool_row(const struct row *row);
 /* These return false if the row needs pool_row after all: it may hold NaN, or is too short. */
 bool slide_row(const struct row *row);
 bool separate_row(const struct row *row);
+bool share_row(const struct row *row);
 bool strip_row(const struct row *row);

@@ -18,6 +18,7 @@ struct pass {
     int64_t wide, narrow, pixel, line_count, ahead;
     const struct line *lines;
     vf open[WIDEST][PAIR], all[PAIR];
+    vf divisor; /* of a window that has no padding along the row */
     vu code;
 };
 
@@ -63,7 +64,8 @@ INLINE void step_forward(struct shape shape, bool checks, bool stream, const str
         UNROLLED (int j = last; j > 0; j--) pass->open[j][v] = pass->open[j - 1][v];
         pass->open[0][v] = start_of(shape.op);
         if (checks && pass->narrow < 0) continue;
-        if (shape.op == MEAN) done /= vf_splat(row->weights[pass->narrow]) * (float)row->divisor;
+        if (shape.op == MEAN)
+            done /= checks ? vf_splat(row->weights[pass->narrow] * (float)row->divisor) : pass->divisor;
         put_lanes((int32_t *)pass->target + v * VL, (vi)done, false, stream);
     }
     pass->source = element(pass->source, stride * pass->pixel, F32), pass->wide += stride;
@@ -71,7 +73,8 @@ INLINE void step_forward(struct shape shape, bool checks, bool stream, const str
 }
 
 INLINE void reduce_lanes(struct shape shape, bool checks, bool stream, const struct row *row, struct pass *pass) {
-    const float divisor = shape.op == MEAN ? row->weights[pass->narrow] * (float)row->divisor : 1;
+    const vf divisor =
+        shape.op == MEAN && checks ? vf_splat(row->weights[pass->narrow] * (float)row->divisor) : pass->divisor;
     for (int64_t lane = 0; lane < row->lanes; lane += shape.vectors * VL) {
         vf best[PAIR], sum[PAIR];
         EACH_VECTOR (v) best[v] = start_of(MAX), sum[v] = (vf){0};
@@ -167,7 +170,8 @@ INLINE struct course plot(struct shape shape, const struct row *row) {
     struct course c = {window * stride - w->before - wide_first, forward ? -late : window - row->first_source_column, 0,
                        0, 0};
     c.steps = forward ? narrows + late : ceil_div(wides - c.wide, stride);
-    c.lead = max(ceil_div(max(-c.wide, 0), stride), -c.narrow);
+    const int64_t padded = ceil_div(max(-c.wide, 0), stride); /* a mean's windows that start there end later still */
+    c.lead = shape.op == MEAN ? padded + late : max(padded, -c.narrow);
     c.middle = min((wides - c.wide) / stride, narrows - c.narrow) - c.lead;
     return c;
 }
@@ -184,6 +188,10 @@ INLINE bool slide_lanes(struct shape shape, const struct row *restrict row) {
     struct line lines[4];
     UNROLLED (int l = 0; l < shape.lines; l++) lines[l] = row->lines[l];
     const bool by_pixels = forward && shape.stride > 1 && row->lanes > PAIR * VL;
+    /* Pixels in the order of memory that are in the last cache already arrive faster without prefetching. */
+    const int64_t ahead = !forward                            ? 4 * max(256, row->columns * row->pixel)
+                          : by_pixels && !row->plan->prefetch ? 0
+                                                              : row->ahead;
     bool is_right = true;
     for (int64_t i = 0; i < row->repeats; i++)
         for (int64_t lane = 0; lane < (by_pixels ? 1 : row->lanes); lane += shape.vectors * VL) {
@@ -197,7 +205,8 @@ INLINE bool slide_lanes(struct shape shape, const struct row *restrict row) {
                                 .wide = course.wide,
                                 .narrow = course.narrow,
                                 .pixel = row->pixel,
-                                .ahead = forward ? row->ahead : 4 * max(256, row->columns * row->pixel),
+                                .ahead = ahead,
+                                .divisor = vf_splat((float)(shape.side * row->divisor)),
                                 .line_count = row->line_count,
                                 .lines = shape.lines ? lines : row->lines,
                                 .code = (vu)vi_splat((int32_t)code)};
@@ -211,7 +220,7 @@ INLINE bool slide_lanes(struct shape shape, const struct row *restrict row) {
                     for (const int64_t end = done + course.middle; done < end; done++)
                         step(shape, false, true, row, &pass);
                 else
-                    for (const int64_t end = done + course.middle; done < end; done++)
+                    _Pragma("GCC unroll 2") for (const int64_t end = done + course.middle; done < end; done++)
                         step(shape, false, false, row, &pass);
             }
             is_right &= shape.op != MAX || !mask_bits(vf_is_nan(pass.all[0] + pass.all[PAIR - 1]));

@@ -93,6 +93,12 @@ def tags(draw, rank):
     return spell(plain_tag(rank), order, tuple(draw(st.lists(blocks, max_size=3))))
 
 
+@pytest.fixture(params=["cached", "streamed"])
+def stores(request, monkeypatch, fresh_plans):
+    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if request.param == "streamed" else 1 << 30)
+
+
+@pytest.mark.usefixtures("stores")
 @given(st.data(), st.lists(st.integers(1, 40), min_size=1, max_size=5), st.integers(0, 999))
 def test_any_two_formats(data, shape, seed):
     shape = [size if i < 3 else size % 4 + 1 for i, size in enumerate(shape)]
@@ -125,6 +131,16 @@ def test_any_two_formats(data, shape, seed):
 def test_more_than_one_tile(shape, source, target, axis, stream, monkeypatch, fresh_plans):
     monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
     compare(desc(shape, source), desc(shape, target), axis, axis is not None)
+
+
+@pytest.mark.parametrize("source", ["f32", "u8"])
+@pytest.mark.parametrize("channels", [2, 3, 4, 8, 16])
+def test_short_rows_stream_within_their_bounds(channels, source, monkeypatch, fresh_plans):
+    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0)
+    for width in (4, 8, 12, 16, 24, 32):
+        for tags in (("nwc", "ncw"), ("ncw", "nwc"), ("ncw", "nCw8c")):
+            shape = (3, channels, width)
+            compare(desc(shape, f"{source}:{tags[0]}"), desc(shape, f"f32:{tags[1]}"))
 
 
 VIEWS = {

@@ -41,9 +41,10 @@ INLINE void shuffle_pixels(int type, int ways, bool interleave, bool stream, con
 INLINE void shuffle_tile(int type, bool interleave, const struct rows *rows, const struct runs *runs,
                          const struct channel_scales *scales) {
     const int64_t ways = interleave ? runs->count : runs->length;
+    const bool stream = rows->stream && (interleave ? runs->length % VL : runs->count % LINE) == 0;
 #define WITH_WAYS(ways) \
-    (rows->stream ? shuffle_pixels(type, ways, interleave, true, *rows, *runs, *scales) \
-                  : shuffle_pixels(type, ways, interleave, false, *rows, *runs, *scales))
+    (stream ? shuffle_pixels(type, ways, interleave, true, *rows, *runs, *scales) \
+            : shuffle_pixels(type, ways, interleave, false, *rows, *runs, *scales))
     ways == 2 ? WITH_WAYS(2) : ways == 3 ? WITH_WAYS(3) : WITH_WAYS(4);
 }
 

@@ -90,6 +90,7 @@ struct pooling_plan {
 struct scatter_plan {
     struct window_axis axes[3];
     int32_t type, stream;
+    int32_t record_type;           /* U8, or S32 if it is the winner's offset in its plane */
     uint32_t code[2], per_code[2]; /* and 2^16 / code, rounded up */
     uint32_t gaps[2];              /* how many pixels more than codes a slice has, and a row */
     int64_t blocks, block, image_blocks, tail;

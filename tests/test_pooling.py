@@ -34,6 +34,11 @@ LARGER = [
     ((1, 2, 3, 40001), {"kernel": (1, 3), "stride": 2, "padding": (0, 1)}),
     ((50, 9, 5, 35), {"kernel": 2, "padding": 1, "ceil_mode": True}),
     ((1, 2, 4, 6, 66), {"kernel": 2}),
+    ((2, 20, 70, 75), {}),
+    ((1, 3, 90, 200), {"kernel": (30, 201), "stride": (7, 1), "padding": (5, 1)}),
+    ((1, 16, 5, 17, 18), {"kernel": (2, 17, 18), "stride": 1}),
+    ((2, 9, 70000), {"kernel": 300, "stride": 200, "padding": 100}),
+    ((1, 24, 33, 41), {"kernel": 8}),
     ((1, 2, 300, 130), {"kernel": (2, 2), "dilation": (290, 120), "stride": 1}),
 ]
 
@@ -140,7 +145,17 @@ def test_a_mean_of_a_million_values_stays_accurate(layout, backend):
     size = 60 if backend == "ref" else 1000
     x = np.full((1, 2, size, size) if layout == "NCHW" else (1, size, size, 2), 0.1, np.float32)
     with using(backend):
-        np.testing.assert_array_equal(ops.avg_pool(x, None, layout=layout).ravel(), np.float32([0.1, 0.1]))
+        np.testing.assert_allclose(ops.avg_pool(x, None, layout=layout).ravel(), [0.1, 0.1], rtol=1e-6)
+
+
+@every_backend
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int32])
+def test_an_integer_mean_of_extreme_values_does_not_wrap(dtype, layout, backend):
+    for extreme in (np.iinfo(dtype).min, np.iinfo(dtype).max):
+        x = np.full((1, 9, 35, 35) if layout == "NCHW" else (1, 35, 35, 9), extreme, dtype)
+        with using(backend):
+            assert ops.avg_pool(x, None, layout=layout).ravel().tolist() == [extreme] * 9
 
 
 def test_same_padding_puts_the_odd_one_after():

@@ -19,6 +19,10 @@ INLINE vmask beats(int type, vi x, vi best) {
 
 #define TO_DOUBLES(type, v) (is_float(type) ? __builtin_convertvector((vf)(v), vd) : __builtin_convertvector(v, vd))
 
+/* Doubles are slow to convert to, so an exact mean first adds a few taps in 32 bits: none of s32, which could wrap. */
+#define PARTIAL_TAPS(type) ((type) == S32 ? 1 : 64)
+INLINE vi add_lanes(int type, vi a, vi b) { return is_float(type) ? (vi)((vf)a + (vf)b) : a + b; }
+
 /* Padding that counts holds the zero point. Adding 1.5 * 2^52 rounds half to even. */
 #define EXACT_MEAN(type, total, row, run, divisor) \
     (is_float(type) ? (total) / (double)(divisor) \
@@ -43,6 +47,7 @@ INLINE void reduce(int op, int type, int count, int lanes, const struct window *
     const uint32_t mask = window->mask;
     vi value[2 * TOGETHER], code[2 * TOGETHER];
     vd total[2 * TOGETHER];
+    int partial_taps = 0;
     UNROLLED (int u = 0; u < count; u++) {
         value[u] = is_max ? lowest(type) : (vi){0}, total[u] = (vd){0};
         code[u] = vi_splat(op == MAX_BACKWARD ? (row->code + at.code + u * step.code) & mask : window->lines->code);
@@ -62,10 +67,8 @@ INLINE void reduce(int op, int type, int count, int lanes, const struct window *
                     const vmask wins = beats(type, x, value[u]);
                     value[u] = vi_select(wins, x, value[u]);
                     code[u] = vi_select(wins, vi_splat(line->code + (uint32_t)(tap * row->tap_step)), code[u]);
-                } else if (op == MEAN) {
-                    value[u] = (vi)((vf)value[u] + (vf)x);
-                } else if (op == MEAN_EXACT) {
-                    total[u] += TO_DOUBLES(type, x);
+                } else if (op == MEAN || op == MEAN_EXACT) {
+                    value[u] = add_lanes(type, value[u], x);
                 } else if (op == MAX_BACKWARD) {
                     const vi recorded =
                         load_lanes(element(record, u * step.source, window->record_type), window->record_type, lanes);
@@ -75,13 +78,16 @@ INLINE void reduce(int op, int type, int count, int lanes, const struct window *
                     value[u] = (vi)((vf)value[u] + (vf)x * (line->weight * weight));
                 }
             }
+            if (op != MEAN_EXACT || __builtin_expect(++partial_taps < PARTIAL_TAPS(type), 1)) continue;
+            UNROLLED (int u = 0; u < count; u++) total[u] += TO_DOUBLES(type, value[u]), value[u] = (vi){0};
+            partial_taps = 0;
         }
     }
     UNROLLED (int u = 0; u < count; u++) {
         const struct place to = moved(at, step, u);
         if (op == MEAN) value[u] = (vi)((vf)value[u] / (float)divisor);
         if (op == MEAN_EXACT) {
-            const vd mean = EXACT_MEAN(type, total[u], row, run, divisor);
+            const vd mean = EXACT_MEAN(type, total[u] + TO_DOUBLES(type, value[u]), row, run, divisor);
             value[u] = is_float(type) ? (vi) __builtin_convertvector(mean, vf) : __builtin_convertvector(mean, vi);
         }
         store_lanes(element(row->target, to.target, type), value[u], type, lanes);
@@ -171,16 +177,19 @@ INLINE void reduce_wide(int op, int type, const struct row *row, const struct ru
     const struct line *end = row->lines + row->line_count;
     vi value = op == MAX || op == MAX_RECORD ? lowest(type) : (vi){0};
     vd total = {0};
+    int partial_taps = 0;
     for (const struct line *line = row->lines; line < end; line++) {
         const void *from = element(row->source, at.source + line->offset, type);
         for (int64_t i = 0; i < taps; i += VL) {
             const vi x = i < whole ? load_lanes(element(from, i, type), type, VL)
                                    : load_lanes(element(from, i, type), type, rest);
-            if (op == MEAN) value = (vi)((vf)value + (vf)x);
-            else if (op == MEAN_EXACT) total += TO_DOUBLES(type, x);
+            if (op == MEAN || op == MEAN_EXACT) value = add_lanes(type, value, x);
             else value = larger(type, i < whole ? x : vi_select(first_lanes(rest), x, lowest(type)), value);
+            if (op == MEAN_EXACT && ++partial_taps == PARTIAL_TAPS(type))
+                total += TO_DOUBLES(type, value), value = (vi){0}, partial_taps = 0;
         }
     }
+    if (op == MEAN_EXACT) total += TO_DOUBLES(type, value);
     UNROLLED (int half = VL / 2; half; half /= 2) {
         const vi other = vi_permute(value, lane_numbers() ^ half);
         value = op == MEAN ? (vi)((vf)value + (vf)other) : larger(type, other, value);

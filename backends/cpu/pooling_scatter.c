@@ -39,7 +39,8 @@ struct row {
 INLINE vu quotient(vu tap, uint32_t reciprocal) { return tap * reciprocal >> 16; }
 
 struct decoder {
-    uint32_t row_gap, slice_gap, lanes, size, per_row, per_slice;
+    uint32_t row_gap, slice_gap, lanes, first, size, per_row, per_slice;
+    bool is_offset;
 };
 
 /* Any record gives a place in the tile. Those outside it add zero to its first pixel. */
@@ -49,6 +50,7 @@ INLINE void find_places(int type, int count, const struct decoder *d, const stru
     const vu tap = ((vu)load_lanes(row->record + at, U8, count) - (column + row->code)) & 0xff;
     vu pixel = tap + (column + row->pixel) + quotient(tap, d->per_row) * d->row_gap;
     if (__builtin_expect(d->slice_gap != 0, 0)) pixel += quotient(tap, d->per_slice) * d->slice_gap;
+    if (__builtin_expect(d->is_offset, 0)) pixel = (vu)load_lanes(element(row->record, at, S32), S32, count) - d->first;
     const vmask inside = vi_less((vi)(pixel & INT32_MAX), vi_splat((int32_t)d->size));
     vi_store(batch->places + held, (vi)((vu)vi_where(inside, (vi)(pixel & INT32_MAX)) * d->lanes) + lane);
     vi_store(batch->gradients + held, vi_where(inside, load_lanes(element(row->source, at, type), type, count)));
@@ -98,15 +100,16 @@ INLINE int64_t scatter_row(int type, int64_t lanes, const struct scatter_plan *r
 INLINE void scatter_block(int type, const struct job *job, const struct tile *tile, int64_t block, float *sums) {
     const struct scatter_plan *plan = job->plan;
     const struct window_axis *deep = &plan->axes[0], *high = &plan->axes[1], *wide = &plan->axes[2];
-    const struct decoder decoder = {plan->gaps[1],          plan->gaps[0],     (uint32_t)tile->lanes,
-                                    (uint32_t)tile->pixels, plan->per_code[1], plan->per_code[0]};
+    const struct decoder decoder = {plan->gaps[1],         plan->gaps[0],           (uint32_t)tile->lanes,
+                                    (uint32_t)tile->pixel, (uint32_t)tile->pixels,  plan->per_code[1],
+                                    plan->per_code[0],     plan->record_type == S32};
     struct batch batch;
     int64_t held = 0;
     for (int64_t d = tile->first_window[0]; d < tile->end_window[0]; d++)
         for (int64_t h = tile->first_window[1]; h < tile->end_window[1]; h++) {
             const int64_t at = ((block * deep->out + d) * high->out + h) * wide->out * plan->block + tile->lane;
             const int64_t z = max(0, d * deep->stride - deep->before), y = max(0, h * high->stride - high->before);
-            const struct row row = {element(job->source, at, type), element(job->record, at, U8),
+            const struct row row = {element(job->source, at, type), element(job->record, at, plan->record_type),
                                     plan->blocks * plan->block * deep->out * high->out * wide->out - at,
                                     (uint32_t)z * plan->code[0] + (uint32_t)y * plan->code[1],
                                     (uint32_t)((z * high->size + y) * wide->size - tile->pixel)};

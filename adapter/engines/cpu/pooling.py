@@ -14,7 +14,7 @@ from adapter.primitives.pooling import Pooling
 
 SLIDING = ((2, 1), (2, 2), (3, 1), (3, 2), (3, 3))  # kernels and strides whose open windows fit the registers
 _MOST_STAGED = 1 << 18  # elements
-_F32_TAPS = 256  # a mean of more is summed in f64
+_F32_TAPS = 256  # a mean of more adds partial sums in f64
 
 
 @implements(Pooling, "strips", 68)
@@ -94,7 +94,8 @@ def _walk(gather: Gather, operation: str, method: str, block: int) -> str:
     else:
         is_padded = any(axis.before or axis.after for axis in gather.axes)
         overlaps = width.kernel >= (width.stride + 1 if is_padded else 2 * width.stride)
-        separates = operation == "mean_backward" or overlaps or not is_whole
+        is_large = min(lines, width.kernel) >= 7  # window by window, it would be read against the order of memory
+        separates = operation == "mean_backward" or overlaps or is_large or not is_whole
     fits = max(width.kernel, width.stride) <= min(256, _MOST_STAGED // block)  # its line holds the padding too
     return "separable" if separates and fits and width.out > 1 else "by_windows"
 

@@ -39,7 +39,9 @@ def spread(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
 @implements(Pooling, "scatter", 65, [Direction.backward])
 def scatter(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     """Each window's gradient goes straight to its winner."""
-    require(problem.algorithm == "max" and problem._code[1] is DataType.u8, "it records no winners in bytes")
+    require(problem.algorithm == "max" and not problem.return_indices, "it has no workspace of winners")
+    record_type, is_offset = problem._code[1], all(axis.kernel >= axis.size for axis in problem._axes[1:])
+    require(record_type is DataType.u8 or is_offset, "the winners are neither bytes nor offsets in the plane")
     require(all(axis.dilation == 1 for axis in problem._axes) and not problem.output_size, "it is dilated or adaptive")
     tag, block = channel_block(problem.src, max(isa.lanes, 8))
     require(not _gathers_faster(problem, block), "a few steps for each input cost less than one for each window")
@@ -54,6 +56,7 @@ def scatter(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
         axes=axes,
         type=type_code(problem.src.dtype),
         stream=stream,
+        record_type=type_code(record_type),
         code=(high * wide, wide),
         per_code=(ceil_div(1 << 16, high * wide), ceil_div(1 << 16, wide)),
         gaps=((axes[1].size - high) * axes[2].size if deep > 1 else 0, axes[2].size - wide),
@@ -70,7 +73,7 @@ def _gathers_faster(problem: Pooling, block: int) -> bool:
     if block < chosen_isa().lanes:  # planes are transposed to gather, which pays only if each input is a window
         return block == 1 and taps <= 9 and width.stride == 1 < width.kernel
     is_usual = (width.kernel, width.stride) in SLIDING and block % chosen_isa().lanes == 0
-    return is_disjoint(problem) or taps <= (9 if is_usual else 4)
+    return (is_disjoint(problem) and taps <= 256) or taps <= (9 if is_usual else 4)
 
 
 def _adjacent_pixels(axes: tuple[Axis, ...], block: int, room: int) -> tuple[int, int, int]:
@@ -79,7 +82,7 @@ def _adjacent_pixels(axes: tuple[Axis, ...], block: int, room: int) -> tuple[int
     most = _MOST_SUMS // min(block, _LINE)
     if wide.size > most:
         return 1, 1, even_piece(wide.size, most)
-    least = high.stride * max(1, 4 * ceil_div(high.kernel - high.stride, high.stride))
+    least = high.stride * max(1, 4 * ceil_div(high.kernel - high.stride, high.stride)) if high.out > 1 else 1
     rows = min(max(room // (wide.size * block), least), most // wide.size)
     if rows < high.size:
         return 1, even_piece(high.size, rows, high.stride if high.stride <= rows else 1), wide.size

@@ -52,7 +52,7 @@ static void stream_runs(int32_t *to, const int32_t *from, int64_t count, int64_t
     const bool aligned = length == VL && (uintptr_t)to % (4 * VL) == 0;
     for (; count--; to += stride, from += pitch) {
         if (aligned) stream_vector(to, vi_load(from));
-        else write_bytes(to, from, 4 * length, length >= 4 * LINE || ((uintptr_t)to | 4 * length) % 16 == 0);
+        else write_bytes(to, from, 4 * length, true);
     }
 }
 

@@ -31,6 +31,8 @@ INLINE vi join_bytes(const vi v[4], bool is_signed) {
 INLINE vi small_integer(vf x) {
 #ifdef ISA_avx2 /* below the range of s32, the conversion gives its lowest */
     return (vi)_mm256_cvtps_epi32(vf_min(vf_where(vf_equal(x, x), x), vf_splat(256)));
+#elif defined(ISA_avx512)
+    return (vi)_mm512_maskz_cvtps_epi32(vf_equal(x, x), vf_min(x, vf_splat(256)));
 #else
     return quantise_narrow(x, (vi){0});
 #endif

@@ -64,6 +64,17 @@ static struct runs columns_of(const struct job *job, const struct tile *tile) {
                          tile->ahead};
 }
 
+static struct runs runs_of_row(const struct job *job, const struct tile *tile, int64_t row) {
+    struct runs runs = columns_of(job, tile);
+    runs.base = element(runs.base, job->nest->row_src[row], runs.type), runs.length = tile->size[RUN];
+    return runs;
+}
+
+/* Whether the destination's elements are the source's lanes, or those as floats. */
+static bool holds_lanes(const struct reorder_plan *plan) {
+    return plan->dst_type == F32 || (plan->dst_type == S32 && !is_float(plan->src_type));
+}
+
 static const struct channel_scales UNSCALED = {{1, 1, 1, 1}, {0}};
 
 static bool has_few_channels(const struct job *job, const struct tile *tile) {
@@ -96,13 +107,12 @@ static bool find_channel_scales(const struct job *job, const struct tile *tile, 
 static bool transpose_directly(const struct job *job, const struct tile *tile) {
     const struct reorder_plan *plan = job->plan;
     const struct reorder_nest *nest = job->nest;
-    const bool converts = plan->dst_type == F32 || (plan->dst_type == S32 && !is_float(plan->src_type));
-    if (!converts || nest->gather < TRANSPOSE || (nest->gather == INTERLEAVE && !nest->dense)) return false;
+    if (!holds_lanes(plan) || nest->gather < TRANSPOSE || (nest->gather == INTERLEAVE && !nest->dense)) return false;
     struct channel_scales scales = UNSCALED;
     if (plan->quantized && !find_channel_scales(job, tile, &scales)) return false;
     int32_t *dst = element(job->dst, tile->dst, S32);
     const bool in_order =
-        nest->dense && (nest->gather == INTERLEAVE ? tile->size[ROWS] % VL == 0 : tile->row_pitch == VL);
+        nest->dense && (nest->gather == INTERLEAVE ? tile->size[ROWS] % VL == 0 : tile->row_pitch == min(VL, 8));
     const bool whole_lines = nest->rows_on_lines && tile->row_pitch % LINE == 0 && (uintptr_t)dst % 64 == 0;
     if (plan->stream && !whole_lines && !(in_order && (uintptr_t)dst % (4 * VL) == 0)) return false;
     const bool to_floats = plan->dst_type == F32 && !is_float(plan->src_type);
@@ -155,8 +165,6 @@ static void gather(const struct job *job, const struct tile *tile, int32_t *lane
     const struct reorder_nest *nest = job->nest;
     const int type = job->plan->src_type;
     const int64_t rows = tile->size[ROWS], columns = tile->size[COLUMNS], length = tile->size[RUN];
-    const void *src = element(job->src, tile->src, type);
-    struct runs runs = {src, nest->column_src, 0, columns, length, type, tile->ahead};
     if (nest->gather == ZEROS) {
         memset(lanes, 0, 4 * rows * tile->row_pitch);
     } else if (nest->gather != RUNS) {
@@ -164,7 +172,7 @@ static void gather(const struct job *job, const struct tile *tile, int32_t *lane
                        &UNSCALED);
     } else {
         for (int64_t row = 0; row < rows; row++, lanes += tile->row_pitch) {
-            runs.base = element(src, nest->row_src[row], type);
+            const struct runs runs = runs_of_row(job, tile, row);
             if (type != BIN && nest->run.src == 1) {
                 read_runs(lanes, tile->run_pitch, &runs);
                 continue;
@@ -266,57 +274,79 @@ static void write_piece(const struct job *job, int64_t at, int32_t *lanes, int64
     }
 }
 
-INLINE void copy_runs(char *to, const char *src, const int64_t *offsets, int64_t count, int size, int64_t bytes,
-                      int64_t ahead, bool stream) {
-    _Pragma("GCC unroll 4") for (int64_t column = 0; column < count; column++, to += bytes) {
-        const char *from = src + offsets[column] * size;
-        int64_t i = 0;
-        for (; i + 4 * VL <= bytes; i += 4 * VL) {
-            if (i % 64 == 0) prefetch(from + i, ahead);
-            if (i % 64 == 0 && !stream) prefetch(to + i, 1024);
-            put_lanes((int32_t *)(to + i), vi_load(from + i), false, stream);
+/* Runs of at least `piece` bytes, whose last piece overlaps the one before it. */
+INLINE void copy_runs(int piece, bool stream, char *to, const struct runs runs, int64_t bytes) {
+    const int size = size_of(runs.type);
+    _Pragma("GCC unroll 4") for (int64_t column = 0; column < runs.count; column++, to += bytes) {
+        const char *from = (const char *)runs.base + runs.offsets[column] * size;
+        for (int64_t next = 0; next < bytes; next += piece) {
+            const int64_t i = min(next, bytes - piece);
+            if (piece >= 16 && next % 64 == 0) prefetch(from + i, runs.ahead * size);
+            if (piece >= 16 && next % 64 == 0 && !stream) prefetch(to + i, 1024);
+            if (piece == 4 * VL) put_lanes((int32_t *)(to + i), vi_load(from + i), false, stream);
+#ifdef ISA_avx512
+            else if (piece == 32) put_half(to + i, load_bytes(from + i, 32), false, stream);
+#endif
+            else memcpy(to + i, from + i, piece);
         }
-        if (i < bytes) store_bytes(to + i, load_bytes(from + i, (int)(bytes - i)), (int)(bytes - i));
     }
+}
+
+static void copy_row(char *to, const struct runs *runs, bool stream) {
+    const int64_t bytes = runs->length * size_of(runs->type);
+#define PIECES(piece, bytes) \
+    (piece >= min(32, 4 * VL) && stream ? copy_runs(min(piece, 4 * VL), true, to, *runs, bytes) \
+                                        : copy_runs(min(piece, 4 * VL), false, to, *runs, bytes))
+    if (bytes >= 1024)
+        for (int64_t i = 0; i < runs->count; i++)
+            write_bytes(to + i * bytes, element(runs->base, runs->offsets[i], runs->type), bytes, stream);
+    else if (bytes >= 64) bytes == 64 ? PIECES(64, 64) : PIECES(64, bytes);
+    else if (bytes >= 32) bytes == 32 ? PIECES(32, 32) : PIECES(32, bytes);
+    else if (bytes >= 16) bytes == 16 ? PIECES(16, 16) : PIECES(16, bytes);
+    else if (bytes >= 8) bytes == 8 ? PIECES(8, 8) : PIECES(8, bytes);
+    else if (bytes >= 4) bytes == 4 ? PIECES(4, 4) : PIECES(4, bytes);
+    else PIECES(1, bytes);
 }
 
 /* Runs of one type need no lanes. To stream short, unaligned ones, join them in scratch first. */
 static void copy_tile(const struct job *job, const struct tile *tile, char *scratch) {
     const struct reorder_nest *nest = job->nest;
-    const int size = size_of(job->plan->src_type);
-    const int64_t bytes = tile->size[RUN] * size, columns = tile->size[COLUMNS], ahead = tile->ahead * size;
-    const int64_t together = nest->dense ? tile->size[ROWS] : 1;
-    const bool stream = job->plan->stream;
+    const int type = job->plan->src_type;
+    const int64_t bytes = tile->size[RUN] * size_of(type), row_bytes = tile->size[COLUMNS] * bytes;
+    const int64_t together = nest->dense ? tile->size[ROWS] : 1, unit = bytes == 32 ? min(32, 4 * VL) : 4 * VL;
     for (int64_t first = 0; first < tile->size[ROWS]; first += together) {
-        char *dst = (char *)job->dst + (tile->dst + nest->row_dst[first]) * size;
-        const bool join = stream && bytes < 1024 && ((uintptr_t)dst | bytes) % (4 * VL);
+        char *dst = element(job->dst, tile->dst + nest->row_dst[first], type);
+        const bool join = job->plan->stream && bytes < 1024 && ((uintptr_t)dst | bytes) & (unit - 1);
         for (int64_t row = 0; row < together; row++) {
-            const char *src = (const char *)job->src + (tile->src + nest->row_src[first + row]) * size;
-            char *to = (join ? scratch : dst) + row * columns * bytes;
-            if (bytes >= 1024)
-                for (int64_t i = 0; i < columns; i++)
-                    write_bytes(to + i * bytes, src + nest->column_src[i] * size, bytes, stream);
-            else if (bytes == 4 * VL && !stream)
-                copy_runs(to, src, nest->column_src, columns, size, 4 * VL, ahead, false);
-            else if (bytes == 4 * VL)
-                copy_runs(to, src, nest->column_src, columns, size, 4 * VL, ahead, stream && !join);
-            else if (bytes == 8 * VL)
-                copy_runs(to, src, nest->column_src, columns, size, 8 * VL, ahead, stream && !join);
-            else copy_runs(to, src, nest->column_src, columns, size, bytes, ahead, stream && !join);
+            const struct runs runs = runs_of_row(job, tile, first + row);
+            copy_row((join ? scratch : dst) + row * row_bytes, &runs, job->plan->stream && !join);
         }
-        if (join) write_bytes(dst, scratch, together * columns * bytes, true);
+        if (join) write_bytes(dst, scratch, together * row_bytes, true);
     }
 }
 
-/* A run of 32-bit elements is lanes already. */
+/* Runs of 32-bit elements are lanes already, on either side. */
 static bool convert_directly(const struct job *job, const struct tile *tile) {
     const struct reorder_plan *plan = job->plan;
     const struct reorder_nest *nest = job->nest;
-    const bool is_one_run = nest->gather == RUNS && tile->size[COLUMNS] * tile->size[ROWS] == 1 && !nest->padding;
-    if (!is_one_run || nest->run.src != 1 || nest->run.dst != 1 || plan->quantized || plan->stream) return false;
-    if ((plan->src_type != F32 && plan->src_type != S32) || plan->dst_type == BIN) return false;
-    write_runs(element(job->dst, tile->dst, plan->dst_type), plan->dst_type, element(job->src, tile->src, F32),
-               plan->src_type == F32, 1, tile->size[RUN], 0, 0);
+    const int from = plan->src_type, to = plan->dst_type;
+    if (nest->gather != RUNS || nest->padding || nest->run.src != 1 || nest->run.dst != 1 || plan->quantized)
+        return false;
+    if (from == BIN || to == BIN) return false;
+    void *dst = element(job->dst, tile->dst, to);
+    if (holds_lanes(plan)) {
+        const bool on_lines = (nest->dense || nest->rows_on_lines) && (uintptr_t)dst % 64 == 0;
+        if (plan->stream && (!on_lines || tile->size[RUN] % VL)) return false;
+        for (int64_t row = 0; row < tile->size[ROWS]; row++) {
+            const struct runs runs = runs_of_row(job, tile, row);
+            runs_to_rows(
+                &(struct rows){element(dst, nest->row_dst[row], to), NULL, runs.length, 0, to == F32, plan->stream},
+                &runs);
+        }
+        return true;
+    }
+    if (size_of(from) != 4 || tile->size[COLUMNS] * tile->size[ROWS] > 1 || plan->stream) return false;
+    write_runs(dst, to, element(job->src, tile->src, F32), from == F32, 1, tile->size[RUN], 0, 0);
     return true;
 }
 
@@ -332,8 +362,14 @@ static void reorder_tile(const void *context, void *memory, int64_t task) {
     if (transpose_directly(job, &tile) || narrow_directly(job, &tile, (char *)scratch.lanes) ||
         convert_directly(job, &tile))
         return;
-    gather(job, &tile, scratch.lanes);
     const int64_t together = nest->dense ? tile.size[ROWS] : 1;
+    for (int64_t row = 0; job->plan->stream && !nest->rows_on_lines && row < tile.size[ROWS];
+         row += together) /* partial lines are not streamed */
+        __builtin_prefetch(
+            element(job->dst, tile.dst + nest->row_dst[row] + together * tile.row_pitch - 1, job->plan->dst_type), 0,
+            2),
+            __builtin_prefetch(element(job->dst, tile.dst + nest->row_dst[row], job->plan->dst_type), 0, 2);
+    gather(job, &tile, scratch.lanes);
     for (int64_t row = 0; row < tile.size[ROWS]; row += together) {
         int32_t *lanes = scratch.lanes + row * tile.row_pitch;
         if (job->plan->quantized && nest->gather != ZEROS) rescale(job, &tile, &scratch, row, together);

@@ -33,7 +33,7 @@ INLINE vi requantised(const struct requantiser *q, vf sum) {
 
 /* Four pixels' vectors of s32 as bytes, `block` apart. */
 INLINE void store_four(int type, char *to, int64_t block, const vi v[4]) {
-#ifdef ISA_avx2
+#ifndef ISA_portable
     const vi bytes = narrow_four((const int32_t *)v, false, type == S8);
     if (block == VL) vi_store(to, bytes);
     else

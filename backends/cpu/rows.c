@@ -4,69 +4,102 @@ INLINE const char *run_start(const struct runs *runs, int64_t r, int type) {
     return element(runs->base, runs->offsets ? runs->offsets[r] : r * runs->stride, type);
 }
 
-INLINE void read_runs_of(int type, int32_t *lanes, int64_t pitch, const struct runs runs) {
-    const int64_t whole = runs.length / VL * VL, ahead = runs.ahead * size_of(type);
+/* Constants, of which each combination has its own loop. */
+struct reading {
+    int type;
+    bool to_floats, stream;
+};
+
+INLINE vi read_lanes(struct reading how, const void *from, int count) {
+    const vi v = load_lanes(from, how.type, count);
+    return how.to_floats ? (vi)to_float(v) : v;
+}
+
+INLINE void read_runs_as(struct reading how, int32_t *lanes, int64_t pitch, const struct runs runs) {
+    const int type = how.type;
+    const int64_t ahead = runs.ahead * size_of(type), last = runs.length - VL;
+#define EACH_RUN for (int64_t r = 0; r < runs.count && (from = run_start(&runs, r, type), true); r++, lanes += pitch)
+    const char *from;
     if (runs.length == VL) { /* a block of channels */
-        for (int64_t r = 0; r < runs.count; r++, lanes += pitch) {
-            const char *from = run_start(&runs, r, type);
-            prefetch(from, ahead), vi_store(lanes, load_lanes(from, type, VL));
+        EACH_RUN prefetch(from, ahead), put_lanes(lanes, read_lanes(how, from, VL), false, how.stream);
+    } else if (runs.length > VL) { /* the last vector overlaps the one before it */
+        EACH_RUN {
+            for (int64_t i = 0; i < last; i += VL) {
+                prefetch(element(from, i, type), ahead);
+                put_lanes(lanes + i, read_lanes(how, element(from, i, type), VL), false, how.stream);
+            }
+            put_lanes(lanes + last, read_lanes(how, element(from, last, type), VL), false, how.stream);
         }
-        return;
-    }
-    for (int64_t r = 0; r < runs.count; r++, lanes += pitch) {
-        const char *from = run_start(&runs, r, type);
-        for (int64_t i = 0; i < whole; i += VL) {
-            prefetch(element(from, i, type), ahead);
-            vi_store(lanes + i, load_lanes(element(from, i, type), type, VL));
-        }
-        const int rest = (int)(runs.length - whole);
-        if (rest) store_bytes(lanes + whole, load_lanes(element(from, whole, type), type, rest), 4 * rest);
+    } else if (VL == 16 && runs.length == 8) {
+        EACH_RUN prefetch(from, ahead), store_bytes(lanes, read_lanes(how, from, VL / 2), 2 * VL);
+    } else {
+        EACH_RUN store_bytes(lanes, read_lanes(how, from, (int)runs.length), 4 * (int)runs.length);
     }
 }
 
-void read_runs(int32_t *lanes, int64_t pitch, const struct runs *runs) {
-    FOR_TYPE(runs->type, NUMBER_CASES, read_runs_of, lanes, pitch, *runs)
+INLINE void read_runs_of(int type, const struct rows *rows, const struct runs *runs) {
+#define READ(to_floats, stream) read_runs_as((struct reading){type, to_floats, stream}, rows->base, rows->stride, *runs)
+    if (!is_float(type) && rows->to_float) rows->stream ? READ(true, true) : READ(true, false);
+    else rows->stream ? READ(false, true) : READ(false, false);
 }
 
-/* VL elements of each of VL runs, as rows. */
-INLINE void load_transposed(int type, vi v[VL], const char *const *from, int64_t i) {
-#ifdef ISA_avx2
-    if (size_of(type) == 4) { /* the loads put each half in place, which saves a third of the shuffles */
-        UNROLLED (int r = 0; r < 4; r++) {
-            const __m128i *low = element(from[r], i, type), *high = element(from[r + 4], i, type);
-            v[r] = (vi)_mm256_loadu2_m128i(high, low), v[r + 4] = (vi)_mm256_loadu2_m128i(high + 1, low + 1);
-        }
-        transpose_halves(v), transpose_halves(v + 4);
-        return;
-    }
-#endif
-    UNROLLED (int r = 0; r < VL; r++) v[r] = load_lanes(element(from[r], i, type), type, VL);
-    transpose(v);
+void runs_to_rows(const struct rows *rows, const struct runs *runs) {
+    FOR_TYPE(runs->type, NUMBER_CASES, read_runs_of, rows, runs)
 }
 
 /* Constants, of which each combination has its own loop. */
 struct strip {
-    int type, groups; /* vectors of each row */
+    int type, width, height; /* a block's runs, and the elements of each */
     bool stream;
 };
+
+/* `height` elements of each of VL runs, as rows. */
+INLINE void load_transposed(int type, int height, vi v[VL], const char *const *from, int64_t i) {
+#ifndef ISA_portable
+    if (size_of(type) == 4 || height < VL) { /* the loads put each half in place, which saves a round of shuffles */
+        UNROLLED (int r = 0; r < VL / 2; r++)
+            UNROLLED (int k = 0; k < height; k += VL / 2)
+                v[r + k] = widen(load_two(element(from[r], i + k, type), element(from[r + VL / 2], i + k, type),
+                                          VL / 2 * size_of(type)),
+                                 type);
+        UNROLLED (int k = 0; k < height; k += VL / 2) transpose_halves(v + k);
+        return;
+    }
+#endif
+    UNROLLED (int r = 0; r < height; r++) v[r] = load_lanes(element(from[r], i, type), type, VL);
+    transpose(v);
+}
 
 /* Both halves of a line are streamed together, or that is slow. */
 INLINE void transpose_block(struct strip strip, bool converts, int32_t *to, const int64_t *offsets,
                             const char *const from[LINE], int64_t i) {
+    const int groups = strip.width / VL;
     vi v[LINE / VL][VL];
-    UNROLLED (int g = 0; g < strip.groups; g++) {
-        load_transposed(strip.type, v[g], from + g * VL, i);
+#ifdef ISA_avx512
+    if (!groups) { /* each vector holds two rows */
+        UNROLLED (int r = 0; r < 8; r++) v[0][r] = load_lanes(element(from[r], i, strip.type), strip.type, VL);
+        transpose_halves(v[0]);
         if (!is_float(strip.type) && converts)
-            UNROLLED (int r = 0; r < VL; r++) v[g][r] = (vi)to_float(v[g][r]);
+            UNROLLED (int r = 0; r < 8; r++) v[0][r] = (vi)to_float(v[0][r]);
+        UNROLLED (int r = 0; r < VL; r++) {
+            if (!strip.stream && r % 2 == 0) prefetch(to + offsets[r], 1024);
+            put_half(to + offsets[r], v[0][r % 8], r >= 8, strip.stream);
+        }
+    }
+#endif
+    UNROLLED (int g = 0; g < groups; g++) {
+        load_transposed(strip.type, strip.height, v[g], from + g * VL, i);
+        if (!is_float(strip.type) && converts)
+            UNROLLED (int r = 0; r < strip.height; r++) v[g][r] = (vi)to_float(v[g][r]);
         if (strip.stream) continue;
         offsets = (const int64_t *)opaque(offsets);
-        UNROLLED (int r = 0; r < VL; r++) {
-            if (!g && strip.groups * VL == LINE) prefetch(to + offsets[r], 64); /* the next strip's line */
+        UNROLLED (int r = 0; r < strip.height; r++) {
+            if (!g && strip.width == LINE) prefetch(to + offsets[r], 64); /* the next strip's line */
             vi_store(to + offsets[r] + g * VL, v[g][r]);
         }
     }
-    UNROLLED (int k = 0; k < strip.stream * strip.groups * VL; k++)
-        stream_vector(to + offsets[k / strip.groups] + k % strip.groups * VL, v[k % strip.groups][k / strip.groups]);
+    UNROLLED (int r = 0; r < strip.stream * strip.height; r++)
+        UNROLLED (int g = 0; g < groups; g++) stream_vector(to + offsets[r] + g * VL, v[g][r]);
 }
 
 /* Fewer than VL runs or rows. */
@@ -87,13 +120,14 @@ INLINE void transpose_small(int type, const struct rows *rows, const struct runs
 /* Edges overlap the block before them, which is cheaper than masking. */
 INLINE void transpose_strips(struct strip strip, const struct rows *rows, const struct runs *runs) {
     static const int32_t zeros[LONGEST_RUN];
-    const int type = strip.type, width = strip.groups * VL, size = size_of(type);
+    const int type = strip.type, width = strip.width, height = strip.height, size = size_of(type);
     /* One row over, as with 3x3 or 7x7, is not worth a block. */
-    const int64_t length = runs->length - (size == 4 && runs->length % VL == 1 && !strip.stream && !rows->to_float);
+    const int64_t length = runs->length - (size == 4 && runs->length % height == 1 && !strip.stream && !rows->to_float);
     int64_t evenly[VL]; /* rows without offsets reuse these, from a base that moves on */
     UNROLLED (int r = 0; r < VL; r++) evenly[r] = r * rows->stride;
     const int64_t *const offsets = rows->offsets ? rows->offsets : evenly;
-    const int64_t listed = rows->offsets ? -1 : 0, stride = rows->offsets ? 0 : rows->stride, last = runs->length - VL;
+    const int64_t listed = rows->offsets ? -1 : 0, stride = rows->offsets ? 0 : rows->stride,
+                  last = runs->length - height;
     for (int64_t next = 0; next < rows->width; next += width) {
         const int64_t first = max(0, min(next, rows->width - width));
         const char *from[LINE];
@@ -106,10 +140,9 @@ INLINE void transpose_strips(struct strip strip, const struct rows *rows, const 
         /* These are more streams than the processor's own prefetcher follows. */
         const int64_t ahead = next + width < runs->count ? run_start(runs, next + width, type) - from[0]
                                                          : run_start(runs, 0, type) - from[0] + runs->ahead * size;
-        for (int64_t done = 0; done < length; done += VL) {
+        for (int64_t done = 0; done < length; done += height) {
             const int64_t i = min(done, last);
-            const char *const *pointers =
-                (const char *const *)(strip.groups * VL > 8 ? opaque(from) : (const char *)from);
+            const char *const *pointers = (const char *const *)(width > 8 ? opaque(from) : (const char *)from);
             if (runs->ahead && done * size % 64 == 0) {
                 const int64_t soon = (int64_t)opaque((const void *)(ahead + done * size));
                 UNROLLED (int r = 0; r < width; r++) prefetch(pointers[r], soon);
@@ -125,12 +158,14 @@ INLINE void transpose_strips(struct strip strip, const struct rows *rows, const 
 }
 
 INLINE void transpose_runs_of(int type, const struct rows rows, const struct runs runs) {
-#define STRIPS(groups) \
-    (rows.stream ? transpose_strips((struct strip){type, groups, true}, &rows, &runs) \
-                 : transpose_strips((struct strip){type, groups, false}, &rows, &runs))
-    if (rows.width < VL || runs.length < VL) transpose_small(type, &rows, &runs);
-    else if (VL < LINE && rows.width % LINE && (rows.stream || rows.width < 4 * LINE)) STRIPS(1);
-    else STRIPS(LINE / VL);
+#define STRIPS(width, height) \
+    (rows.stream ? transpose_strips((struct strip){type, width, height, true}, &rows, &runs) \
+                 : transpose_strips((struct strip){type, width, height, false}, &rows, &runs))
+    const bool is_narrow = rows.width % LINE && (rows.stream || rows.width < (VL < LINE ? 4 * LINE : LINE));
+    if (VL == 16 && rows.width >= 16 && runs.length >= 8 && runs.length < 16) STRIPS(16, 8);
+    else if (rows.width < min(VL, 8) || runs.length < VL) transpose_small(type, &rows, &runs);
+    else if (is_narrow) STRIPS(min(VL, 8), VL);
+    else STRIPS(LINE, VL);
 }
 
 void transpose_runs(const struct rows *rows, const struct runs *runs) {
@@ -142,11 +177,11 @@ void write_bytes(void *destination, const void *source, int64_t count, bool stre
     const char *from = source;
     int64_t i = 0;
     if (stream && count >= 64) {
-        /* A line that gets both kinds of store is read and written twice, so stream all that alignment allows. */
-        if ((i = -(uintptr_t)to & 15)) store_bytes(to, load_bytes(from, (int)i), (int)i);
-        for (; (uintptr_t)(to + i) % (4 * VL) && i + 16 <= count; i += 16) stream_16_bytes(to + i, from + i);
-        for (; i + 4 * VL <= count; i += 4 * VL) stream_vector(to + i, vi_load(from + i));
-        for (; i + 16 <= count; i += 16) stream_16_bytes(to + i, from + i);
+        /* Part of a line is slow to stream, and a line that gets both kinds of store is written twice. */
+        const int64_t head = -(uintptr_t)to & 63;
+        for (; i < head; i += 4 * VL) store_bytes(to + i, vi_load(from + i), (int)min(head - i, 4 * VL));
+        for (i = head; i + 64 <= count; i += 64)
+            UNROLLED (int k = 0; k < 64; k += 4 * VL) stream_vector(to + i + k, vi_load(from + i + k));
     }
     for (; i + 8 * VL <= count; i += 8 * VL) {
         vi_store(to + i, vi_load(from + i));
@@ -181,7 +216,7 @@ INLINE vi lanes_for(int type, vi v, bool floats) {
 
 INLINE void convert_row(int type, void *to, const int32_t *lanes, bool floats, int64_t count) {
     int64_t i = 0;
-#ifdef ISA_avx2
+#ifndef ISA_portable
     for (; size_of(type) == 1 && i + 4 * VL <= count; i += 4 * VL)
         vi_store(element(to, i, type), narrow_four(lanes + i, floats, type == S8));
 #endif

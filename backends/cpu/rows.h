@@ -3,7 +3,7 @@
 #pragma once
 #include "simd/simd.h"
 
-#define read_runs PER_ISA(read_runs)
+#define runs_to_rows PER_ISA(runs_to_rows)
 #define transpose_runs PER_ISA(transpose_runs)
 #define read_bits PER_ISA(read_bits)
 #define write_bits PER_ISA(write_bits)
@@ -21,9 +21,6 @@ struct runs {
     int64_t ahead; /* how far on the same runs are read next, for prefetching; 0 if unknown */
 };
 
-/* lanes[r * pitch + i] = run r's element i. The rest of each run's last vector is left as it is. */
-void read_runs(int32_t *lanes, int64_t pitch, const struct runs *runs);
-
 /* Rows of lanes, in scratch or in an f32 or s32 tensor. They start as runs do. */
 struct rows {
     int32_t *base;
@@ -40,6 +37,13 @@ INLINE void put_lanes(int32_t *to, vi v, bool to_floats, bool stream) {
     if (to_floats) v = (vi)to_float(v);
     if (stream) stream_vector(to, v);
     else vi_store(to, v);
+}
+
+/* Row r's lane i = run r's element i. The rows have no offsets, and to stream, are whole vectors. */
+void runs_to_rows(const struct rows *rows, const struct runs *runs);
+
+INLINE void read_runs(int32_t *lanes, int64_t pitch, const struct runs *runs) {
+    runs_to_rows(&(struct rows){.base = lanes, .stride = pitch}, runs);
 }
 
 /* Row i's lane r = run r's element i, or 0 past the last run. A run is at most LONGEST_RUN long if any is 0. */

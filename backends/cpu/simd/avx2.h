@@ -10,7 +10,7 @@ typedef vi vmask;
 INLINE vmask vf_less(vf a, vf b) { return a < b; }
 INLINE vmask vf_equal(vf a, vf b) { return a == b; }
 INLINE vmask vf_not_at_most(vf a, vf b) { return (vi)_mm256_cmp_ps(a, b, _CMP_NLE_UQ); }
-INLINE vmask vf_is_nan(vf a) { return (vi)_mm256_cmp_ps(a, a, _CMP_UNORD_Q); }
+INLINE vmask vf_either_nan(vf a, vf b) { return (vi)_mm256_cmp_ps(a, b, _CMP_UNORD_Q); }
 INLINE vmask vi_less(vi a, vi b) { return a < b; }
 INLINE vmask vi_equal(vi a, vi b) { return a == b; }
 INLINE vi vi_select(vmask m, vi yes, vi no) {
@@ -60,7 +60,11 @@ INLINE void store_bytes(void *destination, vi v, int count) {
     if (count & 1) *to = (char)word;
 }
 
-INLINE void stream_16_bytes(void *to, const void *from) { _mm_stream_si128(to, _mm_loadu_si128(from)); }
+/* `count` bytes of each, which is 16. */
+INLINE vi load_two(const void *first, const void *second, int count) {
+    return (void)count, (vi)_mm256_loadu2_m128i(second, first);
+}
+
 INLINE void stream_vector(void *to, vi v) { _mm256_stream_si256(to, M(v)); }
 
 INLINE vi widen_u8(vi v) { return (vi)_mm256_cvtepu8_epi32(low(v)); }

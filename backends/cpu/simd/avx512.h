@@ -10,7 +10,7 @@ typedef __mmask16 vmask;
 INLINE vmask vf_less(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
 INLINE vmask vf_equal(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }
 INLINE vmask vf_not_at_most(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_NLE_UQ); }
-INLINE vmask vf_is_nan(vf a) { return _mm512_cmp_ps_mask(a, a, _CMP_UNORD_Q); }
+INLINE vmask vf_either_nan(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q); }
 INLINE vmask vi_less(vi a, vi b) { return _mm512_cmplt_epi32_mask(M(a), M(b)); }
 INLINE vmask vi_equal(vi a, vi b) { return _mm512_cmpeq_epi32_mask(M(a), M(b)); }
 INLINE vi vi_select(vmask m, vi yes, vi no) { return (vi)_mm512_mask_mov_epi32(M(no), m, M(yes)); }
@@ -33,6 +33,7 @@ INLINE vi load_bytes(const void *from, int count) {
     if (__builtin_constant_p(count) && count == 64) return (vi)_mm512_loadu_si512(from);
     if (__builtin_constant_p(count) && count == 32) return (vi)_mm512_zextsi256_si512(_mm256_loadu_si256(from));
     if (__builtin_constant_p(count) && count == 16) return (vi)_mm512_zextsi128_si512(_mm_loadu_si128(from));
+    if (__builtin_constant_p(count) && count == 8) return (vi)_mm512_zextsi128_si512(_mm_loadl_epi64(from));
     return (vi)_mm512_maskz_loadu_epi8(first_bytes(count), from);
 }
 
@@ -40,10 +41,23 @@ INLINE void store_bytes(void *to, vi v, int count) {
     if (__builtin_constant_p(count) && count == 64) _mm512_storeu_si512(to, M(v));
     else if (__builtin_constant_p(count) && count == 32) _mm256_storeu_si256(to, half(v));
     else if (__builtin_constant_p(count) && count == 16) _mm_storeu_si128(to, quarter(v));
+    else if (__builtin_constant_p(count) && count == 8) _mm_storel_epi64(to, quarter(v));
     else _mm512_mask_storeu_epi8(to, first_bytes(count), M(v));
 }
 
-INLINE void stream_16_bytes(void *to, const void *from) { _mm_stream_si128(to, _mm_loadu_si128(from)); }
+/* `count` bytes of each, which is 8, 16 or 32. */
+INLINE vi load_two(const void *first, const void *second, int count) {
+    if (count == 32)
+        return (vi)_mm512_inserti64x4(_mm512_castsi256_si512(_mm256_loadu_si256(first)), _mm256_loadu_si256(second), 1);
+    if (count == 16) return (vi)_mm512_castsi256_si512(_mm256_loadu2_m128i(second, first));
+    return (vi)_mm512_castsi128_si512((__m128i)_mm_loadh_pi((__m128)_mm_loadl_epi64(first), second));
+}
+
+INLINE void put_half(void *to, vi v, bool is_high, bool stream) {
+    const __m256i part = is_high ? _mm512_extracti64x4_epi64(M(v), 1) : half(v);
+    stream ? _mm256_stream_si256(to, part) : _mm256_storeu_si256(to, part);
+}
+
 INLINE void stream_vector(void *to, vi v) { _mm512_stream_si512(to, M(v)); }
 
 INLINE vi widen_u8(vi v) { return (vi)_mm512_cvtepu8_epi32(quarter(v)); }
@@ -60,24 +74,29 @@ INLINE vi narrow_f16(vf v) { return (vi)_mm512_castsi256_si512(_mm512_cvtps_ph(v
 
 INLINE vi vi_permute(vi v, vi index) { return (vi)_mm512_permutexvar_epi32(M(index), M(v)); }
 
-INLINE void transpose(vi r[VL]) {
-    __m512i pairs[16], fours[16];
-    UNROLLED (int i = 0; i < 16; i += 2) {
+/* Each half of eight vectors, by itself. */
+INLINE void transpose_halves(vi r[8]) {
+    __m512i pairs[8], fours[8];
+    UNROLLED (int i = 0; i < 8; i += 2) {
         pairs[i] = _mm512_unpacklo_epi32(M(r[i]), M(r[i + 1]));
         pairs[i + 1] = _mm512_unpackhi_epi32(M(r[i]), M(r[i + 1]));
     }
-    UNROLLED (int i = 0; i < 8; i++) {
+    UNROLLED (int i = 0; i < 4; i++) {
         const int first = i / 2 * 4 + i % 2;
         fours[2 * i] = _mm512_unpacklo_epi64(pairs[first], pairs[first + 2]);
         fours[2 * i + 1] = _mm512_unpackhi_epi64(pairs[first], pairs[first + 2]);
     }
-    UNROLLED (int i = 0; i < 4; i++) { /* what is left is a 4x4 transpose of 128-bit quarters */
-        const __m512i a = _mm512_shuffle_i32x4(fours[i], fours[i + 4], 0x88);
-        const __m512i b = _mm512_shuffle_i32x4(fours[i], fours[i + 4], 0xdd);
-        const __m512i c = _mm512_shuffle_i32x4(fours[i + 8], fours[i + 12], 0x88);
-        const __m512i d = _mm512_shuffle_i32x4(fours[i + 8], fours[i + 12], 0xdd);
-        r[i] = (vi)_mm512_shuffle_i32x4(a, c, 0x88), r[i + 8] = (vi)_mm512_shuffle_i32x4(a, c, 0xdd);
-        r[i + 4] = (vi)_mm512_shuffle_i32x4(b, d, 0x88), r[i + 12] = (vi)_mm512_shuffle_i32x4(b, d, 0xdd);
+    UNROLLED (int i = 0; i < 4; i++) {
+        r[i] = (vi)_mm512_permutex2var_epi64(fours[i], _mm512_setr_epi64(0, 1, 8, 9, 4, 5, 12, 13), fours[i + 4]);
+        r[i + 4] = (vi)_mm512_permutex2var_epi64(fours[i], _mm512_setr_epi64(2, 3, 10, 11, 6, 7, 14, 15), fours[i + 4]);
+    }
+}
+
+INLINE void transpose(vi r[VL]) {
+    transpose_halves(r), transpose_halves(r + 8);
+    UNROLLED (int i = 0; i < 8; i++) {
+        const __m512i first = M(r[i]), second = M(r[i + 8]);
+        r[i] = (vi)_mm512_shuffle_i32x4(first, second, 0x44), r[i + 8] = (vi)_mm512_shuffle_i32x4(first, second, 0xee);
     }
 }
 
@@ -97,4 +116,16 @@ INLINE vi widen_to_pairs(const void *from, bool is_signed, int16_t zero_point) {
     const __m256i bytes = _mm256_loadu_si256(from);
     return (vi)_mm512_sub_epi16(is_signed ? _mm512_cvtepi8_epi16(bytes) : _mm512_cvtepu8_epi16(bytes),
                                 _mm512_set1_epi16(zero_point));
+}
+
+/* Four vectors of f32 or s32 as one of bytes, in half the steps that they take one by one. */
+INLINE vi narrow_four(const int32_t *lanes, bool floats, bool is_signed) {
+    __m512i v[4];
+    UNROLLED (int k = 0; k < 4; k++) {
+        const vf x = (vf)load_bytes(lanes + k * VL, 64); /* below the range of s32, the conversion gives its lowest */
+        v[k] = floats ? _mm512_maskz_cvtps_epi32(vf_equal(x, x), vf_min(x, (vf){0} + 256)) : M(x);
+    }
+    const __m512i a = _mm512_packs_epi32(v[0], v[1]), b = _mm512_packs_epi32(v[2], v[3]);
+    return vi_permute((vi)(is_signed ? _mm512_packs_epi16(a, b) : _mm512_packus_epi16(a, b)),
+                      (vi){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15});
 }

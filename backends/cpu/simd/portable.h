@@ -20,7 +20,7 @@ typedef uint16_t halves8 __attribute__((vector_size(16)));
 INLINE vmask vf_less(vf a, vf b) { return a < b; }
 INLINE vmask vf_equal(vf a, vf b) { return a == b; }
 INLINE vmask vf_not_at_most(vf a, vf b) { return ~(a <= b); }
-INLINE vmask vf_is_nan(vf a) { return a != a; }
+INLINE vmask vf_either_nan(vf a, vf b) { return (a != a) | (b != b); }
 INLINE vmask vi_less(vi a, vi b) { return a < b; }
 INLINE vmask vi_equal(vi a, vi b) { return a == b; }
 INLINE vi vi_select(vmask m, vi yes, vi no) { return (yes & m) | (no & ~m); }
@@ -61,14 +61,13 @@ INLINE void store_bytes(void *to, vi v, int count) {
     else copy_short(to, &v, count);
 }
 
-INLINE void stream_16_bytes(void *to, const void *from) {
+INLINE void stream_vector(void *to, vi v) {
 #ifdef __SSE2__
-    _mm_stream_si128(to, _mm_loadu_si128(from));
+    _mm_stream_si128(to, (__m128i)v);
 #else
-    memcpy(to, from, 16);
+    memcpy(to, &v, 16);
 #endif
 }
-INLINE void stream_vector(void *to, vi v) { stream_16_bytes(to, &v); }
 
 INLINE vi widen_u16(vi v) { return SHUFFLE(halves8, v, (vi){0}, 0, 8, 1, 9, 2, 10, 3, 11); }
 INLINE vi widen_u8(vi v) {

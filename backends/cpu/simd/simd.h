@@ -67,6 +67,7 @@ INLINE const char *opaque(const void *pointer) {
 }
 INLINE void prefetch(const void *base, int64_t bytes) { __builtin_prefetch((const void *)((uintptr_t)base + bytes)); }
 
+INLINE vmask vf_is_nan(vf a) { return vf_either_nan(a, a); }
 INLINE vf vf_splat(float x) { return x - (vf){0}; }
 INLINE vi vi_splat(int32_t x) { return x + (vi){0}; }
 INLINE vf vf_select(vmask m, vf yes, vf no) { return (vf)vi_select(m, (vi)yes, (vi)no); }
@@ -126,9 +127,8 @@ INLINE vi add_in_place(vi sum, vi term) {
     return sum;
 }
 
-/* The first `count` elements as lanes, which are f32 for a float type and s32 for an integer one. The rest are 0. */
-INLINE vi load_lanes(const void *from, int type, int count) {
-    const vi raw = load_bytes(from, count * size_of(type));
+/* The first VL elements as lanes, which are f32 for a float type and s32 for an integer one. */
+INLINE vi widen(vi raw, int type) {
     switch (type) {
     case BF16: return (vi)((vu)widen_u16(raw) << 16);
     case F16: return (vi)widen_f16(raw);
@@ -137,6 +137,11 @@ INLINE vi load_lanes(const void *from, int type, int count) {
     case U8: return widen_u8(raw);
     default: return raw;
     }
+}
+
+/* The lanes past `count` are 0. */
+INLINE vi load_lanes(const void *from, int type, int count) {
+    return widen(load_bytes(from, count * size_of(type)), type);
 }
 
 /* In the low half of each lane. */

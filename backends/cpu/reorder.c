@@ -257,10 +257,9 @@ INLINE void scatter(int type, void *dst, int64_t step, const void *packed, int64
     for (int64_t i = 0; i < count; i++) memcpy(element(dst, i * step, type), element(packed, i, type), size_of(type));
 }
 
-static void write_piece(const struct job *job, int64_t at, int32_t *lanes, int64_t count) {
+static void write_piece(const struct job *job, int64_t at, int32_t *lanes, bool floats, int64_t count) {
     const struct reorder_plan *plan = job->plan;
     const int type = plan->dst_type;
-    const bool floats = is_float(plan->quantized ? type : plan->src_type);
     const int64_t step = job->nest->run.dst;
     if (type == BIN && step == 1) {
         write_bits(job->dst, at, lanes, floats, count);
@@ -332,22 +331,43 @@ static bool convert_directly(const struct job *job, const struct tile *tile) {
     const int from = plan->src_type, to = plan->dst_type;
     if (nest->gather != RUNS || nest->padding || nest->run.src != 1 || nest->run.dst != 1 || plan->quantized)
         return false;
-    if (from == BIN || to == BIN) return false;
+    if (from == BIN || to == BIN || (size_of(from) != 4 && !holds_lanes(plan))) return false;
     void *dst = element(job->dst, tile->dst, to);
-    if (holds_lanes(plan)) {
-        const bool on_lines = (nest->dense || nest->rows_on_lines) && (uintptr_t)dst % 64 == 0;
-        if (plan->stream && (!on_lines || tile->size[RUN] % VL)) return false;
-        for (int64_t row = 0; row < tile->size[ROWS]; row++) {
-            const struct runs runs = runs_of_row(job, tile, row);
-            runs_to_rows(
-                &(struct rows){element(dst, nest->row_dst[row], to), NULL, runs.length, 0, to == F32, plan->stream},
-                &runs);
-        }
-        return true;
+    const bool on_lines = (nest->dense || nest->rows_on_lines) && (uintptr_t)dst % 64 == 0 && tile->size[RUN] % VL == 0;
+    if (plan->stream && !(on_lines && holds_lanes(plan))) return false;
+    for (int64_t row = 0; row < tile->size[ROWS]; row++) {
+        const struct runs runs = runs_of_row(job, tile, row);
+        void *first = element(dst, nest->row_dst[row], to);
+        if (holds_lanes(plan))
+            runs_to_rows(&(struct rows){first, NULL, runs.length, 0, to == F32, plan->stream}, &runs);
+        else convert_runs(&(struct runs){.base = first, .stride = runs.length, .type = to}, &runs);
     }
-    if (size_of(from) != 4 || tile->size[COLUMNS] * tile->size[ROWS] > 1 || plan->stream) return false;
-    write_runs(dst, to, element(job->src, tile->src, F32), from == F32, 1, tile->size[RUN], 0, 0);
     return true;
+}
+
+/* The lines at the ends of streamed rows are partly another tile's, so they go through the cache. */
+static void fetch_row_ends(const struct job *job, const struct tile *tile) {
+    const int64_t together = job->nest->dense ? tile->size[ROWS] : 1;
+    for (int64_t row = 0; row < tile->size[ROWS]; row += together) {
+        const void *first = element(job->dst, tile->dst + job->nest->row_dst[row], job->plan->dst_type);
+        __builtin_prefetch(first, 0, 2);
+        __builtin_prefetch(element(first, together * tile->row_pitch - 1, job->plan->dst_type), 0, 2);
+    }
+}
+
+static void write_tile(const struct job *job, const struct tile *tile, int32_t *lanes) {
+    const struct reorder_plan *plan = job->plan;
+    const struct reorder_nest *nest = job->nest;
+    const int type = plan->dst_type;
+    const bool floats = is_float(plan->quantized ? type : plan->src_type);
+    const int64_t rows = tile->size[ROWS], pitch = tile->row_pitch;
+    if (nest->dense) write_piece(job, tile->dst, lanes, floats, rows * pitch);
+    else if (type != BIN && nest->run.dst == 1 && !(plan->stream && pitch * size_of(type) >= 64))
+        convert_runs(&(struct runs){.base = element(job->dst, tile->dst, type), .offsets = nest->row_dst, .type = type},
+                     &(struct runs){lanes, NULL, pitch, rows, pitch, floats ? F32 : S32, 0});
+    else
+        for (int64_t row = 0; row < rows; row++)
+            write_piece(job, tile->dst + nest->row_dst[row], lanes + row * pitch, floats, pitch);
 }
 
 static void reorder_tile(const void *context, void *memory, int64_t task) {
@@ -362,23 +382,16 @@ static void reorder_tile(const void *context, void *memory, int64_t task) {
     if (transpose_directly(job, &tile) || narrow_directly(job, &tile, (char *)scratch.lanes) ||
         convert_directly(job, &tile))
         return;
-    const int64_t together = nest->dense ? tile.size[ROWS] : 1;
-    for (int64_t row = 0; job->plan->stream && !nest->rows_on_lines && row < tile.size[ROWS];
-         row += together) /* partial lines are not streamed */
-        __builtin_prefetch(
-            element(job->dst, tile.dst + nest->row_dst[row] + together * tile.row_pitch - 1, job->plan->dst_type), 0,
-            2),
-            __builtin_prefetch(element(job->dst, tile.dst + nest->row_dst[row], job->plan->dst_type), 0, 2);
+    if (job->plan->stream && !nest->rows_on_lines) fetch_row_ends(job, &tile);
     gather(job, &tile, scratch.lanes);
-    for (int64_t row = 0; row < tile.size[ROWS]; row += together) {
-        int32_t *lanes = scratch.lanes + row * tile.row_pitch;
-        if (job->plan->quantized && nest->gather != ZEROS) rescale(job, &tile, &scratch, row, together);
-        if (nest->padding && (nest->gather == RUNS || job->plan->quantized)) {
-            const int64_t pitch = nest->gather == RUNS ? tile.run_pitch : tile.row_pitch;
-            zero_runs(lanes + pitch - nest->padding, together * tile.row_pitch / pitch, 4 * pitch, 4 * nest->padding);
-        }
-        write_piece(job, tile.dst + nest->row_dst[row], lanes, together * tile.row_pitch);
+    const int64_t rows = tile.size[ROWS], together = nest->dense || nest->one_scale ? rows : 1;
+    if (job->plan->quantized && nest->gather != ZEROS)
+        for (int64_t row = 0; row < rows; row += together) rescale(job, &tile, &scratch, row, together);
+    if (nest->padding && (nest->gather == RUNS || job->plan->quantized)) {
+        const int64_t pitch = nest->gather == RUNS ? tile.run_pitch : tile.row_pitch;
+        zero_runs(scratch.lanes + pitch - nest->padding, rows * tile.row_pitch / pitch, 4 * pitch, 4 * nest->padding);
     }
+    write_tile(job, &tile, scratch.lanes);
 }
 
 KERNEL(reorder) {

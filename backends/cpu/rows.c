@@ -121,14 +121,16 @@ INLINE void transpose_small(int type, const struct rows *rows, const struct runs
 INLINE void transpose_strips(struct strip strip, const struct rows *rows, const struct runs *runs) {
     static const int32_t zeros[LONGEST_RUN];
     const int type = strip.type, width = strip.width, height = strip.height, size = size_of(type);
-    /* One row over, as with 3x3 or 7x7, is not worth a block. */
-    const int64_t length = runs->length - (size == 4 && runs->length % height == 1 && !strip.stream && !rows->to_float);
+    /* One row or run over, as with 3x3 or 7x7, is not worth a block. */
+    const bool moves = size == 4 && !strip.stream && !rows->to_float;
+    const int64_t length = runs->length - (moves && runs->length % height == 1);
+    const int64_t across = rows->width - (moves && rows->width % width == 1 && rows->width == runs->count);
     int64_t evenly[VL]; /* rows without offsets reuse these, from a base that moves on */
     UNROLLED (int r = 0; r < VL; r++) evenly[r] = r * rows->stride;
     const int64_t *const offsets = rows->offsets ? rows->offsets : evenly;
     const int64_t listed = rows->offsets ? -1 : 0, stride = rows->offsets ? 0 : rows->stride,
                   last = runs->length - height;
-    for (int64_t next = 0; next < rows->width; next += width) {
+    for (int64_t next = 0; next < across; next += width) {
         const int64_t first = max(0, min(next, rows->width - width));
         const char *from[LINE];
         if (first + width <= runs->count) {
@@ -155,6 +157,10 @@ INLINE void transpose_strips(struct strip strip, const struct rows *rows, const 
             UNROLLED (int r = 0; r < width; r++) memcpy(to + r, element(from[r], length, type), 4);
         }
     }
+    if (across == rows->width) return;
+    const char *from = run_start(runs, across, type);
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < runs->length; i++)
+        memcpy(row_start(rows, i) + across, from + 4 * i, 4);
 }
 
 INLINE void transpose_runs_of(int type, const struct rows rows, const struct runs runs) {
@@ -228,19 +234,21 @@ INLINE void convert_row(int type, void *to, const int32_t *lanes, bool floats, i
     }
 }
 
-INLINE void convert_runs(int type, void *to, const int32_t *lanes, bool floats, int64_t count, int64_t length,
-                         int64_t stride, int64_t pitch) {
-    if (length == VL) /* a block of channels */
-        for (; count--; to = element(to, stride, type), lanes += pitch) convert_row(type, to, lanes, floats, VL);
-    else
-        for (; count--; to = element(to, stride, type), lanes += pitch) convert_row(type, to, lanes, floats, length);
+INLINE void convert_runs_of(int type, bool floats, const struct runs to, const struct runs lanes) {
+#define CONVERT(length) \
+    for (int64_t r = 0; r < lanes.count; r++) { \
+        const int32_t *from = (const int32_t *)run_start(&lanes, r, S32); \
+        if (length <= LINE) prefetch(from, 4 * lanes.ahead); \
+        convert_row(type, (void *)run_start(&to, r, type), from, floats, length); \
+    }
+    if (lanes.length == 8) CONVERT(8) /* blocks of channels */
+    else if (lanes.length == 16) CONVERT(16)
+    else CONVERT(lanes.length)
 }
 
-void write_runs(void *to, int type, const int32_t *lanes, bool floats, int64_t count, int64_t length, int64_t stride,
-                int64_t pitch) {
-    if (length == stride && length == pitch) length *= count, count = 1;
-    if (floats) FOR_TYPE(type, NUMBER_CASES, convert_runs, to, lanes, true, count, length, stride, pitch)
-    else FOR_TYPE(type, NUMBER_CASES, convert_runs, to, lanes, false, count, length, stride, pitch)
+void convert_runs(const struct runs *to, const struct runs *lanes) {
+    if (lanes->type == F32) FOR_TYPE(to->type, NUMBER_CASES, convert_runs_of, true, *to, *lanes)
+    else FOR_TYPE(to->type, NUMBER_CASES, convert_runs_of, false, *to, *lanes)
 }
 
 void write_row(void *to, int type, int32_t *lanes, bool floats, int64_t count, bool stream) {

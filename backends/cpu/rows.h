@@ -7,7 +7,7 @@
 #define transpose_runs PER_ISA(transpose_runs)
 #define read_bits PER_ISA(read_bits)
 #define write_bits PER_ISA(write_bits)
-#define write_runs PER_ISA(write_runs)
+#define convert_runs PER_ISA(convert_runs)
 #define write_row PER_ISA(write_row)
 #define write_bytes PER_ISA(write_bytes)
 #define zero_runs PER_ISA(zero_runs)
@@ -79,9 +79,16 @@ INLINE void prefetch_lines(struct prefetcher *p, int64_t count) {
 void write_row(void *to, int type, int32_t *lanes, bool floats, int64_t count, bool stream);
 void write_bytes(void *to, const void *from, int64_t count, bool stream);
 
+/* Store runs of lanes, f32 or s32, in as many runs of another type. */
+void convert_runs(const struct runs *to, const struct runs *lanes);
+
 /* The reverse of read_runs, for runs `stride` apart. */
-void write_runs(void *to, int type, const int32_t *lanes, bool floats, int64_t count, int64_t length, int64_t stride,
-                int64_t pitch);
+INLINE void write_runs(void *to, int type, const int32_t *lanes, bool floats, int64_t count, int64_t length,
+                       int64_t stride, int64_t pitch) {
+    if (length == stride && length == pitch) length *= count, count = 1;
+    convert_runs(&(struct runs){.base = to, .stride = stride, .type = type},
+                 &(struct runs){lanes, NULL, pitch, count, length, floats ? F32 : S32, 0});
+}
 
 /* Bits from bit `first` on: read as lanes of +1 and -1, and written as whether each lane is positive. */
 void read_bits(int32_t *lanes, const uint8_t *bits, int64_t first, int64_t step, int64_t count);

@@ -85,6 +85,16 @@ struct pooling_plan {
     int64_t box[3];                           /* the most that a tile reads along each axis */
 };
 
+/* ---- bands: src, dst; with fields as pooling's ---- */
+
+struct bands_plan {
+    struct window_axis axes[3];
+    int32_t op, type, divisor, adaptive;
+    int64_t blocks, block;
+    int64_t side_by_side;                        /* how many lines are read at once */
+    int64_t tile_rows, tile_columns, tile_lanes; /* rows run on through slices and blocks */
+};
+
 /* ---- scatter: diff_dst, diff_src, the record; with fields as pooling's ---- */
 
 struct scatter_plan {

@@ -12,11 +12,6 @@ struct job {
     int64_t tap_step[3], period[3];       /* between one position's taps, and between positions whose taps lie alike */
 };
 
-/* The source positions along one axis that reach a target position. */
-struct span {
-    int64_t start, count, divisor;
-};
-
 /* A tile's runs along one axis, which a thread keeps from tile to tile. */
 struct cut {
     int64_t end, run_count, source_first, source_end;
@@ -36,23 +31,12 @@ struct tile {
     int64_t first[3], end[3], source_first[3], source_end[3];
 };
 
-static struct span window_span(const struct pooling_plan *plan, int axis, int64_t out) {
-    const struct window_axis *a = &plan->axes[axis];
-    if (plan->adaptive) {
-        const int64_t start = out * a->size / a->out, count = ceil_div((out + 1) * a->size, a->out) - start;
-        return (struct span){start, count, count};
-    }
-    const int64_t origin = out * a->stride - a->before, last = origin + (a->kernel - 1) * a->dilation;
-    if (origin >= 0 && last < a->size) return (struct span){origin, a->kernel, a->kernel};
-    const int64_t skipped = ceil_div(max(0, -origin), a->dilation);
-    const int64_t count = max(0, min(a->kernel, ceil_div(a->size - origin, a->dilation)) - skipped);
-    const int64_t padded = max(0, min(a->kernel, ceil_div(a->size + a->after - origin, a->dilation)));
-    const int64_t divisor = plan->divisor == VALID_TAPS ? count : plan->divisor == PADDED_TAPS ? padded : a->kernel;
-    return (struct span){origin + skipped * a->dilation, count, divisor};
+static struct span window_at(const struct pooling_plan *plan, int axis, int64_t out) {
+    return window_span(&plan->axes[axis], plan->adaptive, plan->divisor, out);
 }
 
 static struct span span_at(const struct job *job, int axis, int64_t position) {
-    if (job->forward) return window_span(job->plan, axis, position);
+    if (job->forward) return window_at(job->plan, axis, position);
     const struct window_axis *a = &job->plan->axes[axis];
     if (job->plan->adaptive) {
         const int64_t start = position * a->out / a->size;
@@ -92,7 +76,7 @@ static void find_weights(const struct job *job, int axis, int64_t first, int64_t
     for (int64_t i = first; i < end; i++) {
         *weights++ = inner;
         if (i >= job->inner_first[axis] && i < job->inner_end[axis]) continue;
-        const float divisor = (float)max(1, window_span(job->plan, axis, i).divisor);
+        const float divisor = (float)max(1, window_at(job->plan, axis, i).divisor);
         weights[-1] = job->forward ? divisor : 1 / divisor;
     }
 }
@@ -111,18 +95,14 @@ static void find_runs(const struct job *job, const struct scratch *scratch, int 
         struct run *run = NULL;
         for (int64_t position = phase; position < end; position += job->period[axis]) {
             const struct span span = span_at(job, axis, position);
-            const bool continues =
-                run && span.count == run->taps && span.divisor == run->divisor &&
-                (run->count == 1 || span.start == run->start + run->count * run->advance) &&
-                (!weighted || !span.count ||
-                 same_weights(weights + (run->start - cut->source_first), weights + (span.start - cut->source_first),
-                              span.count, job->tap_step[axis]));
-            if (!continues) {
+            const bool weighs_alike =
+                run && (!weighted || !span.count || span.count != run->taps ||
+                        same_weights(weights + (run->start - cut->source_first),
+                                     weights + (span.start - cut->source_first), span.count, job->tap_step[axis]));
+            if (!weighs_alike || !extend_run(run, span)) {
                 run = &scratch->runs[axis][cut->run_count++];
                 *run = (struct run){position, 1, span.start, 0, span.count, span.divisor};
-            } else if (run->count++ == 1) {
-                run->advance = span.start - run->start;
-            } else if (job->forward && position > job->inner_first[axis]) {
+            } else if (run->count > 2 && job->forward && position > job->inner_first[axis]) {
                 const int64_t alike = max(min(end, job->inner_end[axis]) - 1 - position, 0);
                 run->count += alike, position += alike;
             }

@@ -19,6 +19,36 @@ struct run {
     int64_t divisor;
 };
 
+/* The source positions along one axis that reach a target position. */
+struct span {
+    int64_t start, count, divisor;
+};
+
+INLINE struct span window_span(const struct window_axis *a, bool adaptive, int divisor, int64_t out) {
+    if (adaptive) {
+        const int64_t start = out * a->size / a->out, count = ceil_div((out + 1) * a->size, a->out) - start;
+        return (struct span){start, count, count};
+    }
+    const int64_t origin = out * a->stride - a->before, last = origin + (a->kernel - 1) * a->dilation;
+    if (origin >= 0 && last < a->size) return (struct span){origin, a->kernel, a->kernel};
+    const int64_t skipped = ceil_div(max(0, -origin), a->dilation);
+    const int64_t count = max(0, min(a->kernel, ceil_div(a->size - origin, a->dilation)) - skipped);
+    const int64_t padded = max(0, min(a->kernel, ceil_div(a->size + a->after - origin, a->dilation)));
+    return (struct span){origin + skipped * a->dilation, count,
+                         divisor == VALID_TAPS    ? count
+                         : divisor == PADDED_TAPS ? padded
+                                                  : a->kernel};
+}
+
+/* Add the next position to a run, if its taps lie alike. */
+INLINE bool extend_run(struct run *run, struct span span) {
+    if (span.count != run->taps || span.divisor != run->divisor) return false;
+    if (run->count == 1) run->advance = span.start - run->start;
+    if (span.start != run->start + run->count * run->advance) return false;
+    run->count++;
+    return true;
+}
+
 /* A row of the source that reaches the target's row. */
 struct line {
     int64_t offset;

@@ -7,15 +7,15 @@ struct job {
     void *target;
 };
 
-/* A block is one channel, with at least a vector of pixels, or else whole vectors of channels. */
+/* A block divides a vector, and has at least one in all its pixels, or else it is whole vectors. */
 INLINE void spread_blocks(int type, const struct job job, const struct spread_plan plan, int64_t first) {
     const float share = 1.0f / (float)plan.pixels;
     for (int64_t block = first; block < min(first + plan.tile_blocks, plan.blocks); block++) {
         const void *from = element(job.source, block * plan.block, type);
         void *to = element(job.target, block * plan.block * plan.pixels, type);
-        if (plan.block == 1 || plan.block == VL) {
-            const vi one = vi_permute(load_lanes(from, type, 1), (vi){0});
-            const vf v = (vf)(plan.block == 1 ? one : load_lanes(from, type, VL)) * share;
+        if (plan.block <= VL) {
+            const vi values = plan.block == 1 ? load_lanes(from, type, 1) : load_lanes(from, type, (int)plan.block);
+            const vf v = (vf)vi_permute(values, lane_numbers() & (int32_t)(plan.block - 1)) * share;
             const int64_t last = plan.block * plan.pixels - VL;
             for (int64_t i = 0; i < last; i += VL)
                 prefetch(element(to, i, type), 2048), store_lanes(element(to, i, type), (vi)v, type, VL);

@@ -26,7 +26,7 @@ def strips(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     require(is_small and problem.src.dtype == "f32", "it needs f32, windows 2 or 3 wide, and a stride of 2")
     is_long = gather.target[2] >= (lanes if direction.is_forward else 2 * lanes)
     require(is_long and width.size < 2**30, "the rows are shorter than its vectors, or past 2**30")
-    operation = _operation(problem, direction)
+    operation = operation_of(problem, direction)
     require(operation not in ("max_record", "mean_exact"), "it records no winners, and sums in f32")
     require(operation != "max_backward" or problem._code[1] is DataType.u8, "the winners are not recorded in bytes")
     require(operation != "max_backward" or prod(a.kernel for a in gather.axes) <= 9, "scatter takes fewer steps")
@@ -69,13 +69,18 @@ def _can_stage(gather: Gather, lanes: int) -> bool:
     return prod(gather.box(1, 1)) * lanes <= _MOST_STAGED
 
 
-def _operation(problem: Pooling, direction: Direction) -> str:
+def operation_of(problem: Pooling, direction: Direction) -> str:
     if not direction.is_forward:
         return "max_backward" if problem.algorithm == "max" else "mean_backward"
     if problem.algorithm == "max":
         return "max_record" if problem.return_indices or direction is Direction.forward_training else "max"
     few = prod(axis.kernel for axis in problem._axes) <= _F32_TAPS
     return "mean" if few and problem.src.dtype.is_float else "mean_exact"
+
+
+def divisor_of(problem: Pooling) -> int:
+    counted = "all_taps" if problem.divide_by_kernel else "padded_taps"
+    return constant(counted if problem.algorithm == "avg_include_padding" else "valid_taps")
 
 
 def _walk(gather: Gather, operation: str, method: str, block: int) -> str:
@@ -122,7 +127,7 @@ def block_fields(problem: Pooling, block: int) -> dict[str, int]:
 def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str = "") -> Plan:
     problem, axes = gather.problem, gather.axes
     tag, block = channel_block(problem.src, max(isa.lanes, 8))
-    descs, operation = descs_in(problem, direction, tag), _operation(problem, direction)
+    descs, operation = descs_in(problem, direction, tag), operation_of(problem, direction)
     source, target = ("src", "dst") if direction.is_forward else ("diff_dst", "diff_src")
     record = next((name for name in ("indices", "workspace") if name in descs), None)
     stream, walk = outgrows_cache(descs[target]), walk or _walk(gather, operation, method, block)
@@ -135,7 +140,6 @@ def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str
         tile = gather.tile_in_place(block, stream and not streams_rows)
         tile = tile._replace(lanes=block) if walk == "separable" else tile
     outer_steps = problem._code[0][: len(joined_axes(problem)) - 1] if record else ()
-    divisor = "all_taps" if problem.divide_by_kernel else "padded_taps"
     lines = [min(axis.kernel, axis.size) for axis in axes] if direction.is_forward else gather.box(1, 1)
     taps = prod(problem.src.shape[:2]) * prod(axis.out * axis.kernel for axis in axes)
     kernel = Kernel("pooling", isa, descs[target].size + taps).fill(
@@ -146,7 +150,7 @@ def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str
         method=constant(method),
         type=type_code(descs[source].dtype),
         record_type=type_code(descs[record].dtype if record else None),
-        divisor=constant(divisor if problem.algorithm == "avg_include_padding" else "valid_taps"),
+        divisor=divisor_of(problem),
         adaptive=problem.output_size is not None,
         zero_point=problem.zero_point,
         stream=stream and (method == "planes" or tile.lanes == block),

@@ -23,8 +23,8 @@ def spread(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     is_whole = all(axis == Axis(axis.size, 1, axis.size, axis.stride) for axis in problem._axes)
     require(problem.algorithm != "max" and is_whole, "it is not the mean of whole planes")
     (tag, block), (batch, channels, *plane) = channel_block(problem.src, isa.lanes), problem.src.shape
-    fills = prod(plane) >= isa.lanes if block == 1 else block % isa.lanes == channels % block == 0
-    require(fills, "the pixels or channels do not fill its vectors")
+    fills = block % isa.lanes == 0 or (isa.lanes % block == 0 and block * prod(plane) >= isa.lanes)
+    require(fills and channels % block == 0, "the pixels or channels do not fill its vectors")
     require(block == 1 or not outgrows_cache(problem.src.replace(format=tag)), "it does not stream")
     kernel = Kernel("spread", isa, problem.src.size / 2).fill(
         type=type_code(problem.src.dtype),

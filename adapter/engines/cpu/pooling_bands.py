@@ -1,0 +1,60 @@
+"""Forward pooling that is bound by reading, which pooling_bands.c does in the order of memory."""
+
+from __future__ import annotations
+
+from math import prod
+
+from adapter.core.problem import FORWARD, Direction
+from adapter.core.protocols import Outranked, Plan, require
+from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, in_turn, type_code
+from adapter.engines.cpu.pooling import descs_in, divisor_of, operation_of
+from adapter.engines.cpu.reorder import zero_padding
+from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks
+from adapter.primitives.pooling import Pooling
+from adapter.primitives.window import in_three_dimensions
+
+_HELD = 4096  # elements of the target that wait in the first cache
+_TILE = 1 << 15  # elements of the source
+_PAGE = 4096  # bytes; the processor's prefetcher follows one stream in each
+_F32_TERMS = 256  # that one sum may add up
+
+
+@implements(Pooling, "bands", 45, FORWARD)
+def bands(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
+    (tag, block), axes = channel_block(problem.src, max(isa.lanes, 8)), in_three_dimensions(problem._axes)
+    deep, high, wide = axes
+    require(block >= isa.lanes, "the channels are not innermost, or do not fill its vectors")
+    require(problem.src.dtype.is_float, "it takes floats")
+    require(operation_of(problem, direction) != "max_record", "it records no winners")
+    require(all(axis.dilation == 1 for axis in axes), "it is dilated")
+    is_filled = all(a.before < a.kernel and (a.out - 1) * a.stride < a.size + a.before for a in axes)
+    require(is_filled or problem.output_size is not None, "a window holds only padding")
+    terms = max(deep.kernel * high.kernel, wide.kernel)
+    require(problem.algorithm == "max" or terms <= _F32_TERMS, "its sums are f32")
+    descs, blocks = descs_in(problem, direction, tag), problem.src.shape[0] * ceil_div(problem.src.shape[1], block)
+    rows, taps = blocks * deep.out * high.out, prod(axis.kernel for axis in axes)
+    is_thin, pixel_bytes = block < 4 * isa.lanes, block * problem.src.dtype.bits // 8
+    pieces = ceil_div(few_tasks() // 4, max(rows * wide.out, 1))
+    lanes = block if is_thin else even_piece(block, min(_HELD, max(block // pieces, 64)), 4 * isa.lanes)
+    lanes = block if 0 < block % lanes < isa.lanes else lanes
+    columns = even_piece(wide.out, min(_HELD // lanes, max(wide.out * rows // few_tasks(), 4 if is_thin else 1)))
+    kernel = Kernel("bands", isa, descs["dst"].size * (1 + taps)).fill(
+        axes=axes,
+        op=constant("max" if problem.algorithm == "max" else "mean"),
+        type=type_code(problem.src.dtype),
+        divisor=divisor_of(problem),
+        adaptive=problem.output_size is not None,
+        blocks=blocks,
+        block=block,
+        side_by_side=even_piece(high.kernel, 5) if pixel_bytes >= 256 and wide.size * pixel_bytes >= _PAGE else 1,
+        tile_rows=even_piece(rows, min(_TILE // (columns * lanes * taps), rows // few_tasks())),
+        tile_columns=columns,
+        tile_lanes=lanes,
+    )
+    plan = Plan(descs, in_turn([kernel.on("src", "dst"), *zero_padding(isa, descs["dst"], "dst")]))
+    is_apart = wide.out == 1 or wide.kernel <= wide.stride or problem.output_size is not None
+    vectors = block // chosen_isa().lanes  # narrower ones would lose to channels on the widest
+    is_long = wide.kernel >= 3 if vectors >= 4 else vectors and min(wide.kernel, wide.out) >= 4
+    if not (is_apart and is_long):
+        raise Outranked("channels is faster where windows overlap, or read short pieces of a row", plan)
+    return plan

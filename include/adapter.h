@@ -251,16 +251,23 @@ struct segment {
     int64_t patch, panel, length;
 };
 
-/* The targets that share their taps. Their segments come in chunks that fit the first-level cache. */
+/* Segments that fit the first-level cache. If it `skips`, only cycles `first` to `end` reach past the padding. */
+struct chunk {
+    int64_t segment, segment_count, skips;
+    int64_t first[4], end[4];
+};
+
+/* The targets that share their taps. The first chunk and the last take all of them. */
 struct phase {
-    int64_t first[4], chunk_count;
-    const int64_t *chunks; /* where each starts among the segments, and where the last ends */
+    int64_t first[4], chunk_count, segment_count;
+    const struct chunk *chunks;
     const struct segment *segments;
 };
 
 struct convolution_plan {
     struct patch patch;
     int64_t groups, outputs, tile_panels; /* outputs of one group */
+    int64_t width;                        /* of a panel, which is narrower than usual only if it holds them all */
     int64_t panel_words, chunk_words;
     int64_t phase_count;
     const struct phase *phases;
@@ -288,6 +295,7 @@ struct winograd_weights_plan {
 /* ---- weight_gradient: the convolution's source, its target's gradient, and f32 panels ---- */
 
 struct weight_gradient_plan {
+    int64_t width; /* as above */
     struct patch patch;
     struct image gradient;
     int64_t groups, outputs, taps, tile_inputs, tile_panels, splits;

@@ -45,6 +45,9 @@ def check_all(problem, **options):
         convolution((1, 80, 2, 17), 80, 3, groups=80, padding=1),
         convolution((1, 16, 3, 9), 16, 3, "u8:nhwc", groups=16, weights="s8:any", padding=1, bias=None),
         convolution((1, 19, 6, 5), 19, 3, "f32:nchw", groups=19, stride=2),
+        convolution((1, 16, 5, 19), 16, 7, groups=16, stride=2, padding=3),
+        convolution((2, 40, 3, 4), 64, 5, padding=2),
+        convolution((1, 3, 9, 11), 16, 3, stride=2, padding=1),
         convolution((1, 18, 8, 7), 20, 3, padding=1, algorithm="winograd"),
         convolution((1, 5, 2, 2), 66, 3, "f32:nchw", padding=1, algorithm="winograd"),
         Deconvolution(desc((1, 4, 3, 4), "f32:nChw8c"), desc((4, 9, 3, 2)), desc((18,)), stride=2, groups=2),
@@ -80,6 +83,9 @@ def test_small_problems(problem):
         ((1, 60, 20, 20), 210, 3, {"groups": 2, "stride": 3}),
         ((1, 300, 33, 33), 17, 3, {"dilation": 12, "padding": 12}),
         ((1, 8, 40, 700), 9, 1, {"stride": 2}),
+        ((2, 48, 23, 29), 48, 7, {"padding": 3, "stride": 2, "groups": 48}),
+        ((2, 200, 21, 19), 70, 5, {"padding": ((6, 1), (0, 7)), "stride": 2, "post_ops": [post.Sum()]}),
+        ((3, 300, 9, 7), 11, 5, {"padding": 4, "dilation": 2}),
     ],
 )
 def test_more_than_one_tile(shape, outputs, kernel, options, spec):

@@ -150,7 +150,7 @@ INLINE void slide(int type, int width, int stride, int vectors, const struct tas
 static void tap_by_tap(const struct task *task, const struct phase *phase) {
     const struct patch_axis *axes = task->plan->patch.axes;
     struct tap_row *rows = task->scratch;
-    const int64_t taps = phase->chunks[phase->chunk_count];
+    const int64_t taps = phase->segment_count;
     for (int64_t i = 0; i < taps; i++)
         rows[i] = (struct tap_row){phase->segments[i].patch, phase->segments[i].panel * PANEL};
     int64_t count[AXES], cycle[AXES] = {0}, at[AXES];
@@ -169,7 +169,7 @@ INLINE void slide_window(int type, const struct task *task) {
         w->stride == 1 ? slide(type, 3, 1, 2, task) : slide(type, 3, 2, 2, task);
     else if (w->kernel == 3) w->stride == 1 ? slide(type, 3, 1, 1, task) : slide(type, 3, 2, 1, task);
     else if (w->kernel == 5) w->stride == 1 ? slide(type, 5, 1, 1, task) : slide(type, 5, 2, 1, task);
-    else slide(type, 7, 1, 1, task);
+    else w->stride == 1 ? slide(type, 7, 1, 1, task) : slide(type, 7, 2, 1, task);
 }
 
 void convolve_depthwise(const struct task *task) {

@@ -93,7 +93,7 @@ INLINE void convolve_image(int type, int side, int stride, const struct task *ta
     const struct patch_axis *h = &plan->patch.axes[H], *w = &plan->patch.axes[W];
     const struct box *tile = &task->tile;
     const struct finish *finish = &task->finish;
-    const int most = side < WIDEST || VL == 16 ? 2 : 1; /* rows whose sums fit the registers */
+    const int most = side < WIDEST || stride == 2 || VL == 16 ? 2 : 1; /* rows whose sums fit the registers */
     const int64_t image = tile->first[N] + n, line = w->source * VL, height = h->source, rows = tile->count[H];
     const bool finishes = finish->out && plan->chain.count, requantises = type != F32 && finishes;
     const char *plane =
@@ -148,7 +148,8 @@ INLINE void convolve_planes_of(int type, const struct task *task) {
         else if (w->kernel == 3) convolve_image(type, 3, 2, task, n);
         else if (w->kernel == 5 && w->stride == 1) convolve_image(type, 5, 1, task, n);
         else if (w->kernel == 5) convolve_image(type, 5, 2, task, n);
-        else convolve_image(type, 7, 1, task, n);
+        else if (w->stride == 1) convolve_image(type, 7, 1, task, n);
+        else convolve_image(type, 7, 2, task, n);
     }
 }
 

@@ -2,7 +2,7 @@
 #include "convolution.h"
 
 size_t direct_bytes(const struct convolution_plan *plan) {
-    return 4 * (plan->chunk_words + 1) * PANEL + tile_size(&plan->patch) * sizeof(struct row_place);
+    return 4 * (plan->chunk_words + 1) * plan->width + 2 * tile_size(&plan->patch) * sizeof(struct row_place);
 }
 
 /* Places are counted from the tile's first, so tiles of one shape can share them. */
@@ -22,7 +22,7 @@ static void list_rows(const struct task *task, const struct phase *phase, const 
 }
 
 INLINE void widen_pairs(int type, int32_t *to, const char *from, int64_t words, int32_t zero_point) {
-    for (int64_t i = 0; i < 2 * words * PANEL; i += 2 * VL)
+    for (int64_t i = 0; i < 2 * words; i += 2 * VL)
         vi_store(to + i / 2, widen_to_pairs(from + i, type == S8, zero_point));
 }
 
@@ -50,25 +50,28 @@ static int word_bytes(const struct convolution_plan *plan) {
 }
 
 static const char *weights_at(const struct task *task, int64_t panel, int64_t word) {
-    return (const char *)task->weights + (panel * task->plan->panel_words + word) * PANEL * word_bytes(task->plan);
+    return (const char *)task->weights +
+           (panel * task->plan->panel_words + word) * task->plan->width * word_bytes(task->plan);
 }
 
 /* Weights that are narrower in memory than the micro-kernel's words are widened a chunk at a time. */
 static void widen_chunk(const struct task *task, int32_t *to, int64_t panel, const struct segment *segment,
                         int64_t count) {
     const int type = task->plan->weights_type;
-    for (; count--; to += segment->length * PANEL, segment++) {
+    for (int64_t words; count--; to += words, segment++) {
+        words = segment->length * task->plan->width;
         const char *from = weights_at(task, panel, segment->panel);
         if (type == BIN) split_nibbles(task, to, panel, segment);
-        if (is_float(type)) read_runs(to, 0, &(struct runs){from, NULL, 0, 1, segment->length * PANEL, type, 0});
-        FOR_TYPE(type, BYTE_CASES, widen_pairs, to, from, segment->length, task->plan->weights_zero_point)
+        if (is_float(type)) read_runs(to, 0, &(struct runs){from, NULL, 0, 1, words, type, 0});
+        FOR_TYPE(type, BYTE_CASES, widen_pairs, to, from, words, task->plan->weights_zero_point)
     }
 }
 
 /* VNNI's source is unsigned and keeps its zero point, which adds that times the sum of each output's weights. */
 static const int32_t *correct_bias(const struct task *task, int64_t panel, const int32_t *bias, int lanes,
                                    int32_t *corrected) {
-    const int32_t *sums = (const int32_t *)((const char *)task->weights + task->plan->sums_offset) + panel * PANEL;
+    const int32_t *sums =
+        (const int32_t *)((const char *)task->weights + task->plan->sums_offset) + panel * task->plan->width;
     for (int i = 0; i < lanes; i++)
         corrected[i] = (uint32_t)(sums[i] / 128) * (task->plan->patch.fill & 0xff) + (bias ? bias[i] : 0);
     return corrected;
@@ -81,9 +84,40 @@ static bool takes_last(const struct task *task, int64_t panel) {
            panel == task->panel + task->panels - 2 && task->channels % PANEL == VL;
 }
 
-/* `p` has its rows, and `first` is the tile's place in the target. */
-static void multiply_panel(const struct task *task, const struct phase *phase, int64_t panel, int64_t first,
-                           struct product *p) {
+/* The rows that a product takes: a phase's, which are `count` on each axis, or with no padding, some of those. */
+struct batch {
+    const struct row_place *rows;
+    int64_t row_count;
+    const int64_t *count;
+    struct row_place *spare;
+};
+
+/* Leave out the rows for which a chunk lies in the padding. */
+static void choose_rows(const struct task *task, const struct chunk *chunk, const struct batch *batch,
+                        struct product *p) {
+    const int64_t *all = batch->count;
+    int64_t first[AXES] = {0}, count[AXES] = {all[N]}, at[AXES] = {0};
+    p->rows = batch->rows, p->row_count = batch->row_count;
+    if (!chunk->skips) return;
+    for (int axis = D; axis < AXES; axis++) {
+        const int64_t period = task->plan->patch.axes[axis].period;
+        const int64_t origin = period == 1 ? task->tile.first[axis] : task->tile.first[axis] / period;
+        first[axis] = max(chunk->first[axis] - origin, 0);
+        count[axis] = max(min(chunk->end[axis] - origin, all[axis]) - first[axis], 0);
+    }
+    p->row_count = count[N] * count[D] * count[H] * count[W];
+    if (p->row_count == batch->row_count || !p->row_count) return;
+    struct row_place *to = batch->spare;
+    p->rows = to;
+    do {
+        const int64_t row = (at[N] * all[D] + first[D] + at[D]) * all[H] + first[H] + at[H];
+        memcpy(to, batch->rows + row * all[W] + first[W], count[W] * sizeof *to);
+    } while (to += count[W], next_position(at, count, W));
+}
+
+/* `first` is the tile's place in the target. */
+static void multiply_panel(const struct task *task, const struct phase *phase, const struct batch *batch, int64_t panel,
+                           int64_t first, struct product *p) {
     const struct convolution_plan *plan = task->plan;
     const int64_t channel = panel_channel(plan, panel), group = plan->groups == 1 ? 0 : channel / plan->outputs;
     int32_t *widened = task->scratch;
@@ -95,19 +129,21 @@ static void multiply_panel(const struct task *task, const struct phase *phase, i
     if (p->dot == QUADS) p->bias = correct_bias(task, panel, p->bias, p->lanes, widened);
     p->partial = task->sums + (channel - task->channel), p->continues = false;
     p->residual = task->finish.residual ? task->finish.residual + first + channel : NULL;
-    for (int64_t chunk = 0; chunk < phase->chunk_count; chunk++, p->bias = NULL, p->continues = true) {
-        const bool last = chunk == phase->chunk_count - 1;
-        p->segments = phase->segments + phase->chunks[chunk];
-        p->segment_count = phase->chunks[chunk + 1] - phase->chunks[chunk];
+    for (int64_t i = 0; i < phase->chunk_count; i++, p->bias = NULL, p->continues = true) {
+        const bool last = i == phase->chunk_count - 1;
+        const struct chunk *chunk = phase->chunks + i, *next = last ? phase->chunks : chunk + 1;
+        choose_rows(task, chunk, batch, p);
+        if (!p->row_count) continue;
+        p->segments = phase->segments + chunk->segment, p->segment_count = chunk->segment_count;
         p->out = last && task->finish.out ? task->finish.out + first + channel : NULL;
         if (p->dense) widen_chunk(task, widened, panel, p->segments, p->segment_count);
         if (plan->prefetch) /* the weights stay in the cache, so each panel fetches its share of the next rows */
             p->next = element(task->patch,
-                              p->rows->a + (p->row_count + (panel - task->panel) * PANEL * p->next_bytes / 4) *
+                              p->rows->a + (p->row_count + (panel - task->panel) * plan->width * p->next_bytes / 4) *
                                                plan->patch.words,
                               F32);
         else if (p->segment_count && p->dot != NIBBLES)
-            p->next = weights_at(task, panel + last, phase->segments[last ? 0 : phase->chunks[chunk + 1]].panel);
+            p->next = weights_at(task, panel + last, phase->segments[next->segment].panel);
         multiply(p);
     }
 }
@@ -115,9 +151,10 @@ static void multiply_panel(const struct task *task, const struct phase *phase, i
 void convolve_direct(const struct task *task) {
     const struct convolution_plan *plan = task->plan;
     const struct finish *finish = &task->finish;
-    struct row_place *rows = (struct row_place *)((int32_t *)task->scratch + (plan->chunk_words + 1) * PANEL);
+    struct row_place *rows = (struct row_place *)((int32_t *)task->scratch + (plan->chunk_words + 1) * plan->width);
     struct product p = {.dot = plan->patch.dot,
                         .step = 1,
+                        .width = plan->width,
                         .dense = word_bytes(plan) != 4,
                         .scale = finish->scale,
                         .low = finish->low,
@@ -129,12 +166,13 @@ void convolve_direct(const struct task *task) {
         if (task->new_shape || plan->phase_count > 1) list_rows(task, phase, counts, rows);
         const int64_t count = counts[N] * counts[D] * counts[H] * counts[W];
         /* With few weights, take few enough rows for the later panels to find them in the first-level cache. */
-        const int64_t batch = plan->prefetch && task->panels > 1 ? BLOCK_ROWS * max(4, 512 / plan->patch.words) : count;
-        for (int64_t first = 0; first < count; first += batch) {
-            p.rows = rows + first, p.row_count = min(batch, count - first);
-            p.next_bytes = plan->prefetch ? ceil_div(4 * p.row_count, PANEL * task->panels) : word_bytes(plan);
+        const int64_t most = plan->prefetch && task->panels > 1 ? BLOCK_ROWS * max(4, 512 / plan->patch.words) : count;
+        for (int64_t first = 0; first < count; first += most) {
+            const struct batch batch = {rows + first, min(most, count - first), counts, rows + tile_size(&plan->patch)};
+            p.next_bytes =
+                plan->prefetch ? ceil_div(4 * batch.row_count, plan->width * task->panels) : word_bytes(plan);
             for (int64_t panel = task->panel; panel < task->panel + task->panels; panel += 1 + takes_last(task, panel))
-                multiply_panel(task, phase, panel, place, &p);
+                multiply_panel(task, phase, &batch, panel, place, &p);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 #include "simd/functions.h"
 
-enum { UNROLL = 4, MOST_VECTORS = 4 };
+enum { UNROLL = 4, MOST_VECTORS = 4, MOST_LISTED = 768 };
 
 INLINE vi add_words(int dot, vi a, vi b) { return dot <= DEPTHWISE ? (vi)((vf)a + (vf)b) : (vi)((vu)a + (vu)b); }
 
@@ -19,6 +19,12 @@ INLINE void add_word(int dot, int rows, int vectors, vi sums[][MOST_VECTORS], co
     vi weights[MOST_VECTORS];
     UNROLLED (int v = 0; v < vectors; v++) weights[v] = vi_load(v < BLOCK_VECTORS ? b + v * VL : b + beside);
     UNROLLED (int r = 0; r < rows; r++) {
+#ifdef ISA_avx512
+        if (dot == FLOATS && vectors == 1) { /* one instruction, where a word of A serves one product */
+            __asm__("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums[r][0]) : "v"(weights[0]), "m"(a[r][at]));
+            continue;
+        }
+#endif
         const vi word = dot == FLOATS ? (vi)vf_splat(((const float *)a[r])[at]) : vi_splat(a[r][at]);
         UNROLLED (int v = 0; v < vectors; v++)
             sums[r][v] =
@@ -62,7 +68,6 @@ static __attribute__((noinline)) void finish_ragged(int rows, int vectors, vi su
                                                     const struct product *p, const struct row_place *places) {
     for (int v = 0; v < vectors; v++) {
         const struct product one = {.continues = p->continues,
-
                                     .partial = p->partial + v * VL,
                                     .out = p->out ? p->out + v * VL : NULL,
                                     .residual = p->residual ? p->residual + v * VL : NULL,
@@ -74,12 +79,21 @@ static __attribute__((noinline)) void finish_ragged(int rows, int vectors, vi su
     }
 }
 
-INLINE void multiply_block(int dot, int rows, int vectors, const struct product *p, const struct row_place *places,
-                           const struct product *usual, const struct row_place *soon, uintptr_t next,
-                           int64_t next_step) {
-    const int banks = rows * vectors <= 4 && rows <= BLOCK_ROWS / 2 ? 2 : 1; /* a few sums would wait on themselves */
-    const bool is_usual = dot != DEPTHWISE && (dot == FLOATS || vectors == BLOCK_VECTORS); /* so worth unrolling */
-    vi sums[BLOCK_ROWS][MOST_VECTORS] = {0};
+INLINE int64_t panel_width(int vectors, const struct product *p) {
+    return vectors < BLOCK_VECTORS && p->width ? p->width : PANEL;
+}
+
+/* AVX-512 masks the last vector for nothing. */
+INLINE bool finishes_inline(int vectors, const struct product *p) { return VL == 16 || p->lanes == vectors * VL; }
+
+/* If the words of A are `listed`, the segments count through that list. */
+INLINE void multiply_block(int dot, int rows, int vectors, const struct product *p, const int64_t *listed,
+                           const struct row_place *places, const struct product *usual, const struct row_place *soon,
+                           uintptr_t next, int64_t next_step) {
+    const bool unrolls = dot != DEPTHWISE && (dot == FLOATS || dot == QUADS || vectors == BLOCK_VECTORS);
+    const int banks = unrolls && rows * vectors <= 6 ? 2 : 1; /* a few sums would wait on themselves */
+    const int last_bytes = VL == 16 ? 4 * (p->lanes - (vectors - 1) * VL) : 4 * VL;
+    vi sums[BLOCK_ROWS][MOST_VECTORS] = {0}, others[BLOCK_ROWS][MOST_VECTORS] = {0};
     if (p->bias) {
         const int rest = p->lanes - (vectors - 1) * VL;
         const int32_t *last = p->bias + (vectors - 1) * VL;
@@ -94,32 +108,33 @@ INLINE void multiply_block(int dot, int rows, int vectors, const struct product 
         UNROLLED (int line = 0; line < vectors * VL; line += 16) __builtin_prefetch(to + line, 1);
         if (final && p->residual) __builtin_prefetch(p->residual + places[r].out);
     }
-    const int64_t step = p->step, beside = p->beside;
+    const int64_t step = p->step, beside = p->beside, width = panel_width(vectors, p);
     for (const struct segment *segment = p->segments; segment < p->segments + p->segment_count; segment++) {
-        if (!p->dense) b = p->b + segment->panel * PANEL;
-        const int32_t *end = b + segment->length * PANEL;
-        int64_t at = segment->patch;
-        for (; is_usual && end - b >= UNROLL * PANEL; b += UNROLL * PANEL, next += next_step) {
+        if (!p->dense) b = p->b + segment->panel * width;
+        int64_t at = segment->patch, left = segment->length;
+        for (; unrolls && left >= UNROLL; left -= UNROLL, next += next_step) {
             __builtin_prefetch((const void *)next, 0, 2);
             UNROLLED (int u = 0; u < UNROLL; u++) {
-                add_word(dot, rows, vectors, sums + u % banks * rows, a, at, b + u * PANEL, beside);
-                at = (int64_t)opaque((const void *)(at + step));
+                add_word(dot, rows, vectors, u % banks ? others : sums, a, listed ? listed[at] : at, b, beside);
+                at += step, b += width;
+                if (!__builtin_constant_p(step) || u == UNROLL - 1) at = (int64_t)opaque((const void *)at);
+                if (!__builtin_constant_p(width)) b = (const int32_t *)opaque(b);
             }
         }
-        _Pragma("GCC unroll 1") for (; b < end; b += PANEL, at += step)
-            add_word(dot, rows, vectors, sums, a, at, b, beside);
+        _Pragma("GCC unroll 1") for (; left > 0; left--, b += width, at = (int64_t)opaque((const void *)(at + step)))
+            add_word(dot, rows, vectors, sums, a, listed ? listed[at] : at, b, beside);
     }
     if (banks == 2) {
-        EACH_SUM (r, v) sums[r][v] = add_words(dot, sums[r][v], sums[r + rows][v]);
+        EACH_SUM (r, v) sums[r][v] = add_words(dot, sums[r][v], others[r][v]);
     }
     places = (const struct row_place *)opaque(places); /* or their offsets would be kept on the stack meanwhile */
     if (usual) { /* reading the bounds only now leaves the registers to the sums */
         usual = (const struct product *)opaque(usual);
-        finish(dot, rows, vectors, 4 * VL, sums,
-               &(struct product){.partial = usual->partial, .out = usual->out, .low = usual->low, .high = usual->high},
-               places);
-    } else if (p->lanes == vectors * VL) {
-        finish(dot, rows, vectors, 4 * VL, sums, p, places);
+        const struct product bounds = {
+            .partial = usual->partial, .out = usual->out, .low = usual->low, .high = usual->high};
+        finish(dot, rows, vectors, last_bytes, sums, listed || vectors == 1 ? usual : &bounds, places);
+    } else if (finishes_inline(vectors, p)) {
+        finish(dot, rows, vectors, last_bytes, sums, p, places);
     } else {
         vi spilled[BLOCK_ROWS][MOST_VECTORS];
         EACH_SUM (r, v) spilled[r][v] = sums[r][v];
@@ -127,23 +142,27 @@ INLINE void multiply_block(int dot, int rows, int vectors, const struct product 
     }
 }
 
-/* A short product spends as long on its options as on its sums, so the usual case has a loop without them. */
-INLINE void multiply_usual(int dot, int vectors, bool one_segment, const struct product *p, int64_t blocks,
-                           int64_t next_step, int64_t block_step) {
-    const struct segment first = p->segments[0];
-    const struct product plain = {.lanes = vectors * VL,
+/* A short product spends as long on its options and segments as on its sums, so the usual case has a loop without. */
+INLINE void multiply_usual(int dot, int vectors, bool lists, int64_t width, const struct product *p, int64_t words,
+                           int64_t blocks, int64_t next_step) {
+    int64_t listed[MOST_LISTED], *end = listed;
+    for (const struct segment *segment = p->segments; lists && end < listed + words; segment++)
+        for (int64_t i = 0; i < segment->length; i++) *end++ = segment->patch + i * p->step;
+    const struct product plain = {.lanes = VL == 16 && vectors < BLOCK_VECTORS ? p->lanes : vectors * VL,
                                   .a = p->a,
-                                  .b = p->b + (one_segment && !p->dense ? first.panel * PANEL : 0),
-                                  .segments = one_segment ? &first : p->segments,
-                                  .segment_count = one_segment ? 1 : p->segment_count,
+                                  .b = p->b + (p->dense ? 0 : p->segments->panel * width),
+                                  .segments = &(struct segment){lists ? 0 : p->segments->patch, 0, words},
+                                  .segment_count = 1,
                                   .step = 1,
-                                  .dense = one_segment || p->dense,
+                                  .width = width,
+                                  .dense = true,
                                   .bias = p->bias,
                                   .partial = p->partial,
                                   .out = p->out};
+    const int64_t block_step = words / UNROLL * next_step;
     const struct row_place *places = p->rows, *last = p->rows + p->row_count - BLOCK_ROWS;
     for (uintptr_t next = (uintptr_t)(p->next ? p->next : p->b); blocks--; places += BLOCK_ROWS, next += block_step)
-        multiply_block(dot, BLOCK_ROWS, vectors, &plain, places, p,
+        multiply_block(dot, BLOCK_ROWS, vectors, &plain, lists ? listed : NULL, places, p,
                        places + BLOCK_ROWS < last ? places + BLOCK_ROWS : last, next, next_step);
 }
 
@@ -152,21 +171,30 @@ INLINE void multiply_rows(int dot, int vectors, const struct product *p) {
     const int64_t blocks = ceil_div(p->row_count, BLOCK_ROWS), short_by = blocks * BLOCK_ROWS - p->row_count;
     const int64_t fewer = short_by <= blocks ? BLOCK_ROWS - 1 : p->row_count / blocks,
                   larger = p->row_count - fewer * blocks;
-    const int64_t next_step = p->next ? min(64, ceil_div(UNROLL * PANEL * p->next_bytes, blocks)) : 0;
+    const int64_t width = panel_width(vectors, p);
+    const int64_t next_step = p->next ? min(64, ceil_div(UNROLL * width * p->next_bytes, blocks)) : 0;
     int64_t words = 0, block = 0;
-    for (int64_t i = 0; i < p->segment_count; i++) words += p->segments[i].length;
+    bool adjoin = true; /* in B */
+    for (int64_t i = 0; i < p->segment_count; words += p->segments[i++].length)
+        adjoin &= p->dense || p->segments[i].panel == p->segments[0].panel + words;
     const int64_t block_step = words / UNROLL * next_step;
-    if ((dot == FLOATS || dot == PAIRS) && words && p->lanes == vectors * VL && p->step == 1 && !p->continues &&
-        !p->residual && fewer == BLOCK_ROWS - 1) {
-        if (p->segment_count == 1) multiply_usual(dot, vectors, true, p, block = larger, next_step, block_step);
-        else if (vectors > 1) multiply_usual(dot, vectors, false, p, block = larger, next_step, block_step);
+    const bool fits = vectors < BLOCK_VECTORS ? finishes_inline(vectors, p) : p->lanes == PANEL;
+    if ((dot == FLOATS || dot == PAIRS || dot == QUADS) && words && fits && adjoin && fewer == BLOCK_ROWS - 1) {
+#define USUAL(lists, width) multiply_usual(dot, vectors, lists, width, p, words, block = larger, next_step)
+        const bool is_narrow = dot == FLOATS && vectors == 1 && width == VL;
+        if (p->segment_count == 1 && p->step == 1) {
+            if (is_narrow) USUAL(false, VL);
+            else if (vectors == 1 || (!p->continues && !p->residual)) USUAL(false, width);
+        } else if (words <= MOST_LISTED && larger > 3) {
+            is_narrow ? USUAL(true, VL) : USUAL(true, width);
+        }
     }
     for (const struct row_place *places = p->rows + block * BLOCK_ROWS; block < blocks; block++) {
         const int64_t rows = fewer + (block < larger);
         const uintptr_t next = (uintptr_t)(p->next ? p->next : p->b) + block * block_step;
         const struct row_place *soon = p->rows + min(places + rows - p->rows, p->row_count - rows);
 #define BLOCK_OF(count) \
-    case count: multiply_block(dot, count, vectors, p, places, NULL, soon, next, next_step); break;
+    case count: multiply_block(dot, count, vectors, p, NULL, places, NULL, soon, next, next_step); break;
         switch (rows) {
             BLOCK_OF(1)
             BLOCK_OF(2)
@@ -184,8 +212,9 @@ static __attribute__((noinline)) void multiply_three(const struct product *p) {
     for (int64_t i = 0, rows; i < p->row_count; i += rows) {
         const struct row_place *places = p->rows + i;
         const uintptr_t next = (uintptr_t)(p->a + places->a + 8 * p->segments->length);
-        if ((rows = p->row_count - i < 4 ? 1 : 4) == 4) multiply_block(FLOATS, 4, 3, p, places, NULL, places, next, 64);
-        else multiply_block(FLOATS, 1, 3, p, places, NULL, places, next, 0);
+        if ((rows = p->row_count - i < 4 ? 1 : 4) == 4)
+            multiply_block(FLOATS, 4, 3, p, NULL, places, NULL, places, next, 64);
+        else multiply_block(FLOATS, 1, 3, p, NULL, places, NULL, places, next, 0);
     }
 }
 

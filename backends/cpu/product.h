@@ -20,6 +20,7 @@ struct product {
     const struct row_place *rows;
     const struct segment *segments;
     int64_t row_count, segment_count, step;
+    int64_t width;  /* of B's panel, if that is not PANEL; it holds the lanes in whole vectors */
     int64_t beside; /* if not 0, how far on in B a third vector of lanes lies, in the next panel */
     bool dense;     /* each segment of B follows the one before, wherever it says that it is */
     bool continues;

@@ -21,7 +21,7 @@ struct scratch {
 static struct scratch carve(const struct weight_gradient_plan *plan, struct arena *arena) {
     struct scratch scratch;
     scratch.patch = take(arena, patch_bytes(&plan->patch));
-    scratch.gradient = take(arena, 4 * tile_size(&plan->patch) * PANEL);
+    scratch.gradient = take(arena, 4 * tile_size(&plan->patch) * plan->width);
     scratch.rows = take(arena, plan->taps * plan->tile_inputs * sizeof *scratch.rows);
     scratch.segments = take(arena, tile_size(&plan->patch) / plan->patch.axes[W].tile * sizeof *scratch.segments);
     return scratch;
@@ -38,9 +38,10 @@ static int64_t read_gradient(const struct job *job, const struct scratch *scratc
         for (int axis = N; axis < W; axis++) offset += at[axis] * patch->axes[axis].stride * patch->axes[axis].pitch;
         scratch->segments[rows] = (struct segment){offset, 0, width};
         const struct piece piece = {
-            tile->first[N] + at[N], target_pixel(patch, tile, at), together * width, channel, lanes, PANEL};
+            tile->first[N] + at[N], target_pixel(patch, tile, at), together * width, channel, lanes, job->plan->width};
         if (at[H] % together == 0)
-            read_pixels(scratch->gradient + rows * width * PANEL, &piece, &job->plan->gradient, (void *)job->args[1]);
+            read_pixels(scratch->gradient + rows * width * job->plan->width, &piece, &job->plan->gradient,
+                        (void *)job->args[1]);
     } while (rows++, next_position(at, tile->count, W));
     return rows;
 }
@@ -59,28 +60,33 @@ static void sum_split(const void *context, void *memory, int64_t task) {
         split ? job->partials + (split - 1) * plan->groups * job->panels * job->panel_size : (int32_t *)job->args[2];
     sums += group * job->panels * job->panel_size;
 
-    struct product p = {
-        .dot = patch->dot, .rows = scratch.rows, .segments = scratch.segments, .b = scratch.gradient, .dense = true};
+    struct product p = {.dot = patch->dot,
+                        .rows = scratch.rows,
+                        .segments = scratch.segments,
+                        .b = scratch.gradient,
+                        .width = plan->width,
+                        .dense = true};
     p.step = patch->axes[W].stride * patch->axes[W].pitch;
     for (int64_t tap = 0; tap < plan->taps; tap++) {
         for (int64_t i = 0; i < inputs; i++)
             scratch.rows[p.row_count++] =
-                (struct row_place){plan->tap_offsets[tap] + i, (tap * patch->inputs + input + i) * PANEL, 0};
+                (struct row_place){plan->tap_offsets[tap] + i, (tap * patch->inputs + input + i) * plan->width, 0};
         for (int64_t panel = first_panel; panel < end_panel; panel++)
-            memset(sums + panel * job->panel_size + (tap * patch->inputs + input) * PANEL, 0, 4 * inputs * PANEL);
+            memset(sums + panel * job->panel_size + (tap * patch->inputs + input) * plan->width, 0,
+                   4 * inputs * plan->width);
     }
     p.continues = true;
     const bool depthwise = p.dot == DEPTHWISE;
     const struct source source = whole_source(patch, job->args[0]);
-    const int64_t channel = depthwise ? first_panel * PANEL : group * patch->inputs + input;
-    const int64_t channels = depthwise ? min(end_panel * PANEL, plan->outputs) - channel : inputs;
+    const int64_t channel = depthwise ? first_panel * plan->width : group * patch->inputs + input;
+    const int64_t channels = depthwise ? min(end_panel * plan->width, plan->outputs) - channel : inputs;
     for (int64_t number = tiles * split / plan->splits; number < tiles * (split + 1) / plan->splits; number++) {
         const struct box tile = tile_box(patch, number);
         const int32_t *words = stage_patch(patch, &source, &tile, channel, channels, scratch.patch);
         for (int64_t panel = first_panel; panel < end_panel; panel++) {
-            p.lanes = (int)min(PANEL, plan->outputs - panel * PANEL);
-            p.segment_count = read_gradient(job, &scratch, &tile, group * plan->outputs + panel * PANEL, p.lanes);
-            p.a = words + depthwise * (panel - first_panel) * PANEL, p.partial = sums + panel * job->panel_size;
+            p.lanes = (int)min(plan->width, plan->outputs - panel * plan->width);
+            p.segment_count = read_gradient(job, &scratch, &tile, group * plan->outputs + panel * plan->width, p.lanes);
+            p.a = words + depthwise * (panel - first_panel) * plan->width, p.partial = sums + panel * job->panel_size;
             multiply(&p);
         }
     }
@@ -99,8 +105,8 @@ static void add_splits(const void *context, void *scratch, int64_t panel) {
 KERNEL(weight_gradient) {
     struct job job = {.plan = plan,
                       .args = args,
-                      .panels = ceil_div(plan->outputs, PANEL),
-                      .panel_size = plan->taps * plan->patch.inputs * PANEL};
+                      .panels = ceil_div(plan->outputs, plan->width),
+                      .panel_size = plan->taps * plan->patch.inputs * plan->width};
     job.input_tiles = ceil_div(plan->patch.inputs, plan->tile_inputs),
     job.panel_tiles = ceil_div(job.panels, plan->tile_panels);
     struct arena needed = {0};

@@ -5,11 +5,12 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
+from adapter.core.config import current
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.chain import Chain
 from adapter.engines.cpu.library import Isa, has, implements
-from adapter.engines.cpu.patch import choose_tile, sweeps
+from adapter.engines.cpu.patch import choose_tile, share_evenly, sweeps
 from adapter.engines.cpu.stage import CHUNK, PATCH, Stage
 from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up
 from adapter.engines.cpu.weighted import FORWARD_OR_DATA, Pass, image_of, in_panels
@@ -74,13 +75,15 @@ def _plan(work: Pass) -> Plan:
         not problem.src.dtype.is_integer or problem._largest_sum < 2**31, "a sum of so many terms could overflow s32"
     )
     dot, weights = dot_of(problem, work.isa), problem.weights
-    if dot == "nibbles":
-        descs["weights"] = _bit_weights(weights, work.width)
-    else:
-        descs["weights"] = in_panels(problem._weights_shape, problem.groups, weights.dtype, work.width, work.widen, dot)
     first = Stage(
         work, sweeps(work.batch, work.axes, work.widen), dot, "weights", problem.groups, work.inputs, work.outputs
     )
+    if dot == "nibbles":
+        descs["weights"] = _bit_weights(weights, first.width)
+    else:
+        descs["weights"] = in_panels(
+            problem._weights_shape, problem.groups, weights.dtype, first.width, work.widen, dot
+        )
     is_free = work.direction is Direction.forward_inference and problem.src.format == "any"
     if is_free and first.takes_planes and problem.src.dtype in ("f32", "u8"):
         work.choose_blocks()
@@ -124,7 +127,7 @@ def _tile(stage: Stage, in_place: bool) -> _Tile:
     tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, cycles, strict=True))
     if tiles * stage.panels < _FEW_TASKS * panels:
         panels = stage.tile_panels(_TILE_CHANNELS if is_depthwise else work.width)
-    return cycles, panels
+    return share_evenly(axes, cycles, ceil_div(stage.panels, panels), current().threads), panels
 
 
 def _plan_fused(

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from heapq import heapreplace
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -14,6 +16,7 @@ from adapter.engines.cpu.tiling import ceil_div, even_piece
 from adapter.primitives.window import Axis, in_three_dimensions
 
 _MOST_PIXELS = 1 << 14  # of a patch, however few positions that leaves in its tile
+_TASK_POSITIONS = 6  # that take as long as starting a task and fetching its weights
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,23 @@ def choose_tile(axes: Sequence[Sweep], fewest: int, most: int, pixels: int) -> l
             cycles[i] = min(cycles[i] - 1, cycles[i] * 15 // 16)
         cycles[i] = even_piece(whole, cycles[i])
     return cycles
+
+
+def share_evenly(axes: Sequence[Sweep], cycles: list[int], repeats: int, threads: int) -> list[int]:
+    """Resize a tile that is done `repeats` times, where the tasks are so few that threads would wait for each other."""
+    i = next((i for i, count in enumerate(cycles) if count > 1), None)
+    if i is None or repeats * prod(ceil_div(a.cycles, n) for a, n in zip(axes, cycles, strict=True)) > 6 * threads:
+        return cycles
+
+    def duration(tile: list[int]) -> int:
+        loads = [0] * threads
+        cuts = ([min(n, a.cycles - at) for at in range(0, a.cycles, n)] for a, n in zip(axes, tile, strict=True))
+        for sizes in list(product(*cuts)) * repeats:
+            heapreplace(loads, loads[0] + prod(sizes) + _TASK_POSITIONS)
+        return max(loads)
+
+    sizes = dict.fromkeys(even_piece(axes[i].cycles, cycles[i] * eighths // 8) for eighths in (8, 6, 11, 4, 16))
+    return min(([*cycles[:i], size, *cycles[i + 1 :]] for size in sizes), key=duration)
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import product
 from math import prod
 from typing import Any
 
-from adapter.engines.cpu.library import Kernel, constant, type_code
+from adapter.engines.cpu.chunks import phases_of
+from adapter.engines.cpu.library import constant, type_code
 from adapter.engines.cpu.patch import Patch, Sweep
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
-from adapter.engines.cpu.weighted import PER_WORD, Pass
+from adapter.engines.cpu.weighted import PER_WORD, Pass, fitted_width
 from adapter.layout import DataType
 from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
@@ -19,28 +19,6 @@ from adapter.primitives.window import Axis
 CHUNK = 6144  # words of weights, which stay in the first-level cache while a tile's positions pass
 PATCH = 65536  # words, for the second-level cache
 _MOST_NIBBLE_WORDS = 62
-
-
-def _phases(kernel: Kernel, patch: Patch, words: int, most: int, joins: bool) -> list[dict[str, Any]]:
-    """Each phase's taps as segments, joined where they are adjacent and cut into chunks of at most `most` words."""
-    phases = []
-    for firsts in product(*(range(len(axis.phases)) for axis in patch.axes)):
-        runs: list[list[int]] = []
-        for index, offset in patch.taps(firsts):
-            if joins and runs and (runs[-1][0] + runs[-1][2], sum(runs[-1][1:])) == (offset, index * words):
-                runs[-1][2] += words
-            else:
-                runs.append([offset, index * words, words])
-        segments, chunks, filled = [], [0], 0
-        for offset, word, length in runs:
-            piece = even_piece(length, most, 2)
-            for first in range(0, length, piece):
-                segments.append((offset + first, word + first, min(piece, length - first)))
-                if (filled := filled + segments[-1][2]) > most:
-                    chunks, filled = [*chunks, len(segments) - 1], segments[-1][2]
-        tables = {"chunks": kernel.table("int64_t", [*chunks, len(segments)]), "chunk_count": len(chunks)}
-        phases.append({"first": firsts, "segments": kernel.table("struct segment", segments), **tables})
-    return phases
 
 
 class Stage:
@@ -52,14 +30,15 @@ class Stage:
         self.work, self.axes, self.dot, self.weights = work, axes, dot, weights
         self.groups, self.inputs, self.outputs = (1, 1, groups) if dot == "depthwise" else (groups, inputs, outputs)
         self.words = 2 * ceil_div(self.inputs, 32) if dot == "nibbles" else ceil_div(self.inputs, PER_WORD[dot])
-        self.per_group = ceil_div(self.outputs, work.width)
+        self.width = fitted_width(work.isa, dot, self.outputs)
+        self.per_group = ceil_div(self.outputs, self.width)
         self.panels = self.groups * self.per_group
 
     @property
     def slides(self) -> bool:
         """Whether the depthwise kernel has a loop for this window."""
         width = self.axes[3]
-        is_usual = (width.axis.kernel, width.stride) in ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1))
+        is_usual = (width.axis.kernel, width.stride) in ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (7, 2))
         is_regular = all(axis.period == 1 == axis.axis.dilation for axis in self.axes)
         return self.dot == "depthwise" and is_usual and is_regular
 
@@ -96,12 +75,12 @@ class Stage:
         """Several groups only if they are whole."""
         if self.groups > 1 and self.outputs <= channels:
             return self.per_group * even_piece(self.groups, channels // max(self.outputs, self.inputs))
-        wanted = even_piece(self.per_group, channels // self.work.width)
+        wanted = even_piece(self.per_group, channels // self.width)
         return wanted if self.groups == 1 else max(n for n in range(1, wanted + 1) if self.per_group % n == 0)
 
     def pitch(self, tile_panels: int) -> int:
         if self.dot == "depthwise":
-            return round_up(min(tile_panels * self.work.width, self.outputs), self.work.isa.lanes)
+            return round_up(min(tile_panels * self.width, self.outputs), self.work.isa.lanes)
         return self.words * ceil_div(tile_panels, self.per_group)
 
     def fields(self, cycles: Sequence[int], tile_panels: int, source: dict[str, int] | None) -> dict[str, Any]:
@@ -110,8 +89,8 @@ class Stage:
         patch = Patch(
             self.axes, cycles, source["channels"] if source and in_place else self.pitch(tile_panels), in_place
         )
-        most = _MOST_NIBBLE_WORDS if dot == "nibbles" else CHUNK // work.width
-        phases = _phases(kernel, patch, self.words, most, dot not in ("nibbles", "depthwise"))
+        most = _MOST_NIBBLE_WORDS if dot == "nibbles" else CHUNK // self.width
+        phases = phases_of(kernel, patch, dot, self.words, most)
         if dot == "depthwise":
             work.descs[self.weights] = work.descs[self.weights].replace(dtype=DataType.f32)
         weights = work.descs[self.weights]
@@ -125,6 +104,7 @@ class Stage:
             "groups": self.groups,
             "outputs": self.outputs,
             "tile_panels": tile_panels,
+            "width": self.width,
             "panel_words": self.words * prod(axis.axis.kernel for axis in self.axes),
             "chunk_words": most,
             "sliding": self.slides,

@@ -15,7 +15,7 @@ from adapter.engines.cpu.convolution import dot_of
 from adapter.engines.cpu.library import Isa, Kernel, constant, implements
 from adapter.engines.cpu.patch import Patch, choose_tile, sweeps
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
-from adapter.engines.cpu.weighted import image_of, in_panels, panel_width, window_axes
+from adapter.engines.cpu.weighted import fitted_width, image_of, in_panels, window_axes
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives.weighted import Weighted
 
@@ -27,16 +27,12 @@ _FEW_TASKS = 16
 
 @implements(Weighted, "direct", 50, [Direction.backward_weights])
 def weight_gradient(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
-    descs, dot, width, shape = (
-        native_descs(problem, direction),
-        dot_of(problem, isa),
-        panel_width(isa),
-        problem._weights_shape,
-    )
-    descs["diff_weights"] = in_panels(shape, problem.groups, DataType.f32, width, False, dot)
+    descs, dot, shape = native_descs(problem, direction), dot_of(problem, isa), problem._weights_shape
     wide, narrow = ("diff_dst", "src") if problem._transposed else ("src", "diff_dst")
     groups = 1 if dot == "depthwise" else problem.groups
     inputs, outputs, taps = shape[1], shape[0] // groups, prod(shape[2:])
+    width = fitted_width(isa, dot, outputs)
+    descs["diff_weights"] = in_panels(shape, problem.groups, DataType.f32, width, False, dot)
     tile_inputs = even_piece(inputs, min(max(_ROWS // taps, 24), 192), 24)
     tile_panels = even_piece(
         ceil_div(outputs, width), _TILE_CHANNELS // width * (2 if dot == "depthwise" or taps == 1 else 1)
@@ -52,6 +48,7 @@ def weight_gradient(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     kernel.fill(
         patch=patch.struct(kernel, image=image_of(problem, descs[wide]), dot=constant(dot), inputs=inputs),
         gradient=image_of(problem, descs[narrow]),
+        width=width,
         groups=groups,
         outputs=outputs,
         taps=taps,

@@ -12,6 +12,7 @@ from adapter.core.problem import Direction, is_activation
 from adapter.core.protocols import Plan
 from adapter.engines.cpu.chain import Chain, image, native_descs
 from adapter.engines.cpu.library import Argument, Isa, Kernel, constant
+from adapter.engines.cpu.tiling import round_up
 from adapter.layout import DataType, FormatTag, MemoryDesc
 from adapter.layout.tag import channels_blocked_tag, spell
 from adapter.primitives import post
@@ -25,6 +26,11 @@ PER_WORD = {"floats": 1, "depthwise": 1, "pairs": 2, "quads": 4}
 
 def panel_width(isa: Isa) -> int:
     return isa.lanes * (4 if isa.lanes == 16 else 2)
+
+
+def fitted_width(isa: Isa, dot: str, outputs: int) -> int:
+    """A group's only panel is no wider than its outputs, or it would use a fraction of the caches' sets."""
+    return panel_width(isa) if dot in ("depthwise", "nibbles") else min(panel_width(isa), round_up(outputs, isa.lanes))
 
 
 def in_panels(shape: tuple[int, ...], groups: int, dtype: DataType, width: int, widen: bool, dot: str) -> MemoryDesc:

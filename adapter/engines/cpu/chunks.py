@@ -1,0 +1,92 @@
+"""Cuts the weights of a direct convolution into chunks that stay in the first-level cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple
+
+from adapter.engines.cpu.library import Kernel
+from adapter.engines.cpu.patch import Patch, Sweep
+from adapter.engines.cpu.tiling import ceil_div, even_piece
+
+
+class _Segment(NamedTuple):
+    patch: int
+    panel: int
+    length: int
+
+
+def _segments(taps: list[tuple[int, int]], words: int, most: int, joins: bool) -> list[_Segment]:
+    """The taps, joined where they are adjacent, in pieces of at most `most` words."""
+    runs: list[list[int]] = []
+    for index, offset in taps:
+        if joins and runs and (runs[-1][0] + runs[-1][2], sum(runs[-1][1:])) == (offset, index * words):
+            runs[-1][2] += words
+        else:
+            runs.append([offset, index * words, words])
+    return [
+        _Segment(offset + first, word + first, min(piece, length - first))
+        for offset, word, length in runs
+        for piece in [even_piece(length, most, 2)]
+        for first in range(0, length, piece)
+    ]
+
+
+def _chunks(segments: list[_Segment], most: int) -> list[dict[str, Any]]:
+    chunks, filled = [{"segment": 0, "segment_count": 0}], 0
+    for i, segment in enumerate(segments):
+        if (filled := filled + segment.length) > most:
+            chunks.append({"segment": i, "segment_count": 0})
+            filled = segment.length
+        chunks[-1]["segment_count"] += 1
+    return chunks
+
+
+def _reaching(axis: Sweep, offsets: Sequence[int]) -> range:
+    """The cycles for which some of these taps may lie in the source."""
+    end = ceil_div(axis.source - min(offsets), axis.stride)
+    return range(max(ceil_div(-max(offsets), axis.stride), 0), min(end, axis.cycles))
+
+
+def _skipping_padding(
+    chunks: list[dict[str, Any]], segments: list[_Segment], axes: Sequence[Sweep], taps: dict[int, Any], words: int
+) -> list[dict[str, Any]]:
+    """The chunks with their cycles. The two that would skip least start and finish the sums, so they skip none."""
+    reached = []
+    for chunk in chunks:
+        own = segments[chunk["segment"] : chunk["segment"] + chunk["segment_count"]]
+        spans = (range(each.panel // words, ceil_div(each.panel + each.length, words)) for each in own)
+        cycles = list(map(_reaching, axes, zip(*(taps[tap] for span in spans for tap in span), strict=True)))
+        reached.append(prod(map(len, cycles)))
+        chunk |= {"first": [each.start for each in cycles], "end": [each.stop for each in cycles]}
+        chunk["skips"] = reached[-1] < prod(axis.cycles for axis in axes)
+    ends = sorted(range(len(chunks)), key=lambda i: (reached[i], i in (0, len(chunks) - 1)))[-2:]
+    first, last = (chunks[i] | {"skips": False} for i in sorted(ends))
+    return [first, *(chunk for i, chunk in enumerate(chunks) if i not in ends), last]
+
+
+def phases_of(kernel: Kernel, patch: Patch, dot: str, words: int, most: int) -> list[dict[str, Any]]:
+    """Each `struct phase`, for taps of `words` words and chunks of at most `most`."""
+    phases = []
+    pads_with_zeros = dot in ("floats", "pairs")
+    skips = pads_with_zeros and not all(axis.stays_inside for axis in patch.axes)
+    for firsts in product(*(range(len(axis.phases)) for axis in patch.axes)):
+        taps = patch.taps(firsts)
+        segments = _segments(taps, words, most, dot not in ("nibbles", "depthwise"))
+        chunks = _chunks(segments, most)
+        if skips and len(chunks) > 2:
+            along = ([offset for _, offset in axis.phases[i]] for axis, i in zip(patch.axes, firsts, strict=True))
+            offsets = {index: each for (index, _), each in zip(taps, product(*along), strict=True)}
+            chunks = _skipping_padding(chunks, segments, patch.axes, offsets, words)
+        phases.append(
+            {
+                "first": firsts,
+                "chunk_count": len(chunks),
+                "segment_count": len(segments),
+                "chunks": kernel.table("struct chunk", chunks),
+                "segments": kernel.table("struct segment", segments),
+            }
+        )
+    return phases

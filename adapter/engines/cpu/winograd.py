@@ -7,6 +7,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
+from adapter.core.config import current
 from adapter.core.memory import allocate
 from adapter.core.primitive import copy_into
 from adapter.core.problem import Direction
@@ -14,8 +15,8 @@ from adapter.core.protocols import Outranked, Plan, require
 from adapter.core.reorder import Reorder
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu.convolution import dot_of
-from adapter.engines.cpu.library import Isa, Kernel, constant, implements, type_code
-from adapter.engines.cpu.patch import Patch, Sweep, choose_tile, sweeps
+from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, type_code
+from adapter.engines.cpu.patch import Patch, Sweep, choose_tile, share_evenly, sweeps
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
 from adapter.engines.cpu.weighted import FORWARD_OR_DATA, Pass, image_of, in_panels
 from adapter.layout import DataType, MemoryDesc
@@ -33,10 +34,11 @@ _FEWEST, _MOST = 24, 60  # tiles in one task
 _TILE_CHANNELS = 64
 
 # The cost model, in cycles of one core: for a vector of products, a vector of one tile's transform, and a vector of
-# weights to pack; and the bytes of weights that arrive in a cycle.
+# weights to pack; and the bytes of weights that arrive in a cycle, from the last cache and from memory.
 _PRODUCT = {"floats": 0.55, "pairs": 0.3, "quads": 0.15}
 _TRANSFORM = {2: 70, 4: 220}
-_PACK, _BANDWIDTH = 6, 8
+_PACK, _CACHED, _BANDWIDTH = 6, 14, 6
+_CACHE = 12 << 20  # bytes; not the real size, since the choice changes how results are rounded
 
 
 def _packed(shape: tuple[int, ...], dtype: DataType, m: int, widen: int, width: int, zero_point: int) -> MemoryDesc:
@@ -70,16 +72,19 @@ def _cost(work: Pass, m: int) -> float:
     dot, vectors = dot_of(problem, work.isa), ceil_div(work.outputs, lanes)
     weights = work.inputs * vectors * ((m + 2) ** 2 if m else 9)
     packing = 0 if problem.weights.format in ("any", "wino_fmt") else _PACK * weights * (1.5 if m else 1)
+    size = weights * lanes * (4 if dot == "floats" else 2 if m else 1)
+    fetch = size / (_CACHED if size <= _CACHE else _BANDWIDTH)
     if not m:
-        return packing + work.descs[work.target].size / work.outputs * weights * _PRODUCT[dot]
+        inside = prod(max(1 - (a.before + a.after) / (3 * a.out), 0.3) for a in work.axes) if dot != "quads" else 1
+        return packing + max(work.descs[work.target].size / work.outputs * weights * inside * _PRODUCT[dot], fetch)
     axes, cycles = _tiles(work, m)
     tiles = prod(axis.cycles for axis in axes)
     fetches = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, cycles, strict=True))
     products = tiles * weights * _PRODUCT["floats" if dot == "floats" else "pairs"]
-    fetching = fetches * weights * lanes * (4 if dot == "floats" else 2) / _BANDWIDTH
     words = work.inputs if dot == "floats" else ceil_div(work.inputs, 2)
     transforms = tiles * (ceil_div(words, lanes) + vectors * ceil_div(words, _round_words(work, m))) * _TRANSFORM[m]
-    return packing + max(products, fetching) + transforms
+    is_one_task = tiles < _FEWEST // 2 and work.outputs <= _TILE_CHANNELS
+    return packing + (max(products, fetches * fetch) + transforms) * (1 + is_one_task)
 
 
 @implements(Weighted, "winograd", 60, FORWARD_OR_DATA)
@@ -99,14 +104,19 @@ def winograd(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     )
     work.descs["weights"] = packed
     plan = _plan(work, m, "floats" if floats else "pairs")
-    if problem.algorithm == "auto" and given.format != "wino_fmt" and _cost(work, m) >= _cost(work, 0):
+    widest = Pass(problem, direction, chosen_isa())  # or narrower vectors would be next in line
+    if problem.algorithm == "auto" and given.format != "wino_fmt" and _cost(work, m) >= _cost(widest, 0):
         raise Outranked("the direct algorithm is estimated to be faster", plan)
     return plan
 
 
 def _plan(work: Pass, m: int, dot: str) -> Plan:
     problem, words = work.problem, work.inputs if dot == "floats" else ceil_div(work.inputs, 2)
-    patch = Patch(*_tiles(work, m), round_up(words, work.isa.lanes))
+    (axes, cycles), panels = _tiles(work, m), ceil_div(work.outputs, work.width)
+    tile_panels = even_piece(panels, _TILE_CHANNELS // work.width)
+    if tile_panels == panels:
+        cycles = share_evenly(axes, cycles, 1, current().threads)
+    patch = Patch(axes, cycles, round_up(words, work.isa.lanes))
     source, offset = image_of(problem, work.descs[work.source]), -problem._quants.src.zero_point  # type: ignore[operator]
     chain, bias = work.start_chain()
     fields = {
@@ -115,7 +125,7 @@ def _plan(work: Pass, m: int, dot: str) -> Plan:
         ),
         "groups": 1,
         "outputs": work.outputs,
-        "tile_panels": even_piece(ceil_div(work.outputs, work.width), _TILE_CHANNELS // work.width),
+        "tile_panels": tile_panels,
         "winograd": m,
         "chunk_words": _round_words(work, m),
     }

@@ -273,7 +273,8 @@ struct convolution_plan {
     const struct phase *phases;
     int32_t winograd;                          /* the side of its output tiles, or 0 */
     int32_t sliding, flip, integers, prefetch; /* for depthwise.c; a sliding window has its taps in reverse if `flip` */
-    int32_t by_planes;                         /* the source is blocked, for depthwise_planes.c */
+    int32_t group_size; /* if more than 1, each lane of a sliding window sums over that many neighbours */
+    int32_t by_planes;  /* the source is blocked, for depthwise_planes.c */
     int32_t weights, bias, weights_type, weights_zero_point;
     int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */
     struct chain chain;
@@ -293,6 +294,8 @@ struct winograd_weights_plan {
 };
 
 /* ---- weight_gradient: the convolution's source, its target's gradient, and f32 panels ---- */
+
+enum { MOST_IN_PLACE = 64 }; /* the widest depthwise window that is read where it lies */
 
 struct weight_gradient_plan {
     int64_t width; /* as above */

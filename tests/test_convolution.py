@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 import adapter
 from adapter import Convolution, Deconvolution, InnerProduct, MemoryDesc, Quant, ops, post
 from adapter.engines.cpu import winograd
+from adapter.engines.cpu.library import supported_isas
 from adapter.primitives.algorithms import DEFAULTS
 
 ONE_EACH = ["forward_inference", "backward_data", "backward_weights"]
@@ -46,6 +47,9 @@ def check_all(problem, **options):
         convolution((1, 16, 3, 9), 16, 3, "u8:nhwc", groups=16, weights="s8:any", padding=1, bias=None),
         convolution((1, 19, 6, 5), 19, 3, "f32:nchw", groups=19, stride=2),
         convolution((1, 16, 5, 19), 16, 7, groups=16, stride=2, padding=3),
+        convolution((1, 36, 3, 18), 36, 3, "f32:nhwc", groups=9, padding=1),
+        convolution((1, 32, 3, 19), 32, 3, "f32:nhwc", groups=4, padding=1, stride=2),
+        convolution((2, 48, 4, 9), 48, (2, 4), "f32:nhwc", groups=48, stride=2, dilation=2, padding=((1, 3), (4, 2))),
         convolution((2, 40, 3, 4), 64, 5, padding=2),
         convolution((1, 3, 9, 11), 16, 3, stride=2, padding=1),
         convolution((1, 18, 8, 7), 20, 3, padding=1, algorithm="winograd"),
@@ -80,6 +84,8 @@ def test_small_problems(problem):
             {"padding": ((1, 7), (6, 0)), "groups": 48, "post_ops": [post.Sum(), post.Eltwise("relu")]},
         ),
         ((1, 128, 20, 20), 128, 3, {"groups": 32}),
+        ((2, 320, 9, 21), 320, 3, {"groups": 20, "padding": 1, "post_ops": [post.Sum(), post.Eltwise("tanh")]}),
+        ((2, 70, 9, 21), 70, (2, 3), {"groups": 35, "padding": 2, "stride": (3, 2)}),
         ((1, 60, 20, 20), 210, 3, {"groups": 2, "stride": 3}),
         ((1, 300, 33, 33), 17, 3, {"dilation": 12, "padding": 12}),
         ((1, 8, 40, 700), 9, 1, {"stride": 2}),
@@ -290,6 +296,12 @@ def test_auto_follows_the_cost_model():
     wide, thin = convolution((1, 96, 50, 50), 96, 3), convolution((1, 1, 50, 50), 8, 3)
     assert (chosen(wide), chosen(thin), chosen(thin, impl="winograd")) == ("winograd", "direct", "winograd")
     assert adapter.primitive(wide).descs["weights"].format == "wino_fmt"
+
+
+@pytest.mark.parametrize(("inputs", "size", "outputs"), [(512, 4, 512), (256, 5, 24), (256, 4, 256), (64, 9, 64)])
+def test_winograd_on_narrower_vectors_does_not_outrank_direct(inputs, size, outputs):
+    problem = convolution((1, inputs, size, size), outputs, 3, padding=1)
+    assert adapter.primitive(problem, engine="cpu").impl.endswith(supported_isas()[0])
 
 
 @pytest.mark.parametrize("tag", ["nchw", "nhwc", "any"])

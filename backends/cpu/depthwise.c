@@ -1,14 +1,24 @@
 /* Depthwise convolution, a run of outputs at a time. With the usual widths and strides the window slides: outputs
  * share the columns that they load, and skip the padding, so a tensor can be read where it lies.
+ * Groups that fit a vector go the same way: a row of taps is repeated for its inputs, spread over its lanes.
  * Integers are summed as f32, which is exact for the few taps that the planner allows. */
 #include "convolution.h"
 #include "simd/functions.h"
 
 enum { SUMS = 8 }; /* held at once: outputs along the width, times vectors of channels */
 
+enum { INPUTS = VL == 16 ? 4 : 1 }; /* of a group, whose weights are held at once */
+
 /* A row of taps that slides, or else one tap. */
 struct tap_row {
     int64_t patch, weights;
+    int32_t input; /* the first that it takes of each group */
+};
+
+/* Constants, of which each combination has its own loop. */
+struct shape {
+    int type, width, stride, vectors;
+    enum { ALONE, GROUPS, ONE_GROUP } lanes;
 };
 
 struct outputs {
@@ -28,26 +38,28 @@ size_t depthwise_bytes(const struct convolution_plan *plan) { return plan->panel
         UNROLLED (int v = 0; v < vectors; v++)
 
 /* If `whole`, every column and output is there; if `full`, every lane. */
-INLINE void convolve_run(int type, int width, int stride, int vectors, bool whole, bool full, const struct task *task,
-                         const struct outputs run) {
+INLINE void convolve_run(struct shape shape, bool whole, bool full, const struct task *task, const struct outputs run) {
     const struct convolution_plan *plan = task->plan;
-    const int outputs = SUMS / vectors;
-    const int64_t tap_step = plan->flip ? -PANEL : PANEL, panel_size = plan->panel_words * PANEL,
+    const int type = shape.type, width = shape.width, stride = shape.stride, vectors = shape.vectors,
+              outputs = SUMS / vectors;
+    const int group_size = shape.lanes == ALONE ? 1 : plan->group_size, inputs = shape.lanes == ALONE ? 1 : INPUTS;
+    const int64_t tap_step = (plan->flip ? -PANEL : PANEL) * group_size, panel_size = plan->panel_words * PANEL,
                   channels = task->channels;
     const float *panels = (const float *)task->weights + task->panel * panel_size, scale = task->finish.scale;
     const vi offset = vi_splat(plan->patch.offset);
     const int32_t zero_point = plan->weights_zero_point;
     const int32_t *bias = task->bias ? task->bias + task->channel : NULL;
     const bool clamps = task->finish.out && (task->finish.low > -INFINITY || task->finish.high < INFINITY);
-    const bool integers = plan->integers, fetches = plan->prefetch && run.end - run.rows >= stride;
+    const bool integers = plan->integers,
+               fetches = plan->prefetch && run.end - run.rows >= stride * group_size / inputs;
     for (uint64_t c = 0; c < (uint64_t)channels; c += vectors * VL) {
         const int bytes = full ? 4 * VL : 4 * (int)min(VL, channels - c);
         const float *panel = panels + c / PANEL * panel_size + c % PANEL;
         for (int line = 0; fetches && line < SUMS * VL; line += LINE) { /* the next run's, in the order of memory */
             prefetch(run.to, 4 * (outputs * (run.pitch + c) + line));
             UNROLLED (int i = 0; i < stride * stride; i++) {
-                const int64_t at =
-                    run.end[-1 - i / stride].patch + stride * (outputs * (run.step + c) + line) + i % stride * LINE;
+                const int64_t at = run.end[-1 - i / stride * group_size / inputs].patch +
+                                   stride * (outputs * (run.step + c) + line) + i % stride * LINE;
                 prefetch(element(run.patch, at, type), 0);
             }
         }
@@ -56,23 +68,28 @@ INLINE void convolve_run(int type, int width, int stride, int vectors, bool whol
         UNROLLED (int v = 0; v < vectors; v++) first[v] = bias ? load_bytes(bias + c + v * VL, bytes) : (vi){0};
         EACH (u, v) sums[u][v] = integers ? (vf){0} : (vf)first[v];
         for (const struct tap_row *row = run.rows; row < run.end; row++) {
-            const char *from = element(run.patch, row->patch + c, type);
-            vf weights[7][2];
+            const char *from = element(run.patch, row->patch + c + (shape.lanes == ONE_GROUP ? row->input : 0), type);
+            vf weights[7][4];
             UNROLLED (int k = 0; k < width; k++)
-                UNROLLED (int v = 0; v < vectors; v++)
-                    weights[k][v] = vf_load(panel + row->weights + k * tap_step + v * VL);
-            if (zero_point)
+                UNROLLED (int v = 0; v < vectors * inputs; v++)
+                    weights[k][v] = vf_load(panel + row->weights + k * tap_step + v * (inputs > 1 ? PANEL : VL));
+            if (shape.lanes == ALONE && zero_point)
                 UNROLLED (int k = 0; k < width * vectors; k++) weights[k / vectors][k % vectors] -= (float)zero_point;
+            const vi spread = (lane_numbers() & -group_size) + row->input;
             UNROLLED (int column = 0; column < (outputs - 1) * stride + width;
                       column++, from = opaque(from + size_of(type) * run.step)) {
                 if (!whole && !(run.inside >> column & 1)) continue;
-                UNROLLED (int v = 0; v < vectors; v++) {
+                UNROLLED (int i = 0; i < vectors * inputs; i++) {
+                    const int v = i % vectors;
                     const vi lanes = load_lanes(element(from, v * VL, type), type, VL);
-                    const vf x = type == F32 ? (vf)lanes : to_float(lanes + offset);
+                    const vf x = shape.lanes == ONE_GROUP ? vf_splat(((const float *)from)[i])
+                                 : shape.lanes == GROUPS  ? (vf)vi_permute(lanes, spread + i)
+                                 : type == F32            ? (vf)lanes
+                                                          : to_float(lanes + offset);
                     UNROLLED (int k = 0; k < width; k++) {
                         const int u = (column - k) / stride;
                         if (column >= k && (column - k) % stride == 0 && u < outputs)
-                            sums[u][v] = add_times(sums[u][v], x, weights[k][v]);
+                            sums[u][v] = add_times(sums[u][v], x, weights[k][i]);
                     }
                 }
             }
@@ -101,10 +118,10 @@ INLINE bool is_inside(const struct task *task, int axis, int64_t at) {
 }
 
 /* `count` outputs of one row, from position `at` on. */
-INLINE void convolve_row(int type, int width, int stride, int vectors, const struct task *task, struct outputs run,
-                         const int64_t at[AXES], int64_t count) {
+INLINE void convolve_row(struct shape shape, const struct task *task, struct outputs run, const int64_t at[AXES],
+                         int64_t count) {
     const struct finish *finish = &task->finish;
-    const int outputs = SUMS / vectors;
+    const int type = shape.type, width = shape.width, stride = shape.stride, outputs = SUMS / shape.vectors;
     const struct patch_axis *w = &task->plan->patch.axes[W];
     const int64_t first = finish->out ? target_offset(task, at) + task->channel : sums_offset(task, at);
     run.step = w->pitch * w->stride / stride,
@@ -116,33 +133,33 @@ INLINE void convolve_row(int type, int width, int stride, int vectors, const str
         const int columns = (run.count - 1) * stride + width;
         if (run.count == outputs && task->channels % VL == 0 && is_inside(task, W, x * stride) &&
             is_inside(task, W, x * stride + columns - 1)) {
-            convolve_run(type, width, stride, vectors, true, true, task, run);
+            convolve_run(shape, true, true, task, run);
             continue;
         }
         for (int column = 0; column < columns; column++)
             run.inside |= is_inside(task, W, x * stride + column) << column;
-        if (task->channels % VL == 0) convolve_run(type, width, stride, vectors, false, true, task, run);
-        else if (type == F32 && vectors == 1) convolve_run(type, width, stride, vectors, false, false, task, run);
+        if (task->channels % VL == 0) convolve_run(shape, false, true, task, run);
+        else if (type == F32 && shape.vectors == 1) convolve_run(shape, false, false, task, run);
     }
 }
 
-INLINE void slide(int type, int width, int stride, int vectors, const struct task *task) {
+INLINE void slide(struct shape shape, const struct task *task) {
     const struct convolution_plan *plan = task->plan;
     const struct patch_axis *axes = plan->patch.axes;
+    const int group_size = shape.lanes == ALONE ? 1 : plan->group_size, inputs = shape.lanes == ALONE ? 1 : INPUTS;
     int64_t at[AXES] = {0};
     do {
         struct tap_row *rows = task->scratch, *end = rows;
         for (int64_t i = 0, tap = 0; i < axes[D].kernel; i++)
-            for (int64_t k = 0; k < axes[H].kernel; k++, tap += width) {
+            for (int64_t k = 0; k < axes[H].kernel; k++, tap += shape.width * group_size) {
                 const int64_t z = at[D] * axes[D].stride + i, y = at[H] * axes[H].stride + k;
-                if (is_inside(task, D, z) && is_inside(task, H, y))
-                    *end++ = (struct tap_row){z * axes[D].pitch + y * axes[H].pitch,
-                                              (plan->flip ? plan->panel_words - 1 - tap : tap) * PANEL};
+                if (!is_inside(task, D, z) || !is_inside(task, H, y)) continue;
+                const int64_t word = plan->flip ? plan->panel_words - group_size - tap : tap;
+                for (int input = 0; input < group_size; input += inputs)
+                    *end++ = (struct tap_row){z * axes[D].pitch + y * axes[H].pitch, (word + input) * PANEL, input};
             }
-        convolve_row(
-            type, width, stride, vectors, task,
-            (struct outputs){.rows = rows, .end = end, .patch = element(task->patch, at[N] * axes[N].pitch, type)}, at,
-            task->tile.count[W]);
+        const void *patch = element(task->patch, at[N] * axes[N].pitch, shape.type);
+        convolve_row(shape, task, (struct outputs){.rows = rows, .end = end, .patch = patch}, at, task->tile.count[W]);
     } while (next_position(at, task->tile.count, W));
 }
 
@@ -152,24 +169,27 @@ static void tap_by_tap(const struct task *task, const struct phase *phase) {
     struct tap_row *rows = task->scratch;
     const int64_t taps = phase->segment_count;
     for (int64_t i = 0; i < taps; i++)
-        rows[i] = (struct tap_row){phase->segments[i].patch, phase->segments[i].panel * PANEL};
+        rows[i] = (struct tap_row){phase->segments[i].patch, phase->segments[i].panel * PANEL, 0};
     int64_t count[AXES], cycle[AXES] = {0}, at[AXES];
     if (!phase_counts(task, phase, count)) return;
     do {
         const int32_t *patch = task->patch + locate_cycle(axes, phase, cycle, at);
-        convolve_row(F32, 1, 1, 1, task, (struct outputs){.rows = rows, .end = rows + taps, .patch = patch}, at,
-                     count[W]);
+        convolve_row((struct shape){F32, 1, 1, 1, ALONE}, task,
+                     (struct outputs){.rows = rows, .end = rows + taps, .patch = patch}, at, count[W]);
     } while (next_position(cycle, count, W));
 }
 
 INLINE void slide_window(int type, const struct task *task) {
     const struct patch_axis *w = &task->plan->patch.axes[W];
+#define SLIDE(width, vectors, lanes) \
+    (w->stride == 1 ? slide((struct shape){type, width, 1, vectors, lanes}, task) \
+                    : slide((struct shape){type, width, 2, vectors, lanes}, task))
     /* Where a run's columns share few cache sets, use up each line while it is there. */
-    if (VL == LINE / 2 && w->kernel == 3 && task->channels % LINE == 0 && w->pitch % 256 == 0)
-        w->stride == 1 ? slide(type, 3, 1, 2, task) : slide(type, 3, 2, 2, task);
-    else if (w->kernel == 3) w->stride == 1 ? slide(type, 3, 1, 1, task) : slide(type, 3, 2, 1, task);
-    else if (w->kernel == 5) w->stride == 1 ? slide(type, 5, 1, 1, task) : slide(type, 5, 2, 1, task);
-    else w->stride == 1 ? slide(type, 7, 1, 1, task) : slide(type, 7, 2, 1, task);
+    const bool takes_lines = VL == LINE / 2 && task->channels % LINE == 0 && w->pitch % 256 == 0;
+    if (type == F32 && task->plan->group_size > 1)
+        task->plan->group_size == VL ? SLIDE(3, 1, ONE_GROUP) : SLIDE(3, 1, GROUPS);
+    else if (w->kernel == 3) takes_lines ? SLIDE(3, 2, ALONE) : SLIDE(3, 1, ALONE);
+    else w->kernel == 5 ? SLIDE(5, 1, ALONE) : SLIDE(7, 1, ALONE);
 }
 
 void convolve_depthwise(const struct task *task) {

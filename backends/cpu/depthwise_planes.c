@@ -14,6 +14,7 @@ struct band {
     int64_t pitch, row_pitch;    /* of `to` and the residual */
     int64_t first, count, width; /* the first output's first column, the outputs, and the source's columns */
     vi bias;
+    vf padding[WIDEST], excess; /* integers keep their zero point: what it adds in each column of taps, and in all */
 };
 
 #define EACH_ROW(r) UNROLLED (int r = 0; r < rows; r++)
@@ -21,8 +22,7 @@ struct band {
 INLINE void pass_along(int type, int side, int stride, int rows, bool finishes, const struct task *task,
                        const struct band *restrict band) {
     const int open = (side + stride - 1) / stride; /* windows that cover a column */
-    const vi offset = vi_splat(task->plan->patch.offset);
-    const vf start = type == F32 ? (vf)band->bias : finishes ? to_float(band->bias) : (vf){0};
+    const vf start = type == F32 ? (vf)band->bias : (finishes ? to_float(band->bias) : (vf){0}) - band->excess;
     vf sums[2][WIDEST];
     UNROLLED (int j = 0; j < open; j++) sums[0][j] = sums[1][j] = start;
     int64_t column = band->first;
@@ -30,14 +30,18 @@ INLINE void pass_along(int type, int side, int stride, int rows, bool finishes, 
         UNROLLED (int line = 0; line < rows * stride * stride * VL * size_of(type); line += 64)
             prefetch(band->soon, rows * stride * VL * size_of(type) * column + line);
         UNROLLED (int phase = 0; phase < stride; phase++, column++) {
-            if ((uint64_t)column >= (uint64_t)band->width) continue;
+            if (__builtin_expect((uint64_t)column >= (uint64_t)band->width, 0)) {
+                UNROLLED (int tap = phase; tap < (type == F32 ? 0 : side); tap += stride)
+                    EACH_ROW (r) sums[r][tap / stride] += band->padding[tap];
+                continue;
+            }
             const float *weights = (const float *)opaque(band->weights); /* or they would be copied to the stack */
             vf values[WIDEST + 2];
             UNROLLED (int y = 0; y < side; y++) {
                 EACH_ROW (r) {
                     if (r < rows - 1 && y >= stride) continue;
                     const vi lanes = load_lanes(element(band->lines[y + r * stride], column * VL, type), type, VL);
-                    values[y + r * stride] = type == F32 ? (vf)lanes : to_float(lanes + offset);
+                    values[y + r * stride] = type == F32 ? (vf)lanes : to_float(lanes);
                 }
                 UNROLLED (int tap = phase; tap < side; tap += stride) {
                     const vf weight = vf_load(weights + (y * side + tap) * VL);
@@ -87,6 +91,15 @@ INLINE void copy_weights(int type, int side, const struct task *task, uint64_t c
         vf_store(to + tap * VL, type == F32 ? vf_load(panel) : vf_load(panel) - zero_point);
 }
 
+INLINE void weigh_zero_point(int side, float zero_point, struct band *band) {
+    band->excess = (vf){0};
+    UNROLLED (int x = 0; x < side; x++) {
+        vf sum = vf_load(band->weights + x * VL);
+        UNROLLED (int y = 1; y < side; y++) sum += vf_load(band->weights + (y * side + x) * VL);
+        band->excess += band->padding[x] = sum * zero_point;
+    }
+}
+
 /* The tile's planes of one image. */
 INLINE void convolve_image(int type, int side, int stride, const struct task *task, int64_t n) {
     const struct convolution_plan *plan = task->plan;
@@ -112,6 +125,7 @@ INLINE void convolve_image(int type, int side, int stride, const struct task *ta
     for (uint64_t c = task->channel, end = c + task->channels; c < end; c += VL) {
         const int lanes = (int)min(VL, end - c);
         copy_weights(type, side, task, c);
+        if (type != F32) weigh_zero_point(side, (float)-plan->patch.offset, &band);
         if (task->bias) band.bias = load_bytes(task->bias + c, 4 * lanes);
         struct requantiser q;
         if (requantises) q = requantiser(&plan->chain, task->args, c, lanes);

@@ -2,7 +2,7 @@
  * Where the weights are too few to share out, the positions are split, in a way that the plan alone fixes. */
 #include <stdlib.h>
 
-#include "patch.h"
+#include "depthwise_gradient.h"
 #include "product.h"
 
 struct job {
@@ -82,6 +82,10 @@ static void sum_split(const void *context, void *memory, int64_t task) {
     const int64_t channels = depthwise ? min(end_panel * plan->width, plan->outputs) - channel : inputs;
     for (int64_t number = tiles * split / plan->splits; number < tiles * (split + 1) / plan->splits; number++) {
         const struct box tile = tile_box(patch, number);
+        if (patch->in_place) {
+            sum_depthwise(plan, &tile, source.data, (const float *)job->args[1], (float *)sums);
+            continue;
+        }
         const int32_t *words = stage_patch(patch, &source, &tile, channel, channels, scratch.patch);
         for (int64_t panel = first_panel; panel < end_panel; panel++) {
             p.lanes = (int)min(plan->width, plan->outputs - panel * plan->width);

@@ -49,13 +49,27 @@ def depthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
         is_depthwise(problem),
         "it needs one input and one output channel in each group, and for int8 sums that f32 holds exactly",
     )
-    return _plan(Pass(problem, direction, isa))
+    return _plan(Pass(problem, direction, isa), "depthwise")
+
+
+@implements(Weighted, "grouped", 65, FORWARD_OR_DATA)
+def grouped(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
+    """Several small groups in each vector, on the depthwise kernel."""
+    work = Pass(problem, direction, isa)
+    is_small = 1 < work.inputs == work.outputs and isa.lanes % work.outputs == 0
+    require(problem.groups > 1 and is_small, "it needs groups of as many inputs as outputs, which divide its vectors")
+    require(work.outputs >= 4 or isa.lanes < 16, "it takes four inputs at a time")
+    require(problem.src.dtype.is_float, "it takes floats")
+    axes = sweeps(work.batch, work.axes, work.widen)
+    is_regular = all(axis.period == 1 == axis.axis.dilation for axis in axes)
+    require(is_regular and axes[3].axis.kernel == 3 > axes[3].stride, "it slides a window 3 wide, by 1 or 2")
+    return _plan(work, "depthwise")
 
 
 @implements(Weighted, "direct", 50, FORWARD_OR_DATA)
 def direct(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(not is_depthwise(problem), "the convolution is depthwise")
-    return _plan(Pass(problem, direction, isa))
+    return _plan(Pass(problem, direction, isa), dot_of(problem, isa))
 
 
 def _bit_weights(desc: MemoryDesc, width: int) -> MemoryDesc:
@@ -67,14 +81,14 @@ def _bit_weights(desc: MemoryDesc, width: int) -> MemoryDesc:
     )
 
 
-def _plan(work: Pass) -> Plan:
+def _plan(work: Pass, dot: str) -> Plan:
     problem, descs = work.problem, work.descs
     require(problem.algorithm != "winograd", problem._winograd_refusal or "the algorithm asked for is winograd")
     require(problem.weights.format != "wino_fmt", "the weights are packed for Winograd")
     require(
         not problem.src.dtype.is_integer or problem._largest_sum < 2**31, "a sum of so many terms could overflow s32"
     )
-    dot, weights = dot_of(problem, work.isa), problem.weights
+    weights = problem.weights
     first = Stage(
         work, sweeps(work.batch, work.axes, work.widen), dot, "weights", problem.groups, work.inputs, work.outputs
     )

@@ -28,7 +28,9 @@ class Stage:
         self, work: Pass, axes: list[Sweep], dot: str, weights: str, groups: int, inputs: int, outputs: int
     ) -> None:
         self.work, self.axes, self.dot, self.weights = work, axes, dot, weights
-        self.groups, self.inputs, self.outputs = (1, 1, groups) if dot == "depthwise" else (groups, inputs, outputs)
+        self.group_size = outputs if dot == "depthwise" else 1
+        sizes = (1, 1, groups * outputs) if dot == "depthwise" else (groups, inputs, outputs)
+        self.groups, self.inputs, self.outputs = sizes
         self.words = 2 * ceil_div(self.inputs, 32) if dot == "nibbles" else ceil_div(self.inputs, PER_WORD[dot])
         self.width = fitted_width(work.isa, dot, self.outputs)
         self.per_group = ceil_div(self.outputs, self.width)
@@ -54,7 +56,7 @@ class Stage:
         _, depth, height, width = self.axes
         is_square = (height.axis.kernel, height.stride) == (width.axis.kernel, width.stride)
         is_alone = not any(isinstance(each, post.DepthwiseConv) for each in self.work.problem.post_ops)
-        return self.slides and is_square and is_alone and depth.axis == Axis(1, 1, 1)
+        return self.slides and is_square and is_alone and self.group_size == 1 and depth.axis == Axis(1, 1, 1)
 
     def by_planes(self, source: dict[str, int] | None) -> bool:
         fits = source and source["block"] == self.work.isa.lanes and source["type"] in (constant("f32"), constant("u8"))
@@ -105,9 +107,10 @@ class Stage:
             "outputs": self.outputs,
             "tile_panels": tile_panels,
             "width": self.width,
-            "panel_words": self.words * prod(axis.axis.kernel for axis in self.axes),
+            "panel_words": self.words * self.group_size * prod(axis.axis.kernel for axis in self.axes),
             "chunk_words": most,
             "sliding": self.slides,
+            "group_size": self.group_size,
             "by_planes": self.by_planes(source),
             "prefetch": in_place
             and tile_panels == self.panels

@@ -34,27 +34,35 @@ def weight_gradient(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     width = fitted_width(isa, dot, outputs)
     descs["diff_weights"] = in_panels(shape, problem.groups, DataType.f32, width, False, dot)
     tile_inputs = even_piece(inputs, min(max(_ROWS // taps, 24), 192), 24)
-    tile_panels = even_piece(
-        ceil_div(outputs, width), _TILE_CHANNELS // width * (2 if dot == "depthwise" or taps == 1 else 1)
-    )
-    pitch = round_up(min(tile_panels * width, outputs), isa.lanes) if dot == "depthwise" else tile_inputs
-    pitch += 16 * (pitch % 64 == 0)  # or a column of pixels would share a few cache sets
-    axes = sweeps(*window_axes(problem), False)
-    most = max(_GRADIENT // width, 112)
-    patch = Patch(axes, choose_tile(axes, most // 4, most, _PATCH // pitch), pitch)
+    axes, most = sweeps(*window_axes(problem), False), max(_GRADIENT // width, 112)
+    images = [image_of(problem, descs[name]) for name in (wide, narrow)]
+    is_plain = all((each["type"], each["block"]) == (constant("f32"), outputs) for each in images)
+    if (
+        dot == "depthwise"
+        and is_plain
+        and outputs % isa.lanes == 0
+        and axes[3].axis.kernel <= constant("most_in_place")
+    ):
+        tile_panels, patch = ceil_div(outputs, width), Patch(axes, choose_tile(axes, most, most, 0), outputs, True)
+    else:
+        channels = _TILE_CHANNELS * (2 if dot == "depthwise" or taps == 1 else 1)
+        tile_panels = even_piece(ceil_div(outputs, width), channels // width)
+        pitch = round_up(min(tile_panels * width, outputs), isa.lanes) if dot == "depthwise" else tile_inputs
+        pitch += 16 * (pitch % 64 == 0)  # or a column of pixels would share a few cache sets
+        patch = Patch(axes, choose_tile(axes, most // 4, most, _PATCH // pitch), pitch)
     tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, patch.cycles, strict=True))
     tasks = groups * ceil_div(inputs, tile_inputs) * ceil_div(outputs, tile_panels * width)
     kernel = Kernel("weight_gradient", isa, descs[narrow].size * inputs * taps / 4 + problem.weights.size)
     kernel.fill(
-        patch=patch.struct(kernel, image=image_of(problem, descs[wide]), dot=constant(dot), inputs=inputs),
-        gradient=image_of(problem, descs[narrow]),
+        patch=patch.struct(kernel, image=images[0], dot=constant(dot), inputs=inputs),
+        gradient=images[1],
         width=width,
         groups=groups,
         outputs=outputs,
         taps=taps,
         tile_inputs=tile_inputs,
         tile_panels=tile_panels,
-        splits=max(1, min(ceil_div(_FEW_TASKS, tasks), tiles // 2)),
+        splits=max(1, min(ceil_div(_FEW_TASKS, tasks), tiles // 2 if tasks > 1 else tiles)),
         tap_offsets=kernel.table("int64_t", [offset for _, offset in patch.taps([0] * 4)]),
     )
     sum_weights = kernel.on(wide, narrow, "diff_weights")

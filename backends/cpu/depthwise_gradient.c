@@ -22,8 +22,8 @@ INLINE void add_products(int taps, int vectors, vf sums[][BLOCK_VECTORS], const 
     const float *x = element(row->source, first * row->step + tap * row->tap_step, F32),
                 *g = row->gradient + first * row->pitch;
     for (; first < end; first++, x = element(x, row->step, F32), g += row->pitch) {
-        UNROLLED (int line = 0; line < (taps > 1 ? vectors * VL : 0); line += LINE)
-            prefetch(x + line, row->ahead), prefetch(g + line, row->gradient_ahead);
+        UNROLLED (int line = 0; line < vectors * VL; line += LINE)
+            if (taps > 1) prefetch(x + line, row->ahead), prefetch(g + line, row->gradient_ahead);
         EACH_SUM (k, v)
             sums[k][v] = add_times(sums[k][v], vf_load(x + k * row->tap_step + v * VL), vf_load(g + v * VL));
     }

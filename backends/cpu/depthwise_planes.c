@@ -31,8 +31,9 @@ INLINE void pass_along(int type, int side, int stride, int rows, bool finishes, 
             prefetch(band->soon, rows * stride * VL * size_of(type) * column + line);
         UNROLLED (int phase = 0; phase < stride; phase++, column++) {
             if (__builtin_expect((uint64_t)column >= (uint64_t)band->width, 0)) {
-                UNROLLED (int tap = phase; tap < (type == F32 ? 0 : side); tap += stride)
-                    EACH_ROW (r) sums[r][tap / stride] += band->padding[tap];
+                UNROLLED (int tap = phase; tap < side; tap += stride)
+                    EACH_ROW (r)
+                        if (type != F32) sums[r][tap / stride] += band->padding[tap];
                 continue;
             }
             const float *weights = (const float *)opaque(band->weights); /* or they would be copied to the stack */

@@ -121,8 +121,9 @@ struct lrn_axis {
     int64_t extent, stride, tile;
 };
 
-/* What lrn_direct.c takes for a line, if it takes the problem. Each must be at least four vectors long. */
-enum direct_lines { STAGED, PLANE_LINES, BLOCK_LINES, PIXEL_LINES };
+/* What lrn_direct.c takes for a line, if it takes the problem. Each must be at least four vectors long.
+ * A packed line is several pixels, `pitch` floats in all. */
+enum direct_lines { STAGED, PLANE_LINES, BLOCK_LINES, PIXEL_LINES, PACKED_LINES };
 
 struct lrn_plan {
     int32_t type, backward, three_quarters, stream, direct;

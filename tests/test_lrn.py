@@ -83,9 +83,25 @@ def test_rows_long_enough_to_need_no_ring(shape, tag):
 
 
 @pytest.mark.parametrize(
+    ("channels", "size", "stream"),
+    cases(
+        [2, 3, 16, 24, 50, 99, 272, 1001],
+        [3, 5, 7, 15, 17],
+        [False, True],
+        emulated=lambda channels, size, stream: channels == 24 and size in (5, 7) and stream,
+    ),
+)
+def test_pixels_that_share_vectors_stay_apart(channels, size, stream, monkeypatch, fresh_plans):
+    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
+    src = np.random.default_rng(0).normal(size=(1, channels, 9000 // channels + 1))
+    src[0, 0, 2], src[0, -1, -2] = np.nan, np.nan
+    check(LRN(desc(src.shape, "f32:nwc"), size, 2.0, k=1.5), src=src)
+
+
+@pytest.mark.parametrize(
     ("size", "tag", "plane"),
     cases(
-        [3, 5],
+        [3, 5, 9],
         ["nChw8c", "nChw16c", "nhwc"],
         [(1, 5), (2, 2), (3, 43), (31, 33)],
         emulated=lambda size, tag, plane: plane == (1, 5),

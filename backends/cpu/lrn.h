@@ -31,18 +31,14 @@ INLINE void add_terms(bool squares, int64_t count, const float *const *terms, in
     for (int64_t term = 0; term < count; term++) {
         const float *from = (const float *)opaque(terms[term] + first);
         EACH (u) {
-            const vf v = vf_load(from + u * VL);
+            const vf v = squares ? held(vf_load(from + u * VL)) : vf_load(from + u * VL);
             sum[u] = !term ? squares ? v * v : v : squares ? add_times(sum[u], v, v) : sum[u] + v;
         }
     }
 }
 
 /* base ** 1/2. AVX-512's exact root is slow, but its estimates are good enough to use twice. */
-INLINE vf half_power(vf base) {
-    if (VL < 16) return vf_sqrt(base);
-    const vf estimate = base * vf_rough_rsqrt(base);
-    return vf_select(vf_is_nan(estimate), base, estimate);
-}
+INLINE vf half_power(vf base) { return VL < 16 ? vf_sqrt(base) : base * vf_rough_rsqrt(base); }
 
 /* Cube an estimate of base ** -1/4, and correct that to the first order, which leaves 1e-6 at most. Step by step across
  * the vectors, since one vector's steps wait on each other. */
@@ -51,6 +47,9 @@ INLINE void three_quarter_factors(const vf base[TOGETHER], const vf half[TOGETHE
     EACH (u) root[u] = vf_rough_rsqrt(half[u]);
     EACH (u) factor[u] = root[u] * root[u];
     EACH (u) error[u] = 1.0f - (VL == 16 ? base[u] * factor[u] : half[u]) * factor[u];
-    /* An infinite base has a root of 0, and an error of NaN. */
-    EACH (u) factor[u] = factor[u] * root[u] * vf_max(1.0f + (VL == 16 ? 0.75f : 1.5f) * error[u], (vf){0});
+    EACH (u) { /* an infinite base has a factor of 0, and an error of NaN */
+        const vf cube = factor[u] * root[u];
+        factor[u] = VL < 16 ? cube * vf_max(1.0f + 1.5f * error[u], (vf){0})
+                            : vf_where(vf_not_at_most(vf_splat(INFINITY), base[u]), cube * (1.0f + 0.75f * error[u]));
+    }
 }

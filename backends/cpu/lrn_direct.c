@@ -20,10 +20,13 @@ struct shape {
     int lines, taps;
 };
 
-/* At least STRIDE floats. Its windows lie in `terms`: all their planes, or a block and its neighbours, or the pixel. */
+enum { MOST_REACH = VL < 8 ? VL - 1 : 7 }; /* of a window whose lanes are shifted */
+
+/* At least STRIDE floats. Its windows lie in `terms`: all their planes, or a block and its neighbours, or the line. */
 struct line {
     const float *const *terms;
-    int64_t term_count, length;
+    int64_t term_count, length, reach;
+    const vmask *inside; /* for each vector of packed pixels, and each tap: the lanes where it stays in the pixel */
     const float *x, *gradient;
     float *scaled, *spread, *out; /* as in lrn.c */
     int64_t ahead;                /* in bytes, from `x` to what is read soon */
@@ -31,37 +34,36 @@ struct line {
 };
 
 struct scratch {
+    bool *has_masks;
     float *zeros, *scaled, *spread; /* a line, and two rings of them */
+    float *ragged;                  /* a line each of the source, the gradient and the result */
+    vmask *inside;
     const float **terms;
 };
 
-/* Rounded, or the compiler would work it out again in each sum that has it. */
-INLINE vf square(vf x) {
-    x *= x;
-#ifndef ISA_portable
-    __asm__("" : "+v"(x));
-#endif
-    return x;
-}
-
 INLINE void sum_shifted(struct shape shape, bool squares, const struct line *line, int64_t i, vf sum[TOGETHER]) {
     vf v[3 * TOGETHER];
-    const int step = shape.lines == PIXEL_LINES ? 1 : 3; /* in a pixel, one vector's neighbour is the next one's own */
-    if (shape.lines == PIXEL_LINES) {
+    const int step = shape.lines == BLOCK_LINES ? 3 : 1; /* in pixels, one vector's neighbour is the next one's own */
+    if (shape.lines == BLOCK_LINES) {
+        UNROLLED (int k = 0; k < 3 * TOGETHER; k++) v[k] = vf_load(line->terms[k % 3] + i + k / 3 * VL);
+    } else {
         v[0] = i ? vf_load(line->terms[0] + i - VL) : (vf){0};
         EACH (u) v[u + 1] = vf_load(line->terms[0] + i + u * VL);
         v[TOGETHER + 1] = i + STRIDE < line->length ? vf_load(line->terms[0] + i + STRIDE) : (vf){0};
-        UNROLLED (int u = 0; u < TOGETHER + 2; u++) v[u] = squares ? square(v[u]) : v[u];
     }
+    const int64_t reach = shape.taps ? shape.taps / 2 : line->reach;
+    const vmask *inside = line->inside + (shape.lines == PACKED_LINES ? (uint64_t)i / VL * 2 * reach : 0);
+#define KEPT(tap, lanes) (shape.lines == PACKED_LINES ? vf_where(inside[u * 2 * reach + tap], lanes) : lanes)
+#define ADD_TAPS(t) \
+    if (t <= MOST_REACH && t <= reach) \
+        sum[u] += KEPT(2 * t - 2, SHIFTED(own[-1], *own, (VL - t % VL) % VL)) + \
+                  KEPT(2 * t - 1, SHIFTED(*own, own[1], t % VL));
     EACH (u) {
-        UNROLLED (int k = 0; k < 3; k++) {
-            if (shape.lines != BLOCK_LINES) break;
-            const vf x = vf_load(line->terms[k] + i + u * VL);
-            v[3 * u + k] = squares ? square(x) : x;
-        }
-        const vf low = v[step * u], own = v[step * u + 1], high = v[step * u + 2];
-        sum[u] = SHIFTED(low, own, (VL - 1)) + own + SHIFTED(own, high, 1);
-        if (shape.taps == 5) sum[u] += SHIFTED(low, own, (VL - 2)) + SHIFTED(own, high, 2);
+        vf *own = v + step * u + 1;
+        UNROLLED (int k = -1; k <= 1; k++)
+            if (squares && (k == 1 || u == 0 || step > 1)) own[k] = held(own[k] * own[k]);
+        sum[u] = *own;
+        ADD_TAPS(1) ADD_TAPS(2) ADD_TAPS(3) ADD_TAPS(4) ADD_TAPS(5) ADD_TAPS(6) ADD_TAPS(7)
     }
 }
 
@@ -115,7 +117,7 @@ INLINE void run_line(int stage, struct shape shape, const struct lrn_plan *plan,
                                                                                     : 1;
     const float *near[5]; /* a copy that can stay in registers */
     UNROLLED (int t = 0; t < terms; t++) near[t] = line.terms[t];
-    if (shape.taps) line.terms = near;
+    if (terms) line.terms = near;
     if (stage == FINISH_GRADIENT) {
         for (int64_t next = 0; next < line.length; next += STRIDE) {
             const int64_t i = min(next, last);
@@ -145,11 +147,13 @@ INLINE void run_lines(struct shape shape, bool backward, const struct job *job, 
     const float *src = (const float *)job->src + tile->offset, *gradient = element(job->diff_dst, tile->offset, F32);
     float *out = (float *)job->out + tile->offset;
     const int64_t taps = l.before + l.after + 1, pitch = job->line_floats, lag = backward ? l.before : 0;
-    const bool is_aligned = (uintptr_t)out % (4 * VL) == 0 && (shape.lines != PIXEL_LINES || l.length % STRIDE == 0);
+    const bool is_aligned = (uintptr_t)out % (4 * VL) == 0 && (shape.lines == BLOCK_LINES || l.length % STRIDE == 0);
     struct line line = {.terms = scratch->terms,
                         .term_count = taps,
                         .length = l.length,
-                        .ahead = shape.lines == PIXEL_LINES ? 4096 : 4 * (l.after + 1) * l.stride,
+                        .reach = plan->along[0],
+                        .inside = scratch->inside,
+                        .ahead = shape.lines >= PIXEL_LINES ? 4096 : 4 * (l.after + 1) * l.stride,
                         .stream = shape.lines != PLANE_LINES && plan->stream && is_aligned};
     /* The gradient's second stage trails the first by the lines that its mirrored window reaches ahead. */
     for (int64_t i = backward ? max(0, l.first - l.after) : l.first, slot = 0; i < l.end + lag; i++) {
@@ -177,36 +181,74 @@ INLINE void run_lines(struct shape shape, bool backward, const struct job *job, 
 
 static struct scratch carve(const struct job *job, struct arena *arena) {
     const size_t line = 4 * job->line_floats, ring = job->plan->backward * line * job->ring;
+    const bool is_packed = job->plan->direct == PACKED_LINES;
     struct scratch scratch;
-    scratch.zeros = take(arena, line);
+    scratch.has_masks = take(arena, 1), scratch.zeros = take(arena, line);
     scratch.scaled = take(arena, ring), scratch.spread = take(arena, ring);
+    scratch.ragged = take(arena, is_packed * 3 * line);
+    scratch.inside = take(arena, is_packed * job->line_floats / VL * 2 * job->plan->along[0] * sizeof(vmask));
     scratch.terms = take(arena, job->ring * sizeof *scratch.terms);
     return scratch;
 }
 
 struct work direct_work(struct job *job) {
     const struct lrn_plan *plan = job->plan;
-    const int64_t length = plan->direct == BLOCK_LINES ? plan->segments.tile * VL : plan->lanes.tile;
+    const int64_t length = plan->direct == BLOCK_LINES ? plan->segments.tile * VL : plan->pitch;
     job->line_floats = round_up(length, LINE) + LINE; /* so that a ring's lines fall in different cache sets */
     job->ring = plan->direct == BLOCK_LINES ? 3 : plan->across[0] + plan->across[1] + 1;
     struct arena needed = {0};
     carve(job, &needed);
-    return (struct work){.scratch = needed.used, .zeroed = 4 * job->line_floats};
+    return (struct work){.scratch = needed.used, .zeroed = 4 * (LINE + (job->ring > 1) * job->line_floats)};
+}
+
+static void run_tile(const struct job *job, const struct scratch *scratch, const struct tile *tile, int64_t first,
+                     int64_t end) {
+    const struct lrn_plan *plan = job->plan;
+    const int64_t blocks = tile->lanes / VL, taps = plan->direct == PLANE_LINES ? job->ring : 2 * plan->along[0] + 1;
+#define RUN_TAPS(kind, taps, ...) \
+    (plan->backward ? run_lines((struct shape){kind, taps}, true, job, scratch, tile, (struct lines){__VA_ARGS__}) \
+                    : run_lines((struct shape){kind, taps}, false, job, scratch, tile, (struct lines){__VA_ARGS__}))
+#define RUN(kind, ...) \
+    case kind: \
+        taps == 5   ? RUN_TAPS(kind, 5, __VA_ARGS__) \
+        : taps == 3 ? RUN_TAPS(kind, 3, __VA_ARGS__) \
+                    : RUN_TAPS(kind, 0, __VA_ARGS__); \
+        break;
+    switch (plan->direct) {
+        RUN(PLANE_LINES, first, end, plan->lines.extent, plan->lines.stride, tile->lanes, plan->across[0],
+            plan->across[1])
+        RUN(BLOCK_LINES, 0, blocks, blocks, plan->lanes.stride, tile->segments * VL, 1, 1)
+        RUN(PIXEL_LINES, 0, tile->segments, tile->segments, plan->pitch, plan->pitch, 0, 0)
+        RUN(PACKED_LINES, 0, end, end, plan->pitch, plan->pitch, 0, 0)
+    }
+}
+
+static void find_masks(const struct lrn_plan *plan, vmask *inside) {
+    const int32_t channels = (int32_t)plan->block, step = VL % channels;
+    vi channel = lane_numbers() % channels;
+    for (int64_t i = 0; i < plan->pitch; i += VL) {
+        for (int32_t t = 1; t <= plan->along[0]; t++)
+            *inside++ = vi_less(vi_splat(t - 1), channel), *inside++ = vi_less(channel, vi_splat(channels - t));
+        channel += step - vi_where(vi_less(vi_splat(channels - step - 1), channel), vi_splat(channels));
+    }
+}
+
+/* The tensor's last pixels, if they do not fill a line, go through scratch. */
+static void run_packed(const struct job *job, const struct scratch *scratch, const struct tile *tile) {
+    const struct lrn_plan *plan = job->plan;
+    const int64_t floats = tile->segments * plan->block, rest = floats % plan->pitch, at = tile->offset + floats - rest;
+    if (!*scratch->has_masks) find_masks(plan, scratch->inside), *scratch->has_masks = true;
+    run_tile(job, scratch, tile, 0, floats / plan->pitch);
+    if (!rest) return;
+    float *x = memset(scratch->ragged, 0, 8 * job->line_floats), *gradient = x + job->line_floats;
+    struct job copy = *job;
+    copy.src = memcpy(x, element(job->src, at, F32), 4 * rest), copy.out = gradient + job->line_floats;
+    if (plan->backward) copy.diff_dst = memcpy(gradient, element(job->diff_dst, at, F32), 4 * rest);
+    run_tile(&copy, scratch, &(struct tile){0}, 0, 1);
+    memcpy(element(job->out, at, F32), copy.out, 4 * rest);
 }
 
 void normalise_directly(const struct job *job, void *memory, const struct tile *tile, int64_t first, int64_t end) {
-    const struct lrn_plan *plan = job->plan;
     const struct scratch scratch = carve(job, &(struct arena){memory, 0});
-    const int64_t before = plan->across[0], after = plan->across[1], blocks = tile->lanes / VL;
-#define RUN(kind, taps, ...) \
-    (plan->backward ? run_lines((struct shape){kind, taps}, true, job, &scratch, tile, (struct lines){__VA_ARGS__}) \
-                    : run_lines((struct shape){kind, taps}, false, job, &scratch, tile, (struct lines){__VA_ARGS__}))
-#define RUN_PLANES(taps) \
-    RUN(PLANE_LINES, taps, first, end, plan->lines.extent, plan->lines.stride, tile->lanes, before, after)
-#define RUN_BLOCKS(taps) RUN(BLOCK_LINES, taps, 0, blocks, blocks, plan->lanes.stride, tile->segments *VL, 1, 1)
-#define RUN_PIXELS(taps) RUN(PIXEL_LINES, taps, 0, tile->segments, tile->segments, plan->block, plan->block, 0, 0)
-    if (plan->direct == BLOCK_LINES) plan->along[0] == 2 ? RUN_BLOCKS(5) : RUN_BLOCKS(3);
-    else if (plan->direct == PIXEL_LINES) plan->along[0] == 2 ? RUN_PIXELS(5) : RUN_PIXELS(3);
-    else if (job->ring == 5) RUN_PLANES(5);
-    else job->ring == 3 ? RUN_PLANES(3) : RUN_PLANES(0);
+    job->plan->direct == PACKED_LINES ? run_packed(job, &scratch, tile) : run_tile(job, &scratch, tile, first, end);
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import lcm, prod
 from typing import Any
 
 from adapter.core.problem import Direction
@@ -37,9 +37,10 @@ def across_channels(problem: LRN, direction: Direction, isa: Isa) -> Plan:
         pitch = round_up(max(pitch, padded - block + round_up(block, isa.lanes)), isa.lanes)
     images, count = (batch, pixels) if block < padded else (1, batch * pixels)
     direct, piece = "staged", even_piece(count, max(2 * room // pitch, 1 if block == padded else 128 // block))
-    if is_usual and padded == channels and channels % isa.lanes == 0 and reach in ((1, 1), (2, 2)):
-        if block == channels >= shortest:
-            direct, piece = "pixel_lines", even_piece(count, 2 * _LINE // channels)
+    if is_usual and padded == channels and 0 < reach[0] == reach[1] < min(isa.lanes, 8):
+        if block == channels and (line := _line_of_pixels(channels, isa.lanes)):
+            direct, pitch = "pixel_lines" if line == channels else "packed_lines", line
+            piece = even_piece(count, 2 * _LINE // channels, line // channels)
         elif block == isa.lanes < channels and pixels >= 4:
             direct, piece = "block_lines", _long_pieces(pixels * block, min(room, 1024), shortest) // block
     shape = {"images": (images, padded * pixels, 1), "lines": _ONE, "lanes": (padded, pixels * block, padded)}
@@ -74,6 +75,14 @@ def within_channel(problem: LRN, direction: Direction, isa: Isa) -> Plan:
 
 def _is_three_quarters(problem: LRN) -> bool:
     return problem.beta == 0.75 and problem.k > 1e-20  # the estimate of a root needs a normal base
+
+
+def _line_of_pixels(channels: int, lanes: int) -> int:
+    """Floats: whole pixels that are whole vectors, and if that takes few, whole groups of four. 0 if there is none."""
+    if channels % lanes == 0 and channels >= 12 * lanes:
+        return channels
+    unit = next((unit for unit in (lcm(channels, 4 * lanes), lcm(channels, lanes)) if unit <= _LINE), 0)
+    return unit and round_up(32 * lanes, unit)
 
 
 def _long_pieces(extent: int, most: int, shortest: int) -> int:

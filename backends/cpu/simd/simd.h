@@ -67,6 +67,14 @@ INLINE const char *opaque(const void *pointer) {
 }
 INLINE void prefetch(const void *base, int64_t bytes) { __builtin_prefetch((const void *)((uintptr_t)base + bytes)); }
 
+/* In a register. Otherwise the compiler loads a value, or works it out, again for each use. */
+INLINE vf held(vf v) {
+#ifndef ISA_portable
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
+
 INLINE vmask vf_is_nan(vf a) { return vf_either_nan(a, a); }
 INLINE vf vf_splat(float x) { return x - (vf){0}; }
 INLINE vi vi_splat(int32_t x) { return x + (vi){0}; }

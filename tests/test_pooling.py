@@ -236,11 +236,11 @@ def test_the_widest_vectors_are_chosen(tag, window):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "kernel", "before", "width"),
-    cases(ALGORITHMS[::2], [2, 3], [0, 1], [32, 33, 67], emulated=lambda _, kernel, *rest: rest == (kernel - 2, 33)),
+    ("algorithm", "stride", "kernel", "before", "width"),
+    cases(ALGORITHMS[::2], [1, 2], [2, 3], [0, 1], [32, 33, 67], emulated=lambda *case: case[3:] == (case[2] - 2, 33)),
 )
-def test_strips_mask_the_neighbouring_rows(algorithm, kernel, before, width):
-    problem = Pooling(MemoryDesc((1, 2, 7, width), "f32"), algorithm, kernel, 2, [(before, 0), (before, 1)])
+def test_strips_mask_the_neighbouring_rows(algorithm, stride, kernel, before, width):
+    problem = Pooling(MemoryDesc((1, 2, 7, width), "f32"), algorithm, kernel, stride, [(before, 0), (before, 1)])
     assert adapter.primitive(problem, "backward").impl.startswith("strips")
     shape = problem.arguments(adapter.Direction.backward)[0]["diff_dst"].shape
     src, diff_dst = (np.random.default_rng(0).normal(size=each) for each in (problem.src.shape, shape))

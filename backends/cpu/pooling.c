@@ -12,13 +12,14 @@ struct job {
     int64_t tap_step[3], period[3];       /* between one position's taps, and between positions whose taps lie alike */
 };
 
-/* A tile's runs along one axis, which a thread keeps from tile to tile. */
+/* A tile's runs along one axis. A thread keeps the last, and of the height a few, since every plane is cut alike. */
+enum { CUTS = 8 };
 struct cut {
     int64_t end, run_count, source_first, source_end;
 };
 
 struct scratch {
-    struct cut *cuts; /* these three by axis */
+    struct cut *cuts[3]; /* these three by axis */
     struct run *runs[3];
     float *weights[3];
     struct line *lines;
@@ -82,7 +83,7 @@ static void find_weights(const struct job *job, int axis, int64_t first, int64_t
 }
 
 static void find_runs(const struct job *job, const struct scratch *scratch, int axis, int64_t first, int64_t end) {
-    struct cut *cut = &scratch->cuts[axis];
+    struct cut *cut = scratch->cuts[axis];
     *cut = (struct cut){.end = end};
     source_range(job, axis, first, end, &cut->source_first, &cut->source_end);
     const bool weighted = job->plan->op == MEAN_BACKWARD;
@@ -110,17 +111,21 @@ static void find_runs(const struct job *job, const struct scratch *scratch, int 
     }
 }
 
-static struct scratch carve(const struct pooling_plan *plan, struct arena *arena) {
+/* `band` chooses one of the cuts of the height. */
+static struct scratch carve(const struct pooling_plan *plan, int64_t band, struct arena *arena) {
     const bool staged = plan->method == PLANES;
     const int64_t lanes = round_up(staged ? plan->tile_blocks : plan->tile_blocks * plan->tile_lanes, VL);
     const int64_t source = staged ? 4 * (plan->box[D] * plan->box[H] * plan->box[W] * lanes + VL) : 0;
     const int64_t target = staged || plan->stream ? 4 * (plan->tile[H] * plan->tile[W] * lanes + VL) : 0;
     struct scratch scratch;
-    scratch.cuts = take(arena, 3 * sizeof *scratch.cuts);
+    struct cut *cuts = take(arena, 3 * CUTS * sizeof *cuts);
     for (int axis = D; axis <= W; axis++) {
-        scratch.runs[axis] = take(arena, plan->tile[axis] * sizeof(struct run));
-        scratch.weights[axis] =
-            take(arena, (plan->op == MEAN_BACKWARD ? plan->box[axis] : plan->tile[axis]) * sizeof(float));
+        const int64_t runs = plan->tile[axis] * sizeof(struct run), kept = axis == H ? CUTS : 1,
+                      slot = axis == H ? band % CUTS : 0;
+        const int64_t weights = plan->op == MEAN_BACKWARD ? plan->box[axis] : plan->tile[axis];
+        scratch.cuts[axis] = element(cuts, (axis * CUTS + slot) * sizeof *cuts, U8);
+        scratch.runs[axis] = element(take(arena, kept * runs), slot * runs, U8);
+        scratch.weights[axis] = element(take(arena, kept * weights * sizeof(float)), slot * weights, F32);
     }
     scratch.lines = take(arena, (plan->max_lines + 1) * sizeof *scratch.lines);
     const struct window_axis *w = &plan->axes[W];
@@ -173,7 +178,7 @@ static void pool_rows(const struct job *job, const struct tile *tile, const stru
                       const int64_t size[3], int64_t pitch) {
     const struct pooling_plan *plan = job->plan;
     row.plan = plan, row.lines = scratch->lines, row.runs = scratch->runs[W], row.weights = scratch->weights[W];
-    row.run_count = scratch->cuts[W].run_count, row.period = job->period[W], row.tap_step = job->tap_step[W];
+    row.run_count = scratch->cuts[W]->run_count, row.period = job->period[W], row.tap_step = job->tap_step[W];
     row.first_column = tile->first[W], row.first_source_column = tile->source_first[W];
     row.columns = tile->end[W] - tile->first[W], row.source_columns = tile->source_end[W] - tile->source_first[W];
     row.mask = plan->code_mask, row.line = scratch->line;
@@ -182,29 +187,30 @@ static void pool_rows(const struct job *job, const struct tile *tile, const stru
     const int64_t vectors =
         (tile->end[H] - tile->first[H]) * (tile->end[W] - tile->first[W]) * row.repeats * ceil_div(row.lanes, VL);
     row.next = &next, row.prefetches = ceil_div((next.left + 1) * ceil_div(next.length, 64) * TOGETHER, vectors);
-    const bool by_rows = row.repeats == 1; /* with one block, rows that lie alike take the blocks' place */
-    row.ahead = 4 * (by_rows ? max(1024, plan->axes[H].stride * size[W] * row.pixel) : row.repeats * row.repeat.source);
-    for (const struct run *high = scratch->runs[H]; high < scratch->runs[H] + scratch->cuts[H].run_count; high++) {
-        if (by_rows) {
-            row.repeats = high->count;
-            row.repeat = (struct place){high->advance * size[W] * row.pixel, job->period[H] * pitch,
-                                        (uint32_t)(job->forward ? high->advance : job->period[H]) * plan->code[H]};
-        }
-        for (int64_t n = 0; n < (by_rows ? 1 : high->count); n++) {
-            const int64_t h = high->first + n * job->period[H];
+    const int64_t blocks = row.repeats;
+    const struct place block = row.repeat;
+    row.ahead = 4 * (blocks == 1 ? max(1024, plan->axes[H].stride * size[W] * row.pixel) : blocks * block.source);
+    for (const struct run *high = scratch->runs[H]; high < scratch->runs[H] + scratch->cuts[H]->run_count; high++) {
+        /* What repeats is either the blocks, or the rows that lie alike. */
+        const bool by_rows = blocks == 1 || (plan->walk == BY_STRIPS && high->count > blocks);
+        const struct place down = {high->advance * size[W] * row.pixel, job->period[H] * pitch,
+                                   (uint32_t)(job->forward ? high->advance : job->period[H]) * plan->code[H]};
+        row.repeats = by_rows ? high->count : blocks, row.repeat = by_rows ? down : block;
+        for (int64_t other = 0; other < (by_rows ? blocks : high->count); other++) {
+            const int64_t n = by_rows ? 0 : other, b = by_rows ? other : 0, h = high->first + n * job->period[H];
             struct line *line = scratch->lines;
             *line = (struct line){0};
             for (int64_t i = 0, z = deep->start; i < deep->taps; i++, z += job->tap_step[D])
                 for (int64_t k = 0, y = high->start + n * high->advance; k < high->taps;
                      k++, y += job->tap_step[H], line++) {
                     const int64_t plane = z - tile->source_first[D], above = y - tile->source_first[H];
-                    line->offset = offset_of(size, 0, plane, above, 0) * row.pixel;
+                    line->offset = offset_of(size, 0, plane, above, 0) * row.pixel + b * block.source;
                     line->code = (uint32_t)z * plan->code[D] + (uint32_t)y * plan->code[H];
                     if (plan->op == MEAN_BACKWARD)
                         line->weight = scratch->weights[D][plane] * scratch->weights[H][above];
                 }
             row.line_count = line - scratch->lines, row.divisor = max(1, deep->divisor * high->divisor);
-            row.target_offset = (h - tile->first[H]) * pitch;
+            row.target_offset = (h - tile->first[H]) * pitch + b * block.target;
             row.code = (uint32_t)tile->first[D] * plan->code[D] + (uint32_t)h * plan->code[H];
             if (!take_faster_way(&row)) pool_row(&row);
         }
@@ -324,15 +330,18 @@ static void pool_planes(const struct job *job, const struct tile *tile, const st
 static void pool_tile(const void *context, void *memory, int64_t task) {
     const struct job *job = context;
     const struct pooling_plan *plan = job->plan;
-    const struct scratch scratch = carve(plan, &(struct arena){memory, 0});
     struct tile tile;
     tile.lane = next_digit(&task, ceil_div(plan->block, plan->tile_lanes)) * plan->tile_lanes;
-    for (int axis = W; axis >= D; axis--) {
-        tile.first[axis] = next_digit(&task, ceil_div(job->target_size[axis], plan->tile[axis])) * plan->tile[axis];
+    int64_t number[3];
+    for (int axis = W; axis >= D; axis--)
+        number[axis] = next_digit(&task, ceil_div(job->target_size[axis], plan->tile[axis]));
+    const struct scratch scratch = carve(plan, number[H], &(struct arena){memory, 0});
+    for (int axis = D; axis <= W; axis++) {
+        const struct cut *cut = scratch.cuts[axis];
+        tile.first[axis] = number[axis] * plan->tile[axis];
         tile.end[axis] = min(tile.first[axis] + plan->tile[axis], job->target_size[axis]);
-        if (scratch.cuts[axis].end != tile.end[axis]) find_runs(job, &scratch, axis, tile.first[axis], tile.end[axis]);
-        tile.source_first[axis] = scratch.cuts[axis].source_first,
-        tile.source_end[axis] = scratch.cuts[axis].source_end;
+        if (cut->end != tile.end[axis]) find_runs(job, &scratch, axis, tile.first[axis], tile.end[axis]);
+        tile.source_first[axis] = cut->source_first, tile.source_end[axis] = cut->source_end;
     }
     tile.block = task * plan->tile_blocks;
     tile.blocks = min(plan->tile_blocks, plan->blocks - tile.block),
@@ -356,9 +365,9 @@ KERNEL(pooling) {
         job.period[axis] = job.forward || a->out == 1 || in_order ? 1 : a->stride;
     }
     struct arena needed = {0};
-    carve(plan, &needed);
+    carve(plan, 0, &needed);
     const int64_t tiles = ceil_div(plan->blocks, plan->tile_blocks) * ceil_div(plan->block, plan->tile_lanes) *
                           job.target_size[D] * ceil_div(job.target_size[H], plan->tile[H]) *
                           ceil_div(job.target_size[W], plan->tile[W]);
-    return parallel(threads, (struct work){pool_tile, &job, tiles, needed.used, 3 * sizeof(struct cut)});
+    return parallel(threads, (struct work){pool_tile, &job, tiles, needed.used, 3 * CUTS * sizeof(struct cut)});
 }

@@ -85,6 +85,9 @@ struct row {
     struct place repeat;
 };
 
+/* A maximum uses each tap twice: it also adds them up, to find NaN. */
+INLINE vf load_tap(int op, const void *from) { return op == MAX ? held(vf_load(from)) : vf_load(from); }
+
 void pool_row(const struct row *row);
 
 /* These return false if the row needs pool_row after all: it may hold NaN, or is too short. */

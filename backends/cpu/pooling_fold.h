@@ -23,7 +23,8 @@ INLINE void fold_vectors(int op, int together, const struct fold *f, int64_t pix
             opaque(element(f->from, pixel * f->step + lane + (f->lines ? f->lines[l].offset : l * f->tap_step), F32));
         vf sum;
         UNROLLED (int u = 0; u < together; u++) {
-            const vf x = vf_load(element(from, u * f->step, F32));
+            const vf x =
+                probe ? load_tap(op, element(from, u * f->step, F32)) : vf_load(element(from, u * f->step, F32));
             value[u] = op == MAX ? vf_max(x, value[u]) : value[u] + (op == MEAN ? x : x * f->lines[l].weight);
             sum = u ? sum + x : x;
         }

@@ -109,7 +109,7 @@ INLINE bool reduce_small(int op, bool sliding, const struct window *window, cons
         UNROLLED (int tap = 0; tap < reads; tap++, from += 4 * row->tap_step * row->pixel) {
             from = opaque(from);
             UNROLLED (int u = 0; u < columns; u++) {
-                const vf x = vf_load(element(from, u * step.source, F32));
+                const vf x = load_tap(op, element(from, u * step.source, F32));
                 best[u] = l || tap ? vf_max(x, best[u]) : x, sum[u] = l || tap ? sum[u] + x : x;
             }
         }
@@ -170,51 +170,72 @@ INLINE void sweep(int op, int type, int lanes, const struct row *row, const stru
     else SWEEP(TOGETHER, false, lines, taps);
 }
 
-/* One window of one plane, with the vectors along its rows. */
-INLINE void reduce_wide(int op, int type, const struct row *row, const struct run *run, struct place at) {
-    const int64_t taps = run->taps, whole = taps / VL * VL;
-    const int rest = (int)(taps - whole);
-    const struct line *end = row->lines + row->line_count;
-    vi value = op == MAX || op == MAX_RECORD ? lowest(type) : (vi){0};
-    vd total = {0};
-    int partial_taps = 0;
-    for (const struct line *line = row->lines; line < end; line++) {
-        const void *from = element(row->source, at.source + line->offset, type);
-        for (int64_t i = 0; i < taps; i += VL) {
-            const vi x = i < whole ? load_lanes(element(from, i, type), type, VL)
-                                   : load_lanes(element(from, i, type), type, rest);
-            if (op == MEAN || op == MEAN_EXACT) value = add_lanes(type, value, x);
-            else value = larger(type, i < whole ? x : vi_select(first_lanes(rest), x, lowest(type)), value);
-            if (op == MEAN_EXACT && ++partial_taps == PARTIAL_TAPS(type))
-                total += TO_DOUBLES(type, value), value = (vi){0}, partial_taps = 0;
-        }
-    }
-    if (op == MEAN_EXACT) total += TO_DOUBLES(type, value);
-    UNROLLED (int half = VL / 2; half; half /= 2) {
-        const vi other = vi_permute(value, lane_numbers() ^ half);
-        value = op == MEAN ? (vi)((vf)value + (vf)other) : larger(type, other, value);
-    }
-    const int64_t divisor = max(1, row->divisor * run->divisor);
-    if (op == MEAN) value = (vi)((vf)value / (float)divisor);
-    if (op == MEAN_EXACT) {
-        double sum = 0;
-        UNROLLED (int k = 0; k < VL; k++) sum += total[k];
-        const double mean = EXACT_MEAN(type, sum, row, run, divisor);
-        value = is_float(type) ? (vi)vf_splat((float)mean) : vi_splat((int32_t)mean);
-    }
-    store_lanes(element(row->target, at.target, type), value, type, 1);
-    if (op != MAX_RECORD) return;
+INLINE void record_winner(int type, const struct row *row, int64_t taps, struct place at, vi largest) {
     uint32_t winner = UINT32_MAX;
     bool found = false;
-    for (const struct line *line = row->lines; line < end && !found; line++)
+    for (const struct line *line = row->lines; line < row->lines + row->line_count && !found; line++)
         for (int64_t i = 0; i < taps && !found; i += VL) {
             const int n = (int)min(VL, taps - i);
             const vi x = load_lanes(element(row->source, at.source + line->offset + i, type), type, n);
-            const unsigned ties = ~mask_bits(beats(type, value, x)) & ((1u << n) - 1);
+            const unsigned ties = ~mask_bits(beats(type, largest, x)) & ((1u << n) - 1);
             if ((found = ties)) winner = at.code + line->code + (uint32_t)i + __builtin_ctz(ties);
         }
     store_lanes(element(row->record, at.target, row->record_type), vi_splat(winner & row->plan->code_mask),
                 row->record_type, 1);
+}
+
+INLINE vi join_lanes(int op, int type, vi x, vi value) {
+    return op == MEAN || op == MEAN_EXACT ? add_lanes(type, value, x) : larger(type, x, value);
+}
+
+#define EACH_WINDOW(u) UNROLLED (int u = 0; u < count; u++)
+
+/* Some windows, each of one plane, with the vectors along their rows. */
+INLINE void reduce_wide(int op, int type, int count, const struct row *row, const struct run *run, struct place at,
+                        struct place step) {
+    const int64_t taps = run->taps, whole = taps / VL * VL, divisor = max(1, row->divisor * run->divisor);
+    const int64_t ahead = max(4096, 2 * count * step.source * size_of(type) * (count > 1));
+    const int rest = (int)(taps - whole);
+    const vi nothing = op == MAX || op == MAX_RECORD ? lowest(type) : (vi){0};
+    vi value[TOGETHER];
+    vd total = {0};
+    int partial_taps = 0;
+    EACH_WINDOW(u) value[u] = nothing;
+    for (const struct line *line = row->lines; line < row->lines + row->line_count; line++)
+        for (int64_t i = 0; i < taps; i += VL) {
+            const void *from = element(row->source, at.source + line->offset + i, type);
+            EACH_WINDOW(u) prefetch(element(from, u * step.source, type), ahead);
+            if (i < whole)
+                EACH_WINDOW(u)
+                value[u] = join_lanes(op, type, load_lanes(element(from, u * step.source, type), type, VL), value[u]);
+            else EACH_WINDOW(u) {
+                    const vi x = load_lanes(element(from, u * step.source, type), type, rest);
+                    value[u] = join_lanes(op, type,
+                                          op == MAX || op == MAX_RECORD ? vi_select(first_lanes(rest), x, nothing) : x,
+                                          value[u]);
+                }
+            if (op == MEAN_EXACT && ++partial_taps == PARTIAL_TAPS(type))
+                total += TO_DOUBLES(type, value[0]), value[0] = (vi){0}, partial_taps = 0;
+        }
+    if (op == MEAN_EXACT) {
+        total += TO_DOUBLES(type, value[0]);
+        double sum = 0;
+        UNROLLED (int k = 0; k < VL; k++) sum += total[k];
+        const double mean = EXACT_MEAN(type, sum, row, run, divisor);
+        value[0] = is_float(type) ? (vi)vf_splat((float)mean) : vi_splat((int32_t)mean);
+    }
+    UNROLLED (int half = 1; half < VL; half *= 2) { /* meanwhile, window u moves to lane u of the first vector */
+        const vmask is_high = vi_equal(lane_numbers() & half, vi_splat(half));
+        UNROLLED (int u = 0; u < count; u += 2 * half) {
+            const vi a = value[u], b = value[half < count ? u + half : u];
+            if (op != MEAN_EXACT)
+                value[u] = join_lanes(op, type, vi_permute(vi_select(is_high, a, b), lane_numbers() ^ half),
+                                      vi_select(is_high, b, a));
+        }
+    }
+    if (op == MEAN) value[0] = (vi)((vf)value[0] / (float)divisor);
+    store_lanes(element(row->target, at.target, type), value[0], type, count);
+    if (op == MAX_RECORD) record_winner(type, row, taps, at, value[0]);
 }
 
 INLINE void reduce_row(int type, int op, int record_type, const struct row *shared) {
@@ -239,7 +260,10 @@ INLINE void reduce_row(int type, int op, int record_type, const struct row *shar
         for (int64_t i = 0; i < outers; i++) {
             const struct place at = moved(start, outer, i);
             if (forward && row->plan->method == WIDE) {
-                for (int64_t k = 0; k < inners; k++) reduce_wide(op, type, row, run, moved(at, inner, k));
+                int64_t k = 0;
+                for (; (op == MAX || op == MEAN) && inner.target == 1 && k + TOGETHER <= inners; k += TOGETHER)
+                    reduce_wide(op, type, TOGETHER, row, run, moved(at, inner, k), inner);
+                for (; k < inners; k++) reduce_wide(op, type, 1, row, run, moved(at, inner, k), inner);
                 continue;
             }
             for (int64_t k = 0; k < (by_lanes ? inners : vectors); k++)

@@ -39,7 +39,7 @@ INLINE vf reduce_column(struct shape shape, struct pass *pass, int64_t tap, int 
     const float *source = element(pass->source, tap * pass->pixel + v * VL, F32);
     vf best = start_of(MAX), sum = {0};
     EACH_LINE (l) {
-        const vf value = vf_load(source + pass->lines[l].offset);
+        const vf value = load_tap(shape.op, source + pass->lines[l].offset);
         if (is_new(shape, l) && !v && tap < (shape.vectors * VL >= LINE ? shape.stride : 1))
             prefetch(source + pass->lines[l].offset, pass->ahead);
         const bool is_first = shape.lines && !l;
@@ -85,7 +85,7 @@ INLINE void reduce_lanes(struct shape shape, bool checks, bool stream, const str
                 if (is_new(shape, l) && tap < shape.stride) prefetch(from, pass->ahead);
                 const bool is_first = !checks && shape.lines && !l && !tap;
                 EACH_VECTOR (v) {
-                    const vf x = vf_load(element(from, v * VL, F32));
+                    const vf x = load_tap(shape.op, element(from, v * VL, F32));
                     best[v] = is_first ? x : vf_max(x, best[v]), sum[v] = is_first ? x : sum[v] + x;
                 }
             }
@@ -193,8 +193,11 @@ INLINE bool slide_lanes(struct shape shape, const struct row *restrict row) {
                           : by_pixels && !row->plan->prefetch ? 0
                                                               : row->ahead;
     bool is_right = true;
-    for (int64_t i = 0; i < row->repeats; i++)
-        for (int64_t lane = 0; lane < (by_pixels ? 1 : row->lanes); lane += shape.vectors * VL) {
+    const int64_t passes = by_pixels ? 1 : row->lanes / (shape.vectors * VL);
+    const bool descends = shape.stride == 1; /* so that the rows which it shares are still in the first cache */
+    for (int64_t outer = 0; outer < (descends ? passes : row->repeats); outer++)
+        for (int64_t inner = 0; inner < (descends ? row->repeats : passes); inner++) {
+            const int64_t i = descends ? inner : outer, lane = (descends ? outer : inner) * shape.vectors * VL;
             const int64_t from = i * row->repeat.source + lane + (forward ? course.wide : course.narrow) * row->pixel;
             float *first = element(row->target, row->target_offset + i * row->repeat.target + lane, F32);
             const uint32_t code =

@@ -23,9 +23,10 @@ INLINE void spread_blocks(int type, const struct job job, const struct spread_pl
             continue;
         }
         for (int64_t pixel = 0; pixel < plan.pixels; pixel++, to = element(to, plan.block, type))
-            for (int64_t i = 0; i < plan.block; i += VL)
-                store_lanes(element(to, i, type), (vi)((vf)load_lanes(element(from, i, type), type, VL) * share), type,
-                            VL);
+            for (int64_t i = 0; i < plan.block; i += VL) {
+                const vf v = (vf)load_lanes(element(from, i, type), type, VL) * share;
+                prefetch(element(to, i, type), 2048), store_lanes(element(to, i, type), (vi)v, type, VL);
+            }
     }
 }
 

@@ -1,16 +1,19 @@
-/* Rows of f32 planes, with the vectors along them, for windows two or three wide and two apart. A strip at either end
- * reads a little of the neighbouring row, and masks that. */
+/* Rows of f32 planes, with the vectors along them, for windows two or three wide and one or two apart. A strip at
+ * either end reads a little of the neighbouring row, and masks that. */
 #include "pooling.h"
 #include "simd/interleave.h"
 
 /* Constants, of which each combination has its own loop. A count of lines of 0 is known only at run time. */
 struct shape {
-    int op, side, lines;
+    int op, side, stride, lines;
 };
 
 /* A strip is VL windows. Each line of it is loaded from these places, in columns from its anchor. */
 enum { PLACES = 4 };
-INLINE int place(int op, int i) { return op < MAX_BACKWARD ? i % 2 * VL + i / 2 : i - 1; }
+INLINE int place(struct shape shape, int i) {
+    if (shape.stride == 1) return shape.op < MAX_BACKWARD ? i : -i;
+    return shape.op < MAX_BACKWARD ? i % 2 * VL + i / 2 : i - 1;
+}
 
 struct pass {
     const float *source;
@@ -19,26 +22,51 @@ struct pass {
     const struct line *lines;
     int64_t line_count;
     vmask exist[PLACES];
-    vf weights[PLACES];
+    vf weights[PLACES], above[2];
     vu codes;
     vf probe; /* a plain maximum drops NaN, so add up all the taps and look at that in the end */
 };
 
 #define EACH_LINE(l) for (int64_t l = 0; l < (shape.lines ? shape.lines : pass->line_count); l++)
 
+INLINE vf nothing(int op) { return vf_splat(op == MAX ? -INFINITY : 0); }
 INLINE vf join(int op, vf a, vf b) { return op == MAX ? vf_max(a, b) : a + b; }
 
+/* Stride 1: what one line gives to a strip. Only a maximum's gradient depends on the row that it is for. */
+INLINE vf along_line(struct shape shape, bool checks, struct pass *pass, int64_t offset) {
+    vf value = {0};
+    UNROLLED (int i = 0; i < shape.side; i++) {
+        vf x = load_tap(shape.op, element(pass->source, offset + place(shape, i), F32));
+        if (shape.op == MAX && (!i || i == shape.side - 1)) pass->probe += x;
+        if (shape.op == MEAN_BACKWARD) x *= pass->weights[i];
+        if (checks) x = vf_select(pass->exist[i], x, nothing(shape.op));
+        value = i ? join(shape.op, x, value) : x;
+    }
+    return value;
+}
+
+/* If the lines are constant, the strip goes down a row at a time, and all but the last are kept from the row above. */
+INLINE void join_lines(struct shape shape, bool checks, struct pass *pass) {
+    vf value = nothing(shape.op);
+    EACH_LINE (l) {
+        vf line = l < shape.lines - 1 ? pass->above[l] : along_line(shape, checks, pass, pass->lines[l].offset);
+        if (shape.lines && l) pass->above[l - 1] = line;
+        if (shape.op == MEAN_BACKWARD) line *= pass->lines[l].weight;
+        value = shape.lines && !l ? line : join(shape.op, line, value);
+    }
+    vf_store(pass->target, shape.op == MEAN ? value / pass->weights[0] : value);
+}
+
 INLINE void reduce_strip(struct shape shape, bool checks, struct pass *pass) {
-    const vf nothing = vf_splat(shape.op == MAX ? -INFINITY : 0);
     vf columns[PLACES], sums[PLACES];
     UNROLLED (int i = 0; i < 2 * shape.side - 2; i++) {
-        columns[i] = nothing, sums[i] = (vf){0};
+        columns[i] = nothing(shape.op), sums[i] = (vf){0};
         EACH_LINE (l) {
-            const vf x = vf_load(element(pass->source, pass->lines[l].offset + place(MAX, i), F32));
+            const vf x = load_tap(shape.op, element(pass->source, pass->lines[l].offset + place(shape, i), F32));
             const bool is_first = shape.lines && !l;
             columns[i] = is_first ? x : join(shape.op, x, columns[i]), sums[i] = is_first ? x : sums[i] + x;
         }
-        if (checks) columns[i] = vf_select(pass->exist[i], columns[i], nothing);
+        if (checks) columns[i] = vf_select(pass->exist[i], columns[i], nothing(shape.op));
     }
     if (shape.op == MAX) pass->probe += shape.side == 3 ? sums[0] + sums[1] + sums[3] : sums[0] + sums[1];
     vf value = join(shape.op, even_lanes(columns[0], columns[1]), odd_lanes(columns[0], columns[1]));
@@ -50,7 +78,7 @@ INLINE void reduce_strip(struct shape shape, bool checks, struct pass *pass) {
 INLINE vf share_of(struct shape shape, bool checks, const struct pass *pass, int i, vi codes) {
     vf sum = {0};
     EACH_LINE (l) {
-        const int64_t at = pass->lines[l].offset + place(shape.op, i);
+        const int64_t at = pass->lines[l].offset + place(shape, i);
         vf share = vf_load(element(pass->source, at, F32));
         if (shape.op == MEAN_BACKWARD) share *= pass->lines[l].weight;
         else share = vf_where(vi_equal(load_lanes(element(pass->record, at, U8), U8, VL), codes), share);
@@ -60,9 +88,15 @@ INLINE vf share_of(struct shape shape, bool checks, const struct pass *pass, int
     return checks ? vf_where(pass->exist[i], sum) : sum;
 }
 
-/* Two vectors of the target, from the start of a window, or if `late`, from the column after that. */
+/* A stride's worth of vectors of the target, from the start of a window, or if `late`, from the column after that. */
 INLINE void spread_strip(struct shape shape, bool checks, bool late, const struct pass *pass) {
     vf sums[2];
+    if (shape.stride == 1) {
+        sums[0] = share_of(shape, checks, pass, 0, (vi)pass->codes & 0xff);
+        UNROLLED (int i = 1; i < shape.side; i++) sums[0] += share_of(shape, checks, pass, i, (vi)pass->codes & 0xff);
+        vf_store(pass->target, sums[0]);
+        return;
+    }
     UNROLLED (int half = 0; half < 2; half++) {
         const vi codes = (vi)(pass->codes + half) & 0xff;
         const int own = 1 + (late + half) / 2;
@@ -74,9 +108,10 @@ INLINE void spread_strip(struct shape shape, bool checks, bool late, const struc
 }
 
 /* Twice the source column that the strip at x counts from, plus one if it is late. */
-INLINE int64_t anchor(int op, const struct row *row, int64_t x) {
+INLINE int64_t anchor(struct shape shape, const struct row *row, int64_t x) {
     const int64_t position = row->first_column + x, before = row->plan->axes[2].before;
-    return (op < MAX_BACKWARD ? 2 * (2 * position - before) : position + before) - 2 * row->first_source_column;
+    return (shape.op < MAX_BACKWARD ? 2 * (shape.stride * position - before) : 2 / shape.stride * (position + before)) -
+           2 * row->first_source_column;
 }
 
 /* One strip of each of the row's repeats. Going down them leaves its masks and weights in registers. */
@@ -86,19 +121,21 @@ INLINE void run_strip(struct shape shape, bool checks, bool late, const struct r
     pass.source = element(pass.source, column, F32), pass.record = element(pass.record, column, U8);
     pass.target += x, pass.codes += (uint32_t)x;
     UNROLLED (int i = 0; i < PLACES; i++) {
-        const int64_t at = column + place(shape.op, i);
+        const int64_t at = column + place(shape, i);
         pass.exist[i] = vi_less((lane_numbers() + (int32_t)at) & INT32_MAX, vi_splat((int32_t)row->source_columns));
         if (shape.op == MEAN_BACKWARD) pass.weights[i] = vf_load(element(row->weights, at, F32));
     }
     if (shape.op == MEAN) pass.weights[0] = vf_load(row->weights + x) * (float)row->divisor;
+    const bool joins = shape.stride == 1 && shape.op != MAX_BACKWARD;
+    UNROLLED (int l = 0; l < shape.lines - 1; l++)
+        if (joins && row->repeats) pass.above[l] = along_line(shape, checks, &pass, pass.lines[l].offset);
     struct prefetcher next = *row->next;
     for (int64_t left = row->repeats; left; left--) {
-        if (shape.op < MAX_BACKWARD) {
-            if (next.length) prefetch_lines(&next, (shape.lines == 4 ? 4 : 2) * ceil_div(2 * VL, LINE));
-            reduce_strip(shape, checks, &pass);
-        } else {
-            spread_strip(shape, checks, late, &pass);
-        }
+        if (next.length && (shape.op < MAX_BACKWARD || shape.stride == 1))
+            prefetch_lines(&next, (shape.lines == 4 ? 4 : shape.stride) * ceil_div(shape.stride * VL, LINE));
+        if (joins) join_lines(shape, checks, &pass);
+        else if (shape.op < MAX_BACKWARD) reduce_strip(shape, checks, &pass);
+        else spread_strip(shape, checks, late, &pass);
         pass.source = (const float *)opaque(element(pass.source, row->repeat.source, F32));
         pass.record = element(pass.record, row->repeat.source, U8);
         pass.target += row->repeat.target, pass.codes += row->repeat.code;
@@ -118,12 +155,13 @@ static void pool_repeat(const struct row *row, int64_t i) {
 INLINE bool run_strips(struct shape shape, const struct row *shared) {
     struct row copy = *shared, *row = &copy; /* a local, so that stores cannot be thought to change it */
     const bool forward = shape.op < MAX_BACKWARD;
-    const int64_t width = forward ? VL : 2 * VL, last = row->columns - width;
+    const int64_t width = forward ? VL : shape.stride * VL, last = row->columns - width;
     if (last < 0 || (forward && !row->line_count)) return false;
     /* A strip reads from `back` columns before its anchor to `reach` after it, which must not leave the tensor. */
-    const int64_t back = forward ? 0 : shape.side - 2, reach = forward ? 2 * VL + shape.side - 2 : VL + 1;
-    const int64_t low = row->lines[0].offset + (anchor(shape.op, row, 0) >> 1) - back;
-    const int64_t high = row->lines[max(row->line_count - 1, 0)].offset + (anchor(shape.op, row, last) >> 1) + reach;
+    const int64_t back = forward ? 0 : shape.side - shape.stride;
+    const int64_t reach = forward ? shape.stride * VL + shape.side - shape.stride : VL + shape.stride - 1;
+    const int64_t low = row->lines[0].offset + (anchor(shape, row, 0) >> 1) - back;
+    const int64_t high = row->lines[max(row->line_count - 1, 0)].offset + (anchor(shape, row, last) >> 1) + reach;
     int64_t first = 0, end = row->repeats;
     while (first < end && first * row->repeat.source + low < -row->source_before) pool_repeat(shared, first++);
     while (first < end && (end - 1) * row->repeat.source + high > row->source_after) pool_repeat(shared, --end);
@@ -135,29 +173,37 @@ INLINE bool run_strips(struct shape shape, const struct row *shared) {
                         .target = element(row->target, row->target_offset + first * row->repeat.target, F32),
                         .lines = shape.lines ? lines : row->lines,
                         .line_count = row->line_count,
-                        .codes = 2 * (vu)lane_numbers() +
+                        .codes = (uint32_t)shape.stride * (vu)lane_numbers() +
                                  (row->code + (uint32_t)first * row->repeat.code + (uint32_t)row->first_column)};
     for (int64_t next = 0; next < row->columns; next += width) {
-        const int64_t x = min(next, last), doubled = anchor(shape.op, row, x), column = doubled >> 1;
-        if (!forward) prefetch_lines(row->next, ceil_div(row->repeats, 2));
+        const int64_t x = min(next, last), doubled = anchor(shape, row, x), column = doubled >> 1;
+        if (!forward && shape.stride == 2) prefetch_lines(row->next, ceil_div(row->repeats, 2));
         const bool checks = column < back || column + reach > row->source_columns;
 #define STRIP(late) \
     (checks ? run_strip(shape, true, late, row, &pass, x, column) \
             : run_strip(shape, false, late, row, &pass, x, column))
-        !forward && doubled & 1 ? STRIP(true) : STRIP(false);
+        !forward &&shape.stride == 2 && doubled & 1 ? STRIP(true) : STRIP(false);
     }
     return !mask_bits(vf_is_nan(pass.probe));
 }
 
-INLINE bool with_lines(int op, int side, const struct row *row) {
-#define RUN(lines) run_strips((struct shape){op, side, lines}, row)
+INLINE bool with_lines(int op, int side, int stride, const struct row *row) {
+#define RUN(lines) run_strips((struct shape){op, side, stride, lines}, row)
+    if (stride == 1) {
+        bool is_usual = row->line_count == side;
+        for (int l = 1; is_usual && op != MAX_BACKWARD && l < side; l++)
+            is_usual = row->lines[l].offset - row->lines[l - 1].offset == row->repeat.source;
+        return is_usual ? RUN(side) : RUN(0);
+    }
     if (op >= MAX_BACKWARD) return row->line_count == 1 ? RUN(1) : side == 3 && row->line_count == 2 ? RUN(2) : RUN(0);
     return row->line_count == side ? RUN(side) : side == 2 && row->line_count == 4 ? RUN(4) : RUN(0);
 }
 
 #define STRIPS_FUNCTION(name, op) \
     static __attribute__((noinline)) bool name(const struct row *row) { \
-        return row->plan->axes[2].kernel == 2 ? with_lines(op, 2, row) : with_lines(op, 3, row); \
+        const bool is_pair = row->plan->axes[2].kernel == 2; \
+        if (row->plan->axes[2].stride == 1) return is_pair ? with_lines(op, 2, 1, row) : with_lines(op, 3, 1, row); \
+        return is_pair ? with_lines(op, 2, 2, row) : with_lines(op, 3, 2, row); \
     }
 STRIPS_FUNCTION(max_strips, MAX)
 STRIPS_FUNCTION(mean_strips, MEAN)

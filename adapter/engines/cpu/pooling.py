@@ -8,7 +8,7 @@ from adapter.core.problem import FORWARD, Descs, Direction
 from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, type_code
 from adapter.engines.cpu.pooling_tiles import Gather, joined_axes
-from adapter.engines.cpu.tiling import ceil_div, channel_block, outgrows_cache
+from adapter.engines.cpu.tiling import ceil_div, channel_block, is_streamed, outgrows_cache
 from adapter.layout import DataType, FormatTag
 from adapter.primitives.pooling import Pooling
 
@@ -22,9 +22,9 @@ def strips(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     """Vectors along the rows of planes, where they lie."""
     gather = _of_planes(problem, direction, isa)
     width, lanes = gather.axes[2], chosen_isa().lanes  # narrower vectors would lose to planes on wide ones
-    is_small = width.kernel in (2, 3) and width.stride == 2 and width.dilation == 1 and not problem.output_size
-    require(is_small and problem.src.dtype == "f32", "it needs f32, windows 2 or 3 wide, and a stride of 2")
-    is_long = gather.target[2] >= (lanes if direction.is_forward else 2 * lanes)
+    is_small = width.kernel in (2, 3) and width.stride <= 2 and width.dilation == 1 and not problem.output_size
+    require(is_small and problem.src.dtype == "f32", "it needs f32, windows 2 or 3 wide, and a stride of 1 or 2")
+    is_long = gather.target[2] >= (lanes if direction.is_forward else width.stride * lanes)
     require(is_long and width.size < 2**30, "the rows are shorter than its vectors, or past 2**30")
     operation = operation_of(problem, direction)
     require(operation not in ("max_record", "mean_exact"), "it records no winners, and sums in f32")
@@ -130,7 +130,7 @@ def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str
     descs, operation = descs_in(problem, direction, tag), operation_of(problem, direction)
     source, target = ("src", "dst") if direction.is_forward else ("diff_dst", "diff_src")
     record = next((name for name in ("indices", "workspace") if name in descs), None)
-    stream, walk = outgrows_cache(descs[target]), walk or _walk(gather, operation, method, block)
+    stream, walk = is_streamed(descs[target], *descs.values()), walk or _walk(gather, operation, method, block)
     is_paired = block % 16 == 0 and isa.lanes >= 8 and not problem.return_indices  # see slide_window
     fills_lines = (block == isa.lanes or is_paired) and problem.src.shape[1] % block == 0
     streams_rows = stream and walk == "sliding" and method != "planes" and fills_lines

@@ -84,7 +84,7 @@ class Gather:
         (depth, height, width), (_, high, wide) = self.target, self.axes
         room = min(_STAGED if self.is_forward else _STAGED // 2, max(self.problem.src.size // few_tasks(), _TILE))
         planes = room // (high.size * wide.size)
-        if planes > height and depth == 1:
+        if planes > 1 and depth == 1:
             return Tile(planes, 1, height, width)
         rows = even_piece(height, room * height // (high.size * wide.size))
         return Tile(1, 1, rows, even_piece(width, room, 2 * self.vector) if rows == 1 else width)

@@ -45,6 +45,11 @@ def outgrows_cache(*descs: MemoryDesc) -> bool:
     return sum(desc.nbytes for desc in descs) > cache_bytes() // 2
 
 
+def is_streamed(target: MemoryDesc, *descs: MemoryDesc) -> bool:
+    """Whether little of `target`, which is one of a call's `descs`, would be left in the cache for its next reader."""
+    return outgrows_cache(target) or sum(desc.nbytes for desc in descs) > cache_bytes()
+
+
 def channel_block(desc: MemoryDesc, preferred: int) -> tuple[FormatTag, int]:
     """The nearest format that is (N, C / B, spatial, B), and its B: 1 for nchw, C for nhwc."""
     rank, channels = desc.ndim, desc.shape[1]

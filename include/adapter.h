@@ -71,7 +71,7 @@ struct window_axis {
 enum pooling_op { MAX, MAX_RECORD, MEAN, MEAN_EXACT, MAX_BACKWARD, MEAN_BACKWARD };
 enum divisor { VALID_TAPS, PADDED_TAPS, ALL_TAPS };
 enum pooling_method { CHANNELS, PLANES, WIDE };
-enum pooling_walk { BY_WINDOWS, SLIDING, SEPARABLE, BY_STRIPS };
+enum pooling_walk { BY_WINDOWS, SLIDING, SEPARABLE, BY_STRIPS, BY_PIXELS };
 
 struct pooling_plan {
     struct window_axis axes[3];
@@ -110,7 +110,7 @@ struct scatter_plan {
 /* ---- spread: diff_dst (blocks, block) and diff_src (blocks, pixels, block) ---- */
 
 struct spread_plan {
-    int32_t type;
+    int32_t type, stream;
     int64_t blocks, block, pixels, tile_blocks;
 };
 

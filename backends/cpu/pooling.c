@@ -165,6 +165,7 @@ static struct prefetcher next_source(const struct job *job, const struct tile *t
 
 static bool take_faster_way(const struct row *row) {
     switch (row->plan->walk) {
+    case BY_PIXELS: return pixel_row(row);
     case SLIDING: return slide_row(row);
     case SEPARABLE: return row->plan->op < MAX_BACKWARD ? separate_row(row) : share_row(row);
     case BY_STRIPS: return strip_row(row);

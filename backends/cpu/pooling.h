@@ -5,6 +5,7 @@
 #include "rows.h"
 
 #define pool_row PER_ISA(pool_row)
+#define pixel_row PER_ISA(pixel_row)
 #define slide_row PER_ISA(slide_row)
 #define share_row PER_ISA(share_row)
 #define strip_row PER_ISA(strip_row)
@@ -91,6 +92,7 @@ INLINE vf load_tap(int op, const void *from) { return op == MAX ? held(vf_load(f
 void pool_row(const struct row *row);
 
 /* These return false if the row needs pool_row after all: it may hold NaN, or is too short. */
+bool pixel_row(const struct row *row);
 bool slide_row(const struct row *row);
 bool separate_row(const struct row *row);
 bool share_row(const struct row *row);

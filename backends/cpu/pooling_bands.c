@@ -21,6 +21,7 @@ struct pass {
     bool adds_partial, adds_held; /* what earlier passes left: of the window's lines, and of the lines above */
     enum { TO_PARTIAL, TO_HELD, TO_TARGET } goes;
     vf divisor;
+    bool fetches;
 };
 
 /* The vectors that a pass is at. Those in scratch lie in the order in which they are reached. */
@@ -41,10 +42,15 @@ INLINE vf join_pair(int op, vf a, vf b, vf best) {
     return (vf)((vi)vf_max(vf_max(a, b), best) | vi_where(vf_either_nan(a, b), vi_splat(-1)));
 }
 
+INLINE vf read_tap(int type, const struct pass *pass, const void *from) {
+    if (pass->fetches) prefetch(from, 4096);
+    return (vf)load_lanes(from, type, VL);
+}
+
 INLINE void reduce_vectors(int type, int op, int together, const struct pass *pass, struct cursor *at, int64_t step,
                            int64_t target_step) {
 #define EACH UNROLLED (int u = 0; u < together; u++)
-#define TAP(from) (vf) load_lanes(element(from, u *step, type), type, VL)
+#define TAP(from) read_tap(type, pass, element(from, u *step, type))
     const char *from = opaque(at->source);
     const int64_t tap_step = pass->tap_step * size_of(type);
     vf value[TOGETHER];
@@ -111,7 +117,8 @@ struct lines {
 
 /* Pixels of a few vectors: the windows of a run are reduced together. */
 INLINE void along_windows(int type, int op, int64_t block, const struct cut *cut, struct lines line) {
-    struct pass pass = {.tap_step = block, .adds_held = !line.is_first, .goes = line.is_last ? TO_TARGET : TO_HELD};
+    struct pass pass = {
+        .tap_step = block, .adds_held = !line.is_first, .goes = line.is_last ? TO_TARGET : TO_HELD, .fetches = true};
     struct cursor at = line.start;
     for (const struct run *run = cut->runs; run < cut->runs + cut->run_count; run++) {
         pass.taps = run->taps, pass.divisor = vf_splat(line.divisor * (float)run->divisor);
@@ -138,13 +145,14 @@ INLINE void along_lanes(int type, int op, bool side_by_side, const struct bands_
             at.target = element(lines.start.target, column * block, type);
             for (int64_t tap = 0; side_by_side && tap < taps - 1; tap++, at.source = element(at.source, block, type))
                 reduce_lanes(type, op, lines.lanes,
-                             &(struct pass){lines.count, pitch, tap > 0, false, TO_PARTIAL, divisor}, at);
+                             &(struct pass){lines.count, pitch, tap > 0, false, TO_PARTIAL, divisor, false}, at);
             const struct pass last = {side_by_side ? lines.count : taps,
                                       side_by_side ? pitch : block,
                                       side_by_side && taps > 1,
                                       !lines.is_first,
                                       lines.is_last ? TO_TARGET : TO_HELD,
-                                      divisor};
+                                      divisor,
+                                      false};
             reduce_lanes(type, op, lines.lanes, &last, at);
         }
     }

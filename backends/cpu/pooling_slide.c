@@ -72,43 +72,6 @@ INLINE void step_forward(struct shape shape, bool checks, bool stream, const str
     pass->target = element(pass->target, pass->pixel, F32), pass->narrow++;
 }
 
-INLINE void reduce_lanes(struct shape shape, bool checks, bool stream, const struct row *row, struct pass *pass) {
-    const vf divisor =
-        shape.op == MEAN && checks ? vf_splat(row->weights[pass->narrow] * (float)row->divisor) : pass->divisor;
-    for (int64_t lane = 0; lane < row->lanes; lane += shape.vectors * VL) {
-        vf best[PAIR], sum[PAIR];
-        EACH_VECTOR (v) best[v] = start_of(MAX), sum[v] = (vf){0};
-        EACH_LINE (l) {
-            const char *from = opaque(element(pass->source, pass->lines[l].offset + lane, F32));
-            UNROLLED (int tap = 0; tap < shape.side; tap++, from = opaque(element(from, pass->pixel, F32))) {
-                if (checks && !is_within(pass->wide + tap, row->source_columns)) continue;
-                if (is_new(shape, l) && tap < shape.stride) prefetch(from, pass->ahead);
-                const bool is_first = !checks && shape.lines && !l && !tap;
-                EACH_VECTOR (v) {
-                    const vf x = load_tap(shape.op, element(from, v * VL, F32));
-                    best[v] = is_first ? x : vf_max(x, best[v]), sum[v] = is_first ? x : sum[v] + x;
-                }
-            }
-        }
-        EACH_VECTOR (v) {
-            pass->all[v] += sum[v];
-            put_lanes((int32_t *)pass->target + lane + v * VL, (vi)(shape.op == MEAN ? sum[v] / divisor : best[v]),
-                      false, stream);
-        }
-    }
-}
-
-/* With many channels and little overlap, the order of memory counts for more than sharing columns. */
-INLINE void reduce_pixels(struct shape shape, const struct row *row, struct pass *pass) {
-    for (; pass->narrow < row->columns; pass->narrow++, pass->wide += shape.stride, pass->target += pass->pixel) {
-        if (pass->wide < 0 || pass->wide + shape.side > row->source_columns)
-            reduce_lanes(shape, true, row->stream, row, pass);
-        else if (row->stream) reduce_lanes(shape, false, true, row, pass);
-        else reduce_lanes(shape, false, false, row, pass);
-        pass->source = element(pass->source, shape.stride * pass->pixel, F32);
-    }
-}
-
 /* Which tap of this line of the window won, counted from the one whose code the pass has. */
 INLINE vi winner(struct shape shape, const struct row *row, const struct pass *pass, int64_t at) {
     const vu recorded = (vu)load_lanes(element(pass->record, at, shape.record_type), shape.record_type, VL);
@@ -187,13 +150,9 @@ INLINE bool slide_lanes(struct shape shape, const struct row *restrict row) {
     const int64_t prefetches = ceil_div(row->prefetches * shape.vectors * row->columns, TOGETHER);
     struct line lines[4];
     UNROLLED (int l = 0; l < shape.lines; l++) lines[l] = row->lines[l];
-    const bool by_pixels = forward && shape.stride > 1 && row->lanes > PAIR * VL;
-    /* Pixels in the order of memory that are in the last cache already arrive faster without prefetching. */
-    const int64_t ahead = !forward                            ? 4 * max(256, row->columns * row->pixel)
-                          : by_pixels && !row->plan->prefetch ? 0
-                                                              : row->ahead;
+    const int64_t ahead = forward ? row->ahead : 4 * max(256, row->columns * row->pixel);
     bool is_right = true;
-    const int64_t passes = by_pixels ? 1 : row->lanes / (shape.vectors * VL);
+    const int64_t passes = row->lanes / (shape.vectors * VL);
     const bool descends = shape.stride == 1; /* so that the rows which it shares are still in the first cache */
     for (int64_t outer = 0; outer < (descends ? passes : row->repeats); outer++)
         for (int64_t inner = 0; inner < (descends ? row->repeats : passes); inner++) {
@@ -216,8 +175,7 @@ INLINE bool slide_lanes(struct shape shape, const struct row *restrict row) {
             UNROLLED (int j = 0; j < shape.side; j++)
                 EACH_VECTOR (v) pass.open[j][v] = start_of(shape.op);
             if (!forward) prefetch_lines(row->next, prefetches);
-            if (by_pixels) pass.target = first, pass.narrow = 0, reduce_pixels(shape, row, &pass);
-            for (int64_t done = 0; !by_pixels && done < course.steps;) {
+            for (int64_t done = 0; done < course.steps;) {
                 if (done != course.lead || course.middle <= 0) step(shape, true, row->stream, row, &pass), done++;
                 else if (row->stream)
                     for (const int64_t end = done + course.middle; done < end; done++)

@@ -7,9 +7,15 @@ struct job {
     void *target;
 };
 
+INLINE void put_share(int type, bool stream, void *to, vf share) {
+    if (type == F32 && stream) stream_vector(to, (vi)share);
+    else prefetch(to, 2048), store_lanes(to, (vi)share, type, VL);
+}
+
 /* A block divides a vector, and has at least one in all its pixels, or else it is whole vectors. */
 INLINE void spread_blocks(int type, const struct job job, const struct spread_plan plan, int64_t first) {
     const float share = 1.0f / (float)plan.pixels;
+    const bool stream = plan.stream && (uintptr_t)job.target % 64 == 0;
     for (int64_t block = first; block < min(first + plan.tile_blocks, plan.blocks); block++) {
         const void *from = element(job.source, block * plan.block, type);
         void *to = element(job.target, block * plan.block * plan.pixels, type);
@@ -17,15 +23,14 @@ INLINE void spread_blocks(int type, const struct job job, const struct spread_pl
             const vi values = plan.block == 1 ? load_lanes(from, type, 1) : load_lanes(from, type, (int)plan.block);
             const vf v = (vf)vi_permute(values, lane_numbers() & (int32_t)(plan.block - 1)) * share;
             const int64_t last = plan.block * plan.pixels - VL;
-            for (int64_t i = 0; i < last; i += VL)
-                prefetch(element(to, i, type), 2048), store_lanes(element(to, i, type), (vi)v, type, VL);
-            store_lanes(element(to, last, type), (vi)v, type, VL);
+            for (int64_t i = 0; i < last; i += VL) put_share(type, stream, element(to, i, type), v);
+            put_share(type, stream, element(to, last, type), v);
             continue;
         }
         for (int64_t pixel = 0; pixel < plan.pixels; pixel++, to = element(to, plan.block, type))
             for (int64_t i = 0; i < plan.block; i += VL) {
                 const vf v = (vf)load_lanes(element(from, i, type), type, VL) * share;
-                prefetch(element(to, i, type), 2048), store_lanes(element(to, i, type), (vi)v, type, VL);
+                put_share(type, stream, element(to, i, type), v);
             }
     }
 }

@@ -88,7 +88,13 @@ def _walk(gather: Gather, operation: str, method: str, block: int) -> str:
     problem, width, dtype = gather.problem, gather.axes[2], gather.problem.src.dtype
     is_whole = method == "planes" or block % gather.vector == 0
     is_f32 = dtype.is_float if method == "planes" else dtype is DataType.f32 and block >= gather.vector
-    if not is_f32 or problem.output_size is not None or width.dilation > 1 or operation in ("max_record", "mean_exact"):
+    if not is_f32 or operation in ("max_record", "mean_exact"):
+        return "by_windows"
+    is_regular = problem.output_size is None and width.dilation == 1
+    is_thick = method == "channels" and block > max(gather.vector, 16) and (is_whole or block > 4 * gather.vector)
+    if gather.is_forward and is_thick and (not is_regular or width.kernel <= max(3, 3 * width.stride - 1)):
+        return "by_pixels"
+    if not is_regular:
         return "by_windows"
     lines = gather.axes[0].kernel * gather.axes[1].kernel
     slides = not gather.is_forward or (width.stride < 3 and (lines <= 4 or width.kernel == width.stride))
@@ -133,7 +139,7 @@ def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str
     stream, walk = is_streamed(descs[target], *descs.values()), walk or _walk(gather, operation, method, block)
     is_paired = block % 16 == 0 and isa.lanes >= 8 and not problem.return_indices  # see slide_window
     fills_lines = (block == isa.lanes or is_paired) and problem.src.shape[1] % block == 0
-    streams_rows = stream and walk == "sliding" and method != "planes" and fills_lines
+    streams_rows = stream and walk in ("sliding", "by_pixels") and method != "planes" and fills_lines
     if method == "planes" or walk == "by_strips":
         tile = gather.tile_of_planes() if method == "planes" else gather.tile_of_strips()
     else:

@@ -55,6 +55,7 @@ def bands(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     is_apart = wide.out == 1 or wide.kernel <= wide.stride or problem.output_size is not None
     vectors = block // chosen_isa().lanes  # narrower ones would lose to channels on the widest
     is_long = wide.kernel >= 3 if vectors >= 4 else vectors and min(wide.kernel, wide.out) >= 4
+    is_long = is_long or (vectors and operation_of(problem, direction) == "mean_exact")  # channels would sum in f64
     if not (is_apart and is_long):
         raise Outranked("channels is faster where windows overlap, or read short pieces of a row", plan)
     return plan

@@ -25,9 +25,11 @@ def spread(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     (tag, block), (batch, channels, *plane) = channel_block(problem.src, isa.lanes), problem.src.shape
     fills = block % isa.lanes == 0 or (isa.lanes % block == 0 and block * prod(plane) >= isa.lanes)
     require(fills and channels % block == 0, "the pixels or channels do not fill its vectors")
-    require(block == 1 or not outgrows_cache(problem.src.replace(format=tag)), "it does not stream")
+    is_large = block > 1 and outgrows_cache(problem.src.replace(format=tag))
+    require(not is_large or (block % isa.lanes == 0 and problem.src.dtype == "f32"), "it streams only f32 vectors")
     kernel = Kernel("spread", isa, problem.src.size / 2).fill(
         type=type_code(problem.src.dtype),
+        stream=is_large,
         blocks=batch * channels // block,
         block=block,
         pixels=prod(plane),

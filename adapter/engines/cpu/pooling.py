@@ -10,6 +10,7 @@ from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, imple
 from adapter.engines.cpu.pooling_tiles import Gather, joined_axes
 from adapter.engines.cpu.tiling import ceil_div, channel_block, is_streamed, outgrows_cache
 from adapter.layout import DataType, FormatTag
+from adapter.layout.tag import plain_tag
 from adapter.primitives.pooling import Pooling
 
 SLIDING = ((2, 1), (2, 2), (3, 1), (3, 2), (3, 3))  # kernels and strides whose open windows fit the registers
@@ -108,7 +109,11 @@ def _walk(gather: Gather, operation: str, method: str, block: int) -> str:
         is_large = min(lines, width.kernel) >= 7  # window by window, it would be read against the order of memory
         separates = operation == "mean_backward" or overlaps or is_large or not is_whole
     fits = max(width.kernel, width.stride) <= min(256, _MOST_STAGED // block)  # its line holds the padding too
-    return "separable" if separates and fits and width.out > 1 else "by_windows"
+    if separates and fits and width.out > 1:
+        return "separable"
+    is_far = gather.is_forward and method == "channels" and width.out > 1
+    is_far = is_far and outgrows_cache(problem.src.replace(format=plain_tag(problem.src.ndim)))
+    return "by_pixels" if is_far else "by_windows"
 
 
 def is_disjoint(problem: Pooling) -> bool:

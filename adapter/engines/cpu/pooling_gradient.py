@@ -71,11 +71,12 @@ def scatter(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
 
 
 def _gathers_faster(problem: Pooling, block: int) -> bool:
-    taps, width = prod(axis.kernel for axis in problem._axes), problem._axes[-1]
-    if block < chosen_isa().lanes:  # planes are transposed to gather, which pays only if each input is a window
-        return block == 1 and taps <= 9 and width.stride == 1 < width.kernel
-    is_usual = (width.kernel, width.stride) in SLIDING and block % chosen_isa().lanes == 0
-    return (is_disjoint(problem) and taps <= 256) or taps <= (9 if is_usual else 4)
+    taps, width, lanes = prod(axis.kernel for axis in problem._axes), problem._axes[-1], chosen_isa().lanes
+    if block < lanes:  # planes are transposed to gather, which pays if each input is a window, or rows are short
+        is_short = width.out < lanes and taps <= (25 if lanes == 16 else 9)
+        return block == 1 and (is_short or (taps <= 9 and width.stride == 1 < width.kernel))
+    is_usual = (width.kernel, width.stride) in SLIDING and block % lanes == 0
+    return (is_disjoint(problem) and problem._code[1] is DataType.u8) or taps <= (9 if is_usual else 4)
 
 
 def _adjacent_pixels(axes: tuple[Axis, ...], block: int, room: int) -> tuple[int, int, int]:

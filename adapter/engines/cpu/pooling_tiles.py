@@ -74,9 +74,9 @@ class Gather:
         if depth > 1 or lanes < block or pixels > 2 * budget:
             columns = even_piece(width, max(budget, 4) if width > 4 * budget else width)
             return Tile(1, lanes, even_piece(height, budget // width), columns)
-        # A sliding window reads a row again for the next row of targets, so keep a tile's sources in the cache.
-        rereads = self.is_forward and height > 1 and self.axes[1].kernel > self.axes[1].stride
-        blocks = max(min(budget // pixels, _TILE // (lanes * prod(plane)) if rereads else budget), 1)
+        # Each row of targets goes through all the blocks, which is against the order of memory, so take few.
+        most = _TILE // (lanes * prod(plane)) if self.is_forward and height > 1 else budget
+        blocks = max(min(budget // pixels, most), 1)
         return Tile(round_up(blocks, 4 if lanes < 4 * self.vector and height < 6 else 1), lanes, height, width)
 
     def tile_of_strips(self) -> Tile:

@@ -47,7 +47,8 @@ static void read_integers(const struct patch *patch, int32_t *to, const struct p
                           const struct source *source, int32_t *lanes) {
     const struct image *image = &source->image;
     const int staged = patch->dot == DEPTHWISE ? F32 : patch->dot == PAIRS ? S16 : U8, per_word = 4 / size_of(staged);
-    const int64_t inputs = staged == F32 ? piece->channels : patch->inputs, width = round_up(inputs, per_word);
+    const bool is_one_run = staged == F32 || (image->block == image->channels && patch->inputs % per_word == 0);
+    const int64_t inputs = is_one_run ? piece->channels : patch->inputs, width = round_up(inputs, per_word);
     for (int64_t channel = 0; channel < piece->channels; channel += inputs, to += patch->words) {
         struct piece group = {piece->image, piece->pixel, piece->pixels, piece->channel + channel,
                               inputs,       piece->pitch};

@@ -32,6 +32,19 @@ INLINE void add_word(int dot, int rows, int vectors, vi sums[][MOST_VECTORS], co
     }
 }
 
+/* Where a word of A serves one product, an index in its address would double the work, so the rows' pointers move. */
+INLINE void add_segment(int rows, vi sums[][MOST_VECTORS], vi others[][MOST_VECTORS], const int32_t *a[],
+                        const int32_t *b, int64_t left, uintptr_t *next, int64_t next_step) {
+    for (; left > 0; left -= 3 * UNROLL, b += 3 * UNROLL * VL) {
+        UNROLLED (int u = 0; u < 3 * UNROLL; u++) {
+            if (u % UNROLL == UNROLL - 1) __builtin_prefetch((const void *)*next, 0, 2), *next += next_step;
+            add_word(FLOATS, rows, 1, u % 2 ? others : sums, a, u, b + u * VL, 0);
+            if (left == u + 1) return;
+        }
+        UNROLLED (int r = 0; r < rows; r++) a[r] = (const int32_t *)opaque(a[r] + 3 * UNROLL);
+    }
+}
+
 #define EACH_SUM(r, v) \
     UNROLLED (int r = 0; r < rows; r++) \
         UNROLLED (int v = 0; v < vectors; v++)
@@ -87,7 +100,7 @@ INLINE int64_t panel_width(int vectors, const struct product *p) {
 INLINE bool finishes_inline(int vectors, const struct product *p) { return VL == 16 || p->lanes == vectors * VL; }
 
 /* If the words of A are `listed`, the segments count through that list. */
-INLINE void multiply_block(int dot, int rows, int vectors, const struct product *p, const int64_t *listed,
+INLINE void multiply_block(int dot, int rows, int vectors, bool moves, const struct product *p, const int64_t *listed,
                            const struct row_place *places, const struct product *usual, const struct row_place *soon,
                            uintptr_t next, int64_t next_step) {
     const bool unrolls = dot != DEPTHWISE && (dot == FLOATS || dot == QUADS || vectors == BLOCK_VECTORS);
@@ -101,7 +114,8 @@ INLINE void multiply_block(int dot, int rows, int vectors, const struct product 
         EACH_SUM (r, v) sums[r][v] = v < vectors - 1 ? vi_load(p->bias + v * VL) : ragged;
     }
     const int32_t *a[BLOCK_ROWS], *b = p->b;
-    UNROLLED (int r = 0; r < rows; r++) a[r] = (const int32_t *)opaque(p->a + places[r].a);
+    UNROLLED (int r = 0; r < rows; r++)
+        if (!moves) a[r] = (const int32_t *)opaque(p->a + places[r].a);
     const bool final = dot <= DEPTHWISE && p->out;
     UNROLLED (int r = 0; r < rows; r++) { /* rows of the result are far apart, and often not in the cache yet */
         const int32_t *to = final ? p->out + soon[r].out : p->partial + soon[r].partial;
@@ -112,6 +126,11 @@ INLINE void multiply_block(int dot, int rows, int vectors, const struct product 
     for (const struct segment *segment = p->segments; segment < p->segments + p->segment_count; segment++) {
         if (!p->dense) b = p->b + segment->panel * width;
         int64_t at = segment->patch, left = segment->length;
+        if (moves) {
+            UNROLLED (int r = 0; r < rows; r++) a[r] = (const int32_t *)opaque(p->a + at + places[r].a);
+            add_segment(rows, sums, others, a, b, left, &next, next_step), b += left * VL;
+            continue;
+        }
         for (; unrolls && left >= UNROLL; left -= UNROLL, next += next_step) {
             __builtin_prefetch((const void *)next, 0, 2);
             UNROLLED (int u = 0; u < UNROLL; u++) {
@@ -142,27 +161,31 @@ INLINE void multiply_block(int dot, int rows, int vectors, const struct product 
     }
 }
 
+enum walk { ONE_SEGMENT, LISTED, MOVING };
+
 /* A short product spends as long on its options and segments as on its sums, so the usual case has a loop without. */
-INLINE void multiply_usual(int dot, int vectors, bool lists, int64_t width, const struct product *p, int64_t words,
+INLINE void multiply_usual(int dot, int vectors, int walk, int64_t width, const struct product *p, int64_t words,
                            int64_t blocks, int64_t next_step) {
+    const bool lists = walk == LISTED;
     int64_t listed[MOST_LISTED], *end = listed;
     for (const struct segment *segment = p->segments; lists && end < listed + words; segment++)
         for (int64_t i = 0; i < segment->length; i++) *end++ = segment->patch + i * p->step;
-    const struct product plain = {.lanes = VL == 16 && vectors < BLOCK_VECTORS ? p->lanes : vectors * VL,
-                                  .a = p->a,
-                                  .b = p->b + (p->dense ? 0 : p->segments->panel * width),
-                                  .segments = &(struct segment){lists ? 0 : p->segments->patch, 0, words},
-                                  .segment_count = 1,
-                                  .step = 1,
-                                  .width = width,
-                                  .dense = true,
-                                  .bias = p->bias,
-                                  .partial = p->partial,
-                                  .out = p->out};
+    const struct product plain = {
+        .lanes = VL == 16 && vectors < BLOCK_VECTORS ? p->lanes : vectors * VL,
+        .a = p->a,
+        .b = p->b + (p->dense ? 0 : p->segments->panel * width),
+        .segments = walk == MOVING ? p->segments : &(struct segment){lists ? 0 : p->segments->patch, 0, words},
+        .segment_count = walk == MOVING ? p->segment_count : 1,
+        .step = 1,
+        .width = width,
+        .dense = true,
+        .bias = p->bias,
+        .partial = p->partial,
+        .out = p->out};
     const int64_t block_step = words / UNROLL * next_step;
     const struct row_place *places = p->rows, *last = p->rows + p->row_count - BLOCK_ROWS;
     for (uintptr_t next = (uintptr_t)(p->next ? p->next : p->b); blocks--; places += BLOCK_ROWS, next += block_step)
-        multiply_block(dot, BLOCK_ROWS, vectors, &plain, lists ? listed : NULL, places, p,
+        multiply_block(dot, BLOCK_ROWS, vectors, walk == MOVING, &plain, lists ? listed : NULL, places, p,
                        places + BLOCK_ROWS < last ? places + BLOCK_ROWS : last, next, next_step);
 }
 
@@ -180,13 +203,15 @@ INLINE void multiply_rows(int dot, int vectors, const struct product *p) {
     const int64_t block_step = words / UNROLL * next_step;
     const bool fits = vectors < BLOCK_VECTORS ? finishes_inline(vectors, p) : p->lanes == PANEL;
     if ((dot == FLOATS || dot == PAIRS || dot == QUADS) && words && fits && adjoin && fewer == BLOCK_ROWS - 1) {
-#define USUAL(lists, width) multiply_usual(dot, vectors, lists, width, p, words, block = larger, next_step)
+#define USUAL(walk, width) multiply_usual(dot, vectors, walk, width, p, words, block = larger, next_step)
         const bool is_narrow = dot == FLOATS && vectors == 1 && width == VL;
-        if (p->segment_count == 1 && p->step == 1) {
-            if (is_narrow) USUAL(false, VL);
-            else if (vectors == 1 || (!p->continues && !p->residual)) USUAL(false, width);
+        if (VL == 16 && is_narrow && p->step == 1 && words >= 2 * UNROLL * p->segment_count) {
+            USUAL(MOVING, VL);
+        } else if (p->segment_count == 1 && p->step == 1) {
+            if (VL < 16 && is_narrow) USUAL(ONE_SEGMENT, VL);
+            else if (vectors == 1 || (!p->continues && !p->residual)) USUAL(ONE_SEGMENT, width);
         } else if (words <= MOST_LISTED && larger > 3) {
-            is_narrow ? USUAL(true, VL) : USUAL(true, width);
+            is_narrow ? USUAL(LISTED, VL) : USUAL(LISTED, width);
         }
     }
     for (const struct row_place *places = p->rows + block * BLOCK_ROWS; block < blocks; block++) {
@@ -194,7 +219,7 @@ INLINE void multiply_rows(int dot, int vectors, const struct product *p) {
         const uintptr_t next = (uintptr_t)(p->next ? p->next : p->b) + block * block_step;
         const struct row_place *soon = p->rows + min(places + rows - p->rows, p->row_count - rows);
 #define BLOCK_OF(count) \
-    case count: multiply_block(dot, count, vectors, p, NULL, places, NULL, soon, next, next_step); break;
+    case count: multiply_block(dot, count, vectors, false, p, NULL, places, NULL, soon, next, next_step); break;
         switch (rows) {
             BLOCK_OF(1)
             BLOCK_OF(2)
@@ -213,8 +238,8 @@ static __attribute__((noinline)) void multiply_three(const struct product *p) {
         const struct row_place *places = p->rows + i;
         const uintptr_t next = (uintptr_t)(p->a + places->a + 8 * p->segments->length);
         if ((rows = p->row_count - i < 4 ? 1 : 4) == 4)
-            multiply_block(FLOATS, 4, 3, p, NULL, places, NULL, places, next, 64);
-        else multiply_block(FLOATS, 1, 3, p, NULL, places, NULL, places, next, 0);
+            multiply_block(FLOATS, 4, 3, false, p, NULL, places, NULL, places, next, 64);
+        else multiply_block(FLOATS, 1, 3, false, p, NULL, places, NULL, places, next, 0);
     }
 }
 

@@ -10,6 +10,7 @@ struct job {
     const uintptr_t *args;
     int32_t *partials; /* the sums of each split but the first */
     int64_t panels, panel_size, input_tiles, panel_tiles;
+    int64_t tile_groups; /* small ones share a task, since they share cache lines */
 };
 
 struct scratch {
@@ -46,53 +47,69 @@ static int64_t read_gradient(const struct job *job, const struct scratch *scratc
     return rows;
 }
 
+/* What a task sums, in each of its groups. */
+struct share {
+    int64_t first_panel, end_panel, input, inputs;
+    int32_t *sums; /* of all the groups */
+};
+
+static void sum_tile(const struct job *job, const struct scratch *scratch, const struct share *share, int64_t group,
+                     const struct box *tile) {
+    const struct weight_gradient_plan *plan = job->plan;
+    const struct patch *patch = &plan->patch;
+    struct product p = {.dot = patch->dot,
+                        .rows = scratch->rows,
+                        .row_count = plan->taps * share->inputs,
+                        .segments = scratch->segments,
+                        .step = patch->axes[W].stride * patch->axes[W].pitch,
+                        .b = scratch->gradient,
+                        .width = plan->width,
+                        .dense = true,
+                        .continues = true};
+    const bool depthwise = p.dot == DEPTHWISE;
+    const struct source source = whole_source(patch, job->args[0]);
+    const int64_t channel = depthwise ? share->first_panel * plan->width : group * patch->inputs + share->input;
+    const int64_t channels = depthwise ? min(share->end_panel * plan->width, plan->outputs) - channel : share->inputs;
+    const int32_t *words = stage_patch(patch, &source, tile, channel, channels, scratch->patch);
+    for (int64_t panel = share->first_panel; panel < share->end_panel; panel++, words += depthwise * plan->width) {
+        p.lanes = (int)min(plan->width, plan->outputs - panel * plan->width);
+        p.segment_count = read_gradient(job, scratch, tile, group * plan->outputs + panel * plan->width, p.lanes);
+        p.a = words, p.partial = share->sums + (group * job->panels + panel) * job->panel_size;
+        multiply(&p);
+    }
+}
+
 static void sum_split(const void *context, void *memory, int64_t task) {
     const struct job *job = context;
     const struct weight_gradient_plan *plan = job->plan;
     const struct patch *patch = &plan->patch;
     const struct scratch scratch = carve(plan, &(struct arena){memory, 0});
-    const int64_t first_panel = next_digit(&task, job->panel_tiles) * plan->tile_panels,
-                  end_panel = min(first_panel + plan->tile_panels, job->panels);
-    const int64_t input = next_digit(&task, job->input_tiles) * plan->tile_inputs,
-                  inputs = min(plan->tile_inputs, patch->inputs - input);
-    const int64_t group = next_digit(&task, plan->groups), split = task, tiles = tile_count(patch);
-    int32_t *sums =
+    struct share share;
+    share.first_panel = next_digit(&task, job->panel_tiles) * plan->tile_panels;
+    share.end_panel = min(share.first_panel + plan->tile_panels, job->panels);
+    share.input = next_digit(&task, job->input_tiles) * plan->tile_inputs;
+    share.inputs = min(plan->tile_inputs, patch->inputs - share.input);
+    const int64_t first_group = next_digit(&task, ceil_div(plan->groups, job->tile_groups)) * job->tile_groups;
+    const int64_t end_group = min(first_group + job->tile_groups, plan->groups), split = task,
+                  tiles = tile_count(patch);
+    share.sums =
         split ? job->partials + (split - 1) * plan->groups * job->panels * job->panel_size : (int32_t *)job->args[2];
-    sums += group * job->panels * job->panel_size;
-
-    struct product p = {.dot = patch->dot,
-                        .rows = scratch.rows,
-                        .segments = scratch.segments,
-                        .b = scratch.gradient,
-                        .width = plan->width,
-                        .dense = true};
-    p.step = patch->axes[W].stride * patch->axes[W].pitch;
+    struct row_place *row = scratch.rows;
     for (int64_t tap = 0; tap < plan->taps; tap++) {
-        for (int64_t i = 0; i < inputs; i++)
-            scratch.rows[p.row_count++] =
-                (struct row_place){plan->tap_offsets[tap] + i, (tap * patch->inputs + input + i) * plan->width, 0};
-        for (int64_t panel = first_panel; panel < end_panel; panel++)
-            memset(sums + panel * job->panel_size + (tap * patch->inputs + input) * plan->width, 0,
-                   4 * inputs * plan->width);
+        const int64_t at = (tap * patch->inputs + share.input) * plan->width;
+        for (int64_t i = 0; i < share.inputs; i++)
+            *row++ = (struct row_place){plan->tap_offsets[tap] + i, at + i * plan->width, 0};
+        for (int64_t group = first_group; group < end_group; group++)
+            for (int64_t panel = share.first_panel; panel < share.end_panel; panel++)
+                memset(share.sums + (group * job->panels + panel) * job->panel_size + at, 0,
+                       4 * share.inputs * plan->width);
     }
-    p.continues = true;
-    const bool depthwise = p.dot == DEPTHWISE;
-    const struct source source = whole_source(patch, job->args[0]);
-    const int64_t channel = depthwise ? first_panel * plan->width : group * patch->inputs + input;
-    const int64_t channels = depthwise ? min(end_panel * plan->width, plan->outputs) - channel : inputs;
     for (int64_t number = tiles * split / plan->splits; number < tiles * (split + 1) / plan->splits; number++) {
         const struct box tile = tile_box(patch, number);
-        if (patch->in_place) {
-            sum_depthwise(plan, &tile, source.data, (const float *)job->args[1], (float *)sums);
-            continue;
-        }
-        const int32_t *words = stage_patch(patch, &source, &tile, channel, channels, scratch.patch);
-        for (int64_t panel = first_panel; panel < end_panel; panel++) {
-            p.lanes = (int)min(plan->width, plan->outputs - panel * plan->width);
-            p.segment_count = read_gradient(job, &scratch, &tile, group * plan->outputs + panel * plan->width, p.lanes);
-            p.a = words + depthwise * (panel - first_panel) * plan->width, p.partial = sums + panel * job->panel_size;
-            multiply(&p);
-        }
+        if (patch->in_place)
+            sum_depthwise(plan, &tile, (const float *)job->args[0], (const float *)job->args[1], (float *)share.sums);
+        else
+            for (int64_t group = first_group; group < end_group; group++) sum_tile(job, &scratch, &share, group, &tile);
     }
 }
 
@@ -113,10 +130,11 @@ KERNEL(weight_gradient) {
                       .panel_size = plan->taps * plan->patch.inputs * plan->width};
     job.input_tiles = ceil_div(plan->patch.inputs, plan->tile_inputs),
     job.panel_tiles = ceil_div(job.panels, plan->tile_panels);
+    job.tile_groups = max(plan->tile_panels / job.panels, 1);
     struct arena needed = {0};
     carve(plan, &needed);
     job.partials = malloc(4 * (plan->splits - 1) * plan->groups * job.panels * job.panel_size + 1);
-    const int64_t tasks = job.panel_tiles * job.input_tiles * plan->groups * plan->splits;
+    const int64_t tasks = job.panel_tiles * job.input_tiles * ceil_div(plan->groups, job.tile_groups) * plan->splits;
     const int failed =
         !job.partials || parallel(threads, (struct work){sum_split, &job, tasks, needed.used, needed.used}) ||
         (plan->splits > 1 && parallel(threads, (struct work){add_splits, &job, plan->groups * job.panels, 0, 0}));

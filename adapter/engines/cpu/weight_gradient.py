@@ -51,7 +51,8 @@ def weight_gradient(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
         pitch += 16 * (pitch % 64 == 0)  # or a column of pixels would share a few cache sets
         patch = Patch(axes, choose_tile(axes, most // 4, most, _PATCH // pitch), pitch)
     tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, patch.cycles, strict=True))
-    tasks = groups * ceil_div(inputs, tile_inputs) * ceil_div(outputs, tile_panels * width)
+    tile_groups = even_piece(groups, _TILE_CHANNELS // max(inputs, outputs))
+    tasks = ceil_div(groups, tile_groups) * ceil_div(inputs, tile_inputs) * ceil_div(outputs, tile_panels * width)
     kernel = Kernel("weight_gradient", isa, descs[narrow].size * inputs * taps / 4 + problem.weights.size)
     kernel.fill(
         patch=patch.struct(kernel, image=images[0], dot=constant(dot), inputs=inputs),
@@ -61,7 +62,7 @@ def weight_gradient(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
         outputs=outputs,
         taps=taps,
         tile_inputs=tile_inputs,
-        tile_panels=tile_panels,
+        tile_panels=tile_panels * tile_groups,
         splits=max(1, min(ceil_div(_FEW_TASKS, tasks), tiles // 2 if tasks > 1 else tiles)),
         tap_offsets=kernel.table("int64_t", [offset for _, offset in patch.taps([0] * 4)]),
     )

@@ -1,4 +1,4 @@
-/* Which instruction sets this processor and its operating system can run. */
+/* Which instruction sets this processor and its operating system can run, and what kind of cache it has. */
 #include "adapter.h"
 
 __attribute__((visibility("default"))) int adapter_cpu_features(void) {
@@ -7,7 +7,7 @@ __attribute__((visibility("default"))) int adapter_cpu_features(void) {
     /* Every processor with AVX2 and FMA also has F16C and POPCNT. */
     if (!HAS("avx2") || !HAS("fma")) return 0;
     if (!HAS("avx512f") || !HAS("avx512bw") || !HAS("avx512dq") || !HAS("avx512vl")) return HAS_AVX2;
-    return HAS_AVX2 | HAS_AVX512 | (HAS("avx512vnni") ? HAS_VNNI : 0);
+    return HAS_AVX2 | HAS_AVX512 | (HAS("avx512vnni") ? HAS_VNNI : 0) | (__builtin_cpu_is("intel") ? HAS_MESH : 0);
 #else
     return 0;
 #endif

@@ -13,7 +13,7 @@ from adapter.core.protocols import Plan, require
 from adapter.core.reorder import Reorder
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu.library import Isa, Kernel, Run, constant, implements, in_turn, type_code
-from adapter.engines.cpu.tiling import cache_bytes, ceil_div, even_piece, outgrows_cache
+from adapter.engines.cpu.tiling import cache_bytes, ceil_div, even_piece
 from adapter.layout import DataType, MemoryDesc
 from adapter.layout.loops import Loop, Nest, padding_loops, plan_loops
 
@@ -168,7 +168,7 @@ def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantize
         "struct reorder_nest", [_tile(nest, kernel, source, target, quantized) for nest in _fitting(nests)]
     )
     types = {"src_type": type_code(source), "dst_type": type_code(target)}
-    stream = outgrows_cache(dst) and dst.nbytes + dst.size * src.bits // 8 > cache_bytes()
+    stream = dst.nbytes + dst.size * src.bits // 8 > cache_bytes()
     return kernel.fill(**types, quantized=quantized, stream=stream, count=len(tiles), nests=tiles)
 
 

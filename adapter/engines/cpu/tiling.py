@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from adapter.core.config import current
+from adapter.engines.cpu.library import has
 from adapter.layout import FormatTag, MemoryDesc
 from adapter.layout.tag import channels_blocked_tag, channels_last_tag, plain_tag
 
@@ -37,7 +38,7 @@ def _last_cache_bytes() -> int:
 
 def cache_bytes() -> int:
     """The last cache, or as much of a large one as a process can count on."""
-    return min(_last_cache_bytes(), 32 << 20)
+    return min(_last_cache_bytes(), (16 if has("mesh") else 32) << 20)
 
 
 def outgrows_cache(*descs: MemoryDesc) -> bool:

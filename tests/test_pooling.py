@@ -255,3 +255,33 @@ def test_an_outranked_implementation_still_runs_by_name():
     chosen, named = (adapter.primitive(problem, impl=name) for name in (None, "wide"))
     assert (chosen.impl[:6], named.impl[:4]) == ("planes", "wide")
     np.testing.assert_array_equal(chosen(src=x)["dst"].numpy(), named(src=x)["dst"].numpy())
+
+
+@pytest.mark.parametrize("tag", ["nchw", "nhwc"])
+@pytest.mark.parametrize("window", [(2, 1), (3, 1, 1), (3, 2, 1), (5, 3), ()])
+def test_one_nan_is_found_wherever_it_lies(tag, window):
+    """The kernels look for NaN only once in each tap that windows share."""
+    shape, step = (1, 83, 8, 35), 37
+    problem = Pooling(MemoryDesc(shape, "f32", tag), "max", *window)
+    kernels = [name for name in implementations(problem, "forward_inference") if not name.endswith(":cuda")]
+    for i, (y, x) in enumerate(product(range(8), (0, 1, 16, 33, 34))):
+        src = np.ones(shape, np.float32)
+        src[0, i * step % 83, y, x] = np.nan
+        expected, *results = (
+            run(problem, "forward_inference", name, {"src": src})["dst"] for name in ("ref", *kernels)
+        )
+        for name, result in zip(kernels, results, strict=True):
+            np.testing.assert_array_equal(result, expected, name)
+
+
+@pytest.mark.parametrize(
+    ("channels", "algorithm", "stream"),
+    cases(
+        [32, 80, 83, 96, 105, 112, 127], ALGORITHMS[::2], [False, True], emulated=lambda *case: case[::2] == (112, True)
+    ),
+)
+def test_pixels_of_several_vectors(channels, algorithm, stream, monkeypatch, fresh_plans):
+    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
+    src = MemoryDesc((1, channels, 5, 5), "f32", "nhwc")
+    for window in ((3, 2, 1), ()):
+        check(Pooling(src, algorithm, *window))

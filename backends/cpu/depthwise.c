@@ -179,23 +179,33 @@ static void tap_by_tap(const struct task *task, const struct phase *phase) {
     } while (next_position(cycle, count, W));
 }
 
-INLINE void slide_window(int type, const struct task *task) {
-    const struct patch_axis *w = &task->plan->patch.axes[W];
-#define SLIDE(width, vectors, lanes) \
-    (w->stride == 1 ? slide((struct shape){type, width, 1, vectors, lanes}, task) \
-                    : slide((struct shape){type, width, 2, vectors, lanes}, task))
-    /* Where a run's columns share few cache sets, use up each line while it is there. */
-    const bool takes_lines = VL == LINE / 2 && task->channels % LINE == 0 && w->pitch % 256 == 0;
-    if (type == F32 && task->plan->group_size > 1)
-        task->plan->group_size == VL ? SLIDE(3, 1, ONE_GROUP) : SLIDE(3, 1, GROUPS);
-    else if (w->kernel == 3) takes_lines ? SLIDE(3, 2, ALONE) : SLIDE(3, 1, ALONE);
-    else w->kernel == 5 ? SLIDE(5, 1, ALONE) : SLIDE(7, 1, ALONE);
-}
+/* A function each: the compiler's time grows faster than a function's length. */
+#define WINDOW_FUNCTION(name, width, vectors, lanes) \
+    static __attribute__((noinline)) void name(const struct task *task) { \
+        const struct patch *patch = &task->plan->patch; \
+        const bool is_strided = patch->axes[W].stride > 1; \
+        if (lanes == ALONE && patch->in_place && patch->image.type == U8) \
+            is_strided ? slide((struct shape){U8, width, 2, vectors, lanes}, task) \
+                       : slide((struct shape){U8, width, 1, vectors, lanes}, task); \
+        else \
+            is_strided ? slide((struct shape){F32, width, 2, vectors, lanes}, task) \
+                       : slide((struct shape){F32, width, 1, vectors, lanes}, task); \
+    }
+WINDOW_FUNCTION(slide_one_group, 3, 1, ONE_GROUP)
+WINDOW_FUNCTION(slide_groups, 3, 1, GROUPS)
+WINDOW_FUNCTION(slide_lines, 3, 2, ALONE)
+WINDOW_FUNCTION(slide_three, 3, 1, ALONE)
+WINDOW_FUNCTION(slide_five, 5, 1, ALONE)
+WINDOW_FUNCTION(slide_seven, 7, 1, ALONE)
 
 void convolve_depthwise(const struct task *task) {
     const struct convolution_plan *plan = task->plan;
+    const struct patch_axis *w = &plan->patch.axes[W];
+    /* Where a run's columns share few cache sets, use up each line while it is there. */
+    const bool takes_lines = VL == LINE / 2 && task->channels % LINE == 0 && w->pitch % 256 == 0;
     if (!plan->sliding)
         for (int64_t i = 0; i < plan->phase_count; i++) tap_by_tap(task, &plan->phases[i]);
-    else if (plan->patch.in_place && plan->patch.image.type == U8) slide_window(U8, task);
-    else slide_window(F32, task);
+    else if (plan->group_size > 1) plan->group_size == VL ? slide_one_group(task) : slide_groups(task);
+    else if (w->kernel == 3) takes_lines ? slide_lines(task) : slide_three(task);
+    else w->kernel == 5 ? slide_five(task) : slide_seven(task);
 }

@@ -63,7 +63,13 @@ INLINE void sum_shifted(struct shape shape, bool squares, const struct line *lin
         UNROLLED (int k = -1; k <= 1; k++)
             if (squares && (k == 1 || u == 0 || step > 1)) own[k] = held(own[k] * own[k]);
         sum[u] = *own;
-        ADD_TAPS(1) ADD_TAPS(2) ADD_TAPS(3) ADD_TAPS(4) ADD_TAPS(5) ADD_TAPS(6) ADD_TAPS(7)
+        ADD_TAPS(1)
+        ADD_TAPS(2)
+        ADD_TAPS(3)
+        ADD_TAPS(4)
+        ADD_TAPS(5)
+        ADD_TAPS(6)
+        ADD_TAPS(7)
     }
 }
 

@@ -152,14 +152,16 @@ INLINE void sweep_window(int op, int type, int together, int lanes, bool small, 
     }
 }
 
-/* Small windows spend more on counting their taps than on reading them, so the usual ones get loops of their own. */
-INLINE void sweep(int op, int type, int lanes, const struct row *row, const struct run *run, struct place at,
-                  struct place step, int64_t count) {
-    const int64_t lines = row->line_count, taps = run->taps;
-    const bool usual = type == F32 && __builtin_constant_p(lanes) && op != MEAN_EXACT;
 #define SWEEP(together, small, lines, taps) \
     sweep_window(op, type, together, lanes, small, lines, taps, row, run, at, step, count)
-    if (count < TOGETHER || (type != F32 && !__builtin_constant_p(lanes))) SWEEP(1, false, lines, taps);
+
+/* Small windows spend more on counting their taps than on reading them, so the usual ones get loops of their own. */
+INLINE void sweep(int op, int type, const struct row *row, const struct run *run, struct place at, struct place step,
+                  int64_t count) {
+    const int64_t lines = row->line_count, taps = run->taps;
+    const int lanes = VL;
+    const bool usual = type == F32 && op != MEAN_EXACT;
+    if (count < TOGETHER) SWEEP(1, false, lines, taps);
     else if (usual && op >= MAX_BACKWARD && lines == 1 && taps == 1) SWEEP(TOGETHER, true, 1, 1);
     else if (usual && op >= MAX_BACKWARD && lines == 2 && taps == 1) SWEEP(TOGETHER, true, 2, 1);
     else if (usual && op >= MAX_BACKWARD && lines == 1 && taps == 2) SWEEP(TOGETHER, true, 1, 2);
@@ -168,6 +170,12 @@ INLINE void sweep(int op, int type, int lanes, const struct row *row, const stru
     else if (usual && taps == 2) SWEEP(TOGETHER, false, lines, 2);
     else if (usual && (op == MAX || op == MEAN) && count >= 4 * TOGETHER) SWEEP(2 * TOGETHER, false, lines, taps);
     else SWEEP(TOGETHER, false, lines, taps);
+}
+
+INLINE void sweep_ragged(int op, int type, int lanes, const struct row *row, const struct run *run, struct place at,
+                         struct place step, int64_t count) {
+    if (count < TOGETHER || type != F32) SWEEP(1, false, row->line_count, run->taps);
+    else SWEEP(TOGETHER, false, row->line_count, run->taps);
 }
 
 INLINE void record_winner(int type, const struct row *row, int64_t taps, struct place at, vi largest) {
@@ -200,15 +208,17 @@ INLINE void reduce_wide(int op, int type, int count, const struct row *row, cons
     vi value[TOGETHER];
     vd total = {0};
     int partial_taps = 0;
-    EACH_WINDOW(u) value[u] = nothing;
+    EACH_WINDOW (u) value[u] = nothing;
     for (const struct line *line = row->lines; line < row->lines + row->line_count; line++)
         for (int64_t i = 0; i < taps; i += VL) {
             const void *from = element(row->source, at.source + line->offset + i, type);
-            EACH_WINDOW(u) prefetch(element(from, u * step.source, type), ahead);
+            EACH_WINDOW (u) prefetch(element(from, u * step.source, type), ahead);
             if (i < whole)
-                EACH_WINDOW(u)
-                value[u] = join_lanes(op, type, load_lanes(element(from, u * step.source, type), type, VL), value[u]);
-            else EACH_WINDOW(u) {
+                EACH_WINDOW (u)
+                    value[u] =
+                        join_lanes(op, type, load_lanes(element(from, u * step.source, type), type, VL), value[u]);
+            else
+                EACH_WINDOW (u) {
                     const vi x = load_lanes(element(from, u * step.source, type), type, rest);
                     value[u] = join_lanes(op, type,
                                           op == MAX || op == MAX_RECORD ? vi_select(first_lanes(rest), x, nothing) : x,
@@ -267,9 +277,10 @@ INLINE void reduce_row(int type, int op, int record_type, const struct row *shar
                 continue;
             }
             for (int64_t k = 0; k < (by_lanes ? inners : vectors); k++)
-                sweep(op, type, VL, row, run, moved(at, by_lanes ? inner : lane, k), by_lanes ? lane : inner,
+                sweep(op, type, row, run, moved(at, by_lanes ? inner : lane, k), by_lanes ? lane : inner,
                       by_lanes ? vectors : inners);
-            if (row->lanes % VL) sweep(op, type, row->lanes % VL, row, run, moved(at, lane, vectors), inner, inners);
+            if (row->lanes % VL)
+                sweep_ragged(op, type, row->lanes % VL, row, run, moved(at, lane, vectors), inner, inners);
         }
     }
 }

@@ -21,6 +21,7 @@ from adapter.primitives.weighted import Weighted
 _FEWEST, _MOST = 48, 256  # positions in a tile: enough to repay fetching the weights
 _TILE_CHANNELS = 64
 _FEW_TASKS = 24
+_SHORT = 48  # words in a sum
 _BLOCK_ROWS = 6  # of the micro-kernel
 _Tile = tuple[list[int], int]  # cycles on each axis, and panels
 
@@ -133,10 +134,12 @@ def _tile(stage: Stage, in_place: bool) -> _Tile:
         *cycles, rows = choose_tile(axes, min(most, 2 * _MOST), min(most, 2 * _MOST), 0)
         return [*cycles, min(round_up(rows, _BLOCK_ROWS), axes[3].target)], stage.panels
     panels, phases = stage.tile_panels(_TILE_CHANNELS * (1 + is_depthwise)), prod(len(axis.phases) for axis in axes)
-    if in_place and (words := stage.words * prod(axis.axis.kernel for axis in axes)) <= 48:
+    words = stage.words * prod(axis.axis.kernel for axis in axes)
+    if in_place and words <= _SHORT:
         # Stores dominate, and all the weights fit the first-level cache: write whole rows of the target in order.
         panels = stage.tile_panels(CHUNK // 2 // words)
-    most = max(_MOST // phases, _FEWEST if phases <= 16 else 6)
+    is_slight = not in_place and stage.dot == "floats" and words <= _SHORT  # a tile's set-up and halo would count
+    most = max(_MOST * (3 if is_slight else 1) // phases, _FEWEST if phases <= 16 else 6)
     cycles = choose_tile(axes, min(_FEWEST, most), most, PATCH // stage.pitch(panels))
     tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, cycles, strict=True))
     if tiles * stage.panels < _FEW_TASKS * panels:

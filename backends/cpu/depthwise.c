@@ -81,7 +81,8 @@ INLINE void convolve_run(struct shape shape, bool whole, bool full, const struct
                 if (!whole && !(run.inside >> column & 1)) continue;
                 UNROLLED (int i = 0; i < vectors * inputs; i++) {
                     const int v = i % vectors;
-                    const vi lanes = load_lanes(element(from, v * VL, type), type, VL);
+                    const vi lanes = /* one group is read a word at a time: a vector could pass the tensor's end */
+                        shape.lanes == ONE_GROUP ? (vi){0} : load_lanes(element(from, v * VL, type), type, VL);
                     const vf x = shape.lanes == ONE_GROUP ? vf_splat(((const float *)from)[i])
                                  : shape.lanes == GROUPS  ? (vf)vi_permute(lanes, spread + i)
                                  : type == F32            ? (vf)lanes

@@ -207,6 +207,7 @@ struct pointwise_plan {
     struct image src, dst;
     struct chain chain;
     int32_t planar; /* the images' pixels are really channels, and their channels pixels */
+    int32_t paired; /* each of their pixels is really two, so a vector has its channels twice over */
     int32_t floats; /* the chain's result */
     int64_t images, tile_pixels, tile_channels;
 };

@@ -34,6 +34,12 @@ def test_small_problems(spec):
         check(problem, directions=problem.directions[1:], **inputs)
 
 
+@pytest.mark.parametrize("spec", [pytest.param("f32:nChw8c", marks=pytest.mark.kernels), "bf16:nChw8c", "f32:nChw4c"])
+def test_blocks_of_half_a_vector(spec):
+    for problem, inputs in problems_on(desc((2, 24, 3, 6), spec)):
+        check(problem, directions=problem.directions[1:], **inputs)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c"])
 @pytest.mark.parametrize("shape", [(2, 19, 71, 73), (3, 144, 8, 16), (2, 4200, 2, 3)])

@@ -50,11 +50,16 @@ INLINE void run_step(int kind, int algorithm, const struct step *step, const str
     vf p[3];
     UNROLLED (int k = 0; k < 3; k++) {
         const struct parameter *parameter = &step->parameters[k];
-        const int64_t first = piece.image * parameter->image_step + (run->planar ? piece.pixel : piece.channel);
+        const int64_t first =
+            piece.image * parameter->image_step + (run->planar ? piece.pixel : piece.channel >> run->paired);
         vectors[k] = parameter->arg && !parameter->single ? (const float *)run->args[parameter->arg] + first : NULL;
         p[k] = vf_splat(parameter->single ? *(const float *)run->args[parameter->arg] : parameter->value);
     }
     if (kind == ELTWISE || kind == ELTWISE_GRADIENT || !(vectors[0] || vectors[1] || vectors[2])) {
+        apply_span(kind, algorithm, pass, 0, end, VL, p);
+    } else if (run->paired) {
+        UNROLLED (int k = 0; k < 3; k++)
+            p[k] = vectors[k] ? (vf)vi_permute(load_bytes(vectors[k], 2 * VL), lane_numbers() % (VL / 2)) : p[k];
         apply_span(kind, algorithm, pass, 0, end, VL, p);
     } else if (run->planar) {
         for (int64_t row = 0; row < piece.pixels; row++) {

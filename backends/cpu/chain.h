@@ -13,6 +13,7 @@ struct chain_run {
     int32_t *lanes, *out;
     int32_t *operand; /* scratch as large as the lanes */
     bool stream;      /* to `out` */
+    bool paired;      /* as in the pointwise plan */
 };
 
 void run_chain(const struct chain *chain, const struct chain_run *run);

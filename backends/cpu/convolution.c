@@ -100,7 +100,8 @@ static void finish_tile(const struct task *task, const uintptr_t *args, int32_t 
                 FOR_TYPE(plan->target.type, BYTE_CASES, requantise, plan, args, &piece, lanes, target)
                 continue;
             }
-            run_chain(&plan->chain, &(struct chain_run){args, piece, false, lanes, lanes, lanes, operand, false});
+            run_chain(&plan->chain,
+                      &(struct chain_run){args, piece, false, lanes, lanes, lanes, operand, false, false});
             if (target) write_pixels(target, &plan->target, &piece, lanes, plan->floats);
         }
     } while (next_position(at, count, outer));

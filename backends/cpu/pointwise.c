@@ -30,8 +30,9 @@ static struct chain_run start(const struct job *job, char *scratch, int64_t imag
     int32_t *lanes = (int32_t *)scratch;
     const int32_t *in = as_lanes(&plan->src, (void *)job->args[0], &piece);
     if (!in) read_pixels(lanes, &piece, &plan->src, (void *)job->args[0]);
-    return (struct chain_run){
-        job->args, piece, plan->planar, in ? in : lanes, lanes, lanes, (int32_t *)(scratch + job->piece_bytes), false};
+    int32_t *operand = (int32_t *)(scratch + job->piece_bytes);
+    return (struct chain_run){job->args, piece,   plan->planar, in ? in : lanes, lanes,
+                              lanes,     operand, false,        plan->paired};
 }
 
 static void map_piece(const void *context, void *scratch, int64_t task) {

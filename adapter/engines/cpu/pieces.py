@@ -36,6 +36,11 @@ def _cut(
             each.update(channels=each["pixels"], block=each["pixels"], pixels=each["channels"])
     first = images[source]
     is_blocked = all(1 < each["block"] == first["block"] < each["channels"] for each in images.values())
+    is_unpadded = is_blocked and first["channels"] % first["block"] == 0
+    paired = is_unpadded and first["block"] * 2 == isa.lanes and first["pixels"] % 2 == 0
+    if paired:  # or half of every vector would be idle
+        for each in images.values():
+            each.update(channels=each["channels"] * 2, block=each["block"] * 2, pixels=each["pixels"] // 2)
     if len({each["block"] for each in images.values()}) > 1:  # a square piece suits every layout
         widest = 64
     channels = (
@@ -43,7 +48,7 @@ def _cut(
     )
     pixels = even_piece(first["pixels"], _PIECE // round_up(channels, isa.lanes))
     fields = {"src": first, "planar": planar, "images": count, "tile_pixels": pixels, "tile_channels": channels}
-    return fields | {"chain": chain.struct(kernel, images), "floats": chain.floats}, images
+    return fields | {"chain": chain.struct(kernel, images), "floats": chain.floats, "paired": paired}, images
 
 
 def store(isa: Isa, chain: Chain, source: str, target: str, flat: bool = False) -> Run:
@@ -79,14 +84,17 @@ def sums(
     splits = max(1, min(ceil_div(_FEW_TASKS, max(across * results, 1)), along * (1 if per_image else fields["images"])))
     second = constant("squared_deviations" if deviations else "products" if factor.steps else "no_second")
     kernel.fill(values=fields, second=second, per_image=per_image, factor=factor.struct(kernel, images), splits=splits)
-    run, shape = kernel.on(*chain.arguments), (splits, 2, results * desc.shape[1])
+    run, shape = kernel.on(*chain.arguments), (splits, 2, results * desc.shape[1] * (1 + fields["paired"]))
 
     def add_up(tensors: Mapping[str, Tensor]) -> np.ndarray:
         buffer = np.zeros(prod(shape) + splits)
         run({**tensors, "sums": view_array(buffer.view(np.uint8))})
         parts, counts = buffer[:-splits].reshape(shape), buffer[-splits:, None]
+        if fields["paired"]:  # the even pixels and the odd ones become splits of their own
+            halves = parts.reshape(splits, 2, -1, 2, isa.lanes // 2)
+            parts, counts = np.moveaxis(halves, 3, 1).reshape(2 * splits, 2, -1), counts.repeat(2, 0)
         totals: np.ndarray = parts.sum(0)
-        if deviations and splits > 1:
+        if deviations and len(parts) > 1:
             totals[1] += (counts * (parts[:, 0] / counts - totals[0] / counts.sum()) ** 2).sum(0)
         return totals
 

@@ -49,16 +49,27 @@ INLINE vf vf_round(vf a) {
     return (vf)(vi_select(size < 0x1p23f, (vi)rounded, (vi)size) | sign);
 }
 
-INLINE vi load_bytes(const void *from, int count) {
+/* For long sequences that the unrolled loops would repeat hundreds of times, which takes minutes to compile. */
+#define CALLED static __attribute__((noinline, unused))
+
+CALLED vi load_few(const void *from, int count) {
     vi v = {0};
-    if (__builtin_constant_p(count) || count == 16) memcpy(&v, from, count);
-    else copy_short(&v, from, count);
+    copy_short(&v, from, count);
+    return v;
+}
+
+CALLED void store_few(void *to, vi v, int count) { copy_short(to, &v, count); }
+
+INLINE vi load_bytes(const void *from, int count) {
+    if (!__builtin_constant_p(count) && count != 16) return load_few(from, count);
+    vi v = {0};
+    memcpy(&v, from, count);
     return v;
 }
 
 INLINE void store_bytes(void *to, vi v, int count) {
     if (__builtin_constant_p(count) || count == 16) memcpy(to, &v, count);
-    else copy_short(to, &v, count);
+    else store_few(to, v, count);
 }
 
 INLINE void stream_vector(void *to, vi v) {
@@ -86,7 +97,11 @@ INLINE vi narrow_s16(vi v) { return narrow_u16(clamp_lanes(v, INT16_MIN, INT16_M
 INLINE vi narrow_s8(vi v) { return low_bytes(clamp_lanes(v, INT8_MIN, INT8_MAX)); }
 INLINE vi narrow_u8(vi v) { return low_bytes(clamp_lanes(v, 0, UINT8_MAX)); }
 
-INLINE vf widen_f16(vi v) {
+#ifdef __aarch64__
+INLINE vf widen_f16(vi v) { return (vf)vcvt_f32_f16(vget_low_f16((float16x8_t)v)); }
+INLINE vi narrow_f16(vf v) { return (vi)vcombine_f16(vcvt_f16_f32((float32x4_t)v), (float16x4_t){0}); }
+#else
+CALLED vf widen_f16(vi v) {
     const vi half = widen_u16(v), size = half & 0x7fff;
     const vi normal = (size << 13) + ((127 - 15) << 23), special = (size << 13) | 0x7f800000;
     const vi subnormal = (vi)(__builtin_convertvector(size, vf) * 0x1p-24f);
@@ -94,13 +109,14 @@ INLINE vf widen_f16(vi v) {
                 (vi)((vu)(half & 0x8000) << 16));
 }
 
-INLINE vi narrow_f16(vf v) {
+CALLED vi narrow_f16(vf v) {
     const vi size = (vi)v & INT32_MAX, finite = vi_min(size, (vi){0} + 0x47800000); /* 65536 becomes infinity */
     const vi normal = (finite - ((127 - 15) << 23) + 0xfff + (finite >> 13 & 1)) >> 13;
     const vi subnormal = (vi)((vf)finite + 0.5f) - 0x3f000000; /* the sum's last place is f16's smallest step */
     const vi half = vi_select(size > 0x7f800000, (vi){0} + 0x7e00, vi_select(size < 0x38800000, subnormal, normal));
     return narrow_u16(half | ((vi)v >> 16 & 0x8000));
 }
+#endif
 
 INLINE vi vi_permute(vi v, vi index) {
     return (vi){v[index[0] & 3], v[index[1] & 3], v[index[2] & 3], v[index[3] & 3]};

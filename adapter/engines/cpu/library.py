@@ -50,6 +50,7 @@ def _load() -> tuple[Any, Any]:
     )
 
 
+@cache
 def constant(name: str) -> int:
     """The value of an enumerator in adapter.h."""
     return int(getattr(_load()[1], name.upper()))
@@ -59,6 +60,7 @@ def type_code(dtype: DataType | None) -> int:
     return constant(dtype or "none")
 
 
+@cache
 def has(feature: str) -> bool:
     return bool(_load()[1].adapter_cpu_features() & constant(f"has_{feature}"))
 

@@ -33,11 +33,13 @@ def _taps(problem: Pooling) -> Iterator[tuple[Any, Any, np.ndarray]]:
     """For each tap: the index of the outputs that have it, the index of their inputs, and those inputs' codes."""
     steps, dtype = problem._code
     per_axis = []
-    for axis in problem._axes:
+    for i, axis in enumerate(problem._axes):
         position, valid, _ = _positions(problem, axis)
-        per_axis.append([(np.flatnonzero(ok), at[ok]) for at, ok in zip(position, valid, strict=True) if ok.any()])
+        along = (-1, *[1] * (len(problem._axes) - 1 - i))
+        taps = [(np.flatnonzero(ok), at[ok]) for at, ok in zip(position, valid, strict=True) if ok.any()]
+        per_axis.append([(out.reshape(along), at.reshape(along)) for out, at in taps])
     for tap in product(*per_axis):
-        outputs, inputs = (np.ix_(*side) for side in zip(*tap, strict=True))
+        outputs, inputs = zip(*tap, strict=True)
         code = np.asarray(sum(at * step for at, step in zip(inputs, steps, strict=True)))
         yield (..., *outputs), (..., *inputs), code.astype(np.uint8 if dtype is DataType.u8 else np.int32)
 

@@ -3,6 +3,7 @@ import re
 
 import gpu  # noqa: F401 (whichever tests are chosen, they all see the same engines)
 import pytest
+from harness import storing
 from hypothesis import HealthCheck, settings
 
 from adapter.core import registry
@@ -25,6 +26,13 @@ def fresh_plans():
     registry._forget()
     yield
     registry._forget()
+
+
+@pytest.fixture
+def stores(stream):
+    """For a test with a `stream` parameter."""
+    with storing(stream):
+        yield
 
 
 def pytest_ignore_collect(collection_path, config):

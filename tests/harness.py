@@ -3,7 +3,9 @@
 import ctypes
 import mmap
 import os
+from contextlib import contextmanager, nullcontext
 from itertools import product
+from unittest import mock
 
 import gpu
 import numpy as np
@@ -11,7 +13,9 @@ import pytest
 
 import adapter
 from adapter import MemoryDesc
+from adapter.core import registry
 from adapter.core.arrays import host_array, raw_bytes
+from adapter.engines.cpu import tiling
 from adapter.engines.cpu.library import supported_isas
 from adapter.engines.reference.definition import cast
 from adapter.engines.reference.reorder import read, write
@@ -121,19 +125,38 @@ def assert_close(actual, expected, dtype="f32", tolerance=None, label=""):
     actual, expected = (np.asarray(each).astype(float) for each in (actual, expected))
     assert actual.shape == expected.shape, label
     tolerance = max(tolerance or 0, TOLERANCE.get(dtype, 0))
-    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * largest, err_msg=label)
+    bound = tolerance * np.abs(expected).max(initial=0, where=np.isfinite(expected))
+    with np.errstate(invalid="ignore"):
+        if not np.abs(actual - expected).max(initial=0) <= bound:  # the slow way, which matches infinities and NaNs
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=bound, err_msg=label)
 
 
-def check(problem, tolerance=None, directions=None, seed=0, rounded=False, **given):
+@contextmanager
+def storing(stream):
+    """Plans made meanwhile stream their stores past the cache, or do not, whatever their size."""
+    registry._forget()
+    with mock.patch.object(tiling, "_last_cache_bytes", return_value=0 if stream else 1 << 30):
+        yield
+    registry._forget()
+
+
+def _results(problem, direction, inputs, at_end, streams):
+    for policy in [storing(stream) for stream in streams] or [nullcontext()]:
+        with policy:
+            kernels = implementations(problem, direction)
+            results = {impl: run(problem, direction, impl, inputs, at_end) for impl in kernels}
+        yield from results.items()
+
+
+def check(problem, tolerance=None, directions=None, seed=0, rounded=False, streams=(), **given):
     """Compare every kernel with the reference in every direction. Inputs that are not given are random."""
     rng, known = np.random.default_rng(seed), dict(given)
     for direction in directions or problem.directions:
         inputs, outputs = problem.arguments(adapter.Direction(direction))
         known |= {name: random_values(desc, rng) for name, desc in inputs.items() if name not in known}
         expected = run(problem, direction, "ref", known)
-        for impl in implementations(problem, direction):
-            for name, actual in run(problem, direction, impl, known, at_end=seed % 4 != 3).items():
+        for impl, results in _results(problem, direction, known, seed % 4 != 3, streams):
+            for name, actual in results.items():
                 label = f"{name} of {direction} on {impl}: {problem}"
                 dtype = outputs[name].dtype
                 actual = actual.reshape(expected[name].shape)

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 import adapter
 from adapter import LRN, ops
-from adapter.engines.cpu import tiling
 
 
 @pytest.mark.parametrize(
@@ -27,8 +26,7 @@ def test_small_problems(case, tag, within):
 @pytest.mark.parametrize("within", [False, True])
 @pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c", "nChw16c"])
 @pytest.mark.parametrize("shape", [(2, 21, 47, 49), (1, 300, 7, 9), (1, 3, 200, 30), (1, 70, 2, 90), (2, 1, 9, 9)])
-def test_more_than_one_tile(shape, tag, within, stream, monkeypatch, fresh_plans):
-    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
+def test_more_than_one_tile(shape, tag, within, stream, stores):
     check(LRN(desc(shape, f"f32:{tag}"), 4, 2.0, within_channel=within))
 
 
@@ -91,8 +89,7 @@ def test_rows_long_enough_to_need_no_ring(shape, tag):
         emulated=lambda channels, size, stream: channels == 24 and size in (5, 7) and stream,
     ),
 )
-def test_pixels_that_share_vectors_stay_apart(channels, size, stream, monkeypatch, fresh_plans):
-    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
+def test_pixels_that_share_vectors_stay_apart(channels, size, stream, stores):
     src = np.random.default_rng(0).normal(size=(1, channels, 9000 // channels + 1))
     src[0, 0, 2], src[0, -1, -2] = np.nan, np.nan
     check(LRN(desc(src.shape, "f32:nwc"), size, 2.0, k=1.5), src=src)

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 import adapter
 from adapter import Concat, ROIPooling, Shuffle, ops
-from adapter.engines.cpu import tiling
 
 TYPES = ["f32", "f32", "bf16", "f16", "s32", "u8"]
 shapes = st.tuples(st.integers(0, 3), st.integers(1, 40), st.lists(st.integers(1, 7), max_size=3)).map(
@@ -40,8 +39,7 @@ def test_random_shuffles(shape, groups, data):
         emulated=lambda shape, tag, stream: shape[0] == 1 and stream,
     ),
 )
-def test_each_layout(shape, tag, stream, monkeypatch, fresh_plans):
-    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
+def test_each_layout(shape, tag, stream, stores):
     src = desc(shape, f"f32:{tag}")
     check(Shuffle(src, 3), directions=["forward_inference", "backward"])
     check(Shuffle(src, 2), directions=["forward_inference"])

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 import adapter
 from adapter import BatchNorm, Binarization, Broadcast, Eltwise, PRelu, ScaleShift, Softmax, Sum, ops
-from adapter.engines.cpu import tiling
 from adapter.engines.reference.algorithms import FUNCTIONS
 from adapter.primitives.algorithms import DEFAULTS
 
@@ -40,13 +39,11 @@ def test_blocks_of_half_a_vector(spec):
         check(problem, directions=problem.directions[1:], **inputs)
 
 
-@pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c"])
 @pytest.mark.parametrize("shape", [(2, 19, 71, 73), (3, 144, 8, 16), (2, 4200, 2, 3)])
-def test_more_than_one_piece(shape, tag, stream, monkeypatch, fresh_plans):
-    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
+def test_more_than_one_piece(shape, tag):
     for problem, inputs in problems_on(desc(shape, f"f32:{tag}")):
-        check(problem, **inputs)
+        check(problem, streams=[False, True], **inputs)
 
 
 @st.composite

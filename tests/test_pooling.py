@@ -1,16 +1,13 @@
 from itertools import product
-from unittest import mock
 
 import numpy as np
 import pytest
-from harness import activation_tags, cases, check, desc, every_backend, implementations, run, using
+from harness import activation_tags, cases, check, desc, every_backend, implementations, run, storing, using
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import adapter
 from adapter import MemoryDesc, Pooling, ops
-from adapter.core import registry
-from adapter.engines.cpu import tiling
 from adapter.engines.cpu.library import supported_isas
 from adapter.primitives.pooling import ALGORITHMS
 
@@ -72,13 +69,12 @@ def test_types(dtype, tag):
         check(Pooling(desc((1, 19, 35), f"{dtype}:{tag}"), algorithm, kernel, 8, 1))
 
 
-@pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("layout", [0, 1, 2])
 @pytest.mark.parametrize(("shape", "options"), LARGER)
-def test_more_than_one_tile(shape, options, layout, stream, monkeypatch, fresh_plans):
-    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
+def test_more_than_one_tile(shape, options, layout):
+    src = desc(shape, f"f32:{activation_tags(len(shape))[layout]}")
     for algorithm in ALGORITHMS[:2]:
-        check(Pooling(desc(shape, f"f32:{activation_tags(len(shape))[layout]}"), algorithm, **options))
+        check(Pooling(src, algorithm, **options), streams=[False, True])
 
 
 @st.composite
@@ -195,10 +191,8 @@ def test_sliding_windows_over_several_tiles(data):
     options = {"ceil_mode": pick(False, True), "return_indices": algorithm == "max" and pick(False, True)}
     src = np.random.default_rng(0).normal(size=shape).astype(np.float32)
     src.flat[:: pick(997, src.size)] = pick(np.nan, -np.inf, 0) if algorithm == "max" else 0
-    with mock.patch.object(tiling, "_last_cache_bytes", return_value=pick(0, 1 << 30)):
-        registry._forget()
+    with storing(pick(True, False)):
         check(Pooling(MemoryDesc(shape, "f32", tag), algorithm, kernel, stride, padding, **options), src=src)
-    registry._forget()
 
 
 @pytest.mark.kernels
@@ -280,8 +274,7 @@ def test_one_nan_is_found_wherever_it_lies(tag, window):
         [32, 80, 83, 96, 105, 112, 127], ALGORITHMS[::2], [False, True], emulated=lambda *case: case[::2] == (112, True)
     ),
 )
-def test_pixels_of_several_vectors(channels, algorithm, stream, monkeypatch, fresh_plans):
-    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
+def test_pixels_of_several_vectors(channels, algorithm, stream, stores):
     src = MemoryDesc((1, channels, 5, 5), "f32", "nhwc")
     for window in ((3, 2, 1), ()):
         check(Pooling(src, algorithm, *window))

@@ -22,7 +22,6 @@ import adapter
 from adapter import MemoryDesc
 from adapter.core.arrays import host_array, raw_bytes
 from adapter.core.exchange import on_host
-from adapter.engines.cpu import tiling
 from adapter.layout.tag import plain_tag, spell
 
 TYPES = ["f32", "bf16", "f16", "s32", "s16", "s8", "u8", "bin"]
@@ -93,11 +92,7 @@ def tags(draw, rank):
     return spell(plain_tag(rank), order, tuple(draw(st.lists(blocks, max_size=3))))
 
 
-@pytest.fixture(params=["cached", "streamed"])
-def stores(request, monkeypatch, fresh_plans):
-    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if request.param == "streamed" else 1 << 30)
-
-
+@pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.usefixtures("stores")
 @given(st.data(), st.lists(st.integers(1, 40), min_size=1, max_size=5), st.integers(0, 999))
 def test_any_two_formats(data, shape, seed):
@@ -128,15 +123,14 @@ def test_any_two_formats(data, shape, seed):
         ((130, 70, 3, 3), "f32:oihw", "f32:hwio", None),
     ],
 )
-def test_more_than_one_tile(shape, source, target, axis, stream, monkeypatch, fresh_plans):
-    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
+def test_more_than_one_tile(shape, source, target, axis, stream, stores):
     compare(desc(shape, source), desc(shape, target), axis, axis is not None)
 
 
 @pytest.mark.parametrize("source", ["f32", "u8"])
 @pytest.mark.parametrize("channels", [2, 3, 4, 8, 16])
-def test_short_rows_stream_within_their_bounds(channels, source, monkeypatch, fresh_plans):
-    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0)
+@pytest.mark.parametrize("stream", [True])
+def test_short_rows_stream_within_their_bounds(channels, source, stores):
     for width in (4, 8, 12, 16, 24, 32):
         for tags in (("nwc", "ncw"), ("ncw", "nwc"), ("ncw", "nCw8c")):
             shape = (3, channels, width)
@@ -272,8 +266,7 @@ def test_the_padding_after_a_long_transposed_run_is_zero(spec, backend):
         emulated=lambda types, shape, stream: shape[0] == 1 and not stream,
     ),
 )
-def test_transposes_into_narrow_types(types, shape, stream, monkeypatch, fresh_plans):
-    monkeypatch.setattr(tiling, "_last_cache_bytes", lambda: 0 if stream else 1 << 30)
+def test_transposes_into_narrow_types(types, shape, stream, stores):
     source, target = types.split()
     for tags in (("ncw", "nwc"), ("nwc", "ncw"), ("ncw", "nCw64c"))[: 1 if shape[0] == 1 else 3]:
         src, dst = desc(shape, f"{source}:{tags[0]}"), desc(shape, f"{target}:{tags[1]}")

@@ -99,6 +99,12 @@ INLINE int64_t panel_width(int vectors, const struct product *p) {
 /* AVX-512 masks the last vector for nothing. */
 INLINE bool finishes_inline(int vectors, const struct product *p) { return VL == 16 || p->lanes == vectors * VL; }
 
+/* Rows of the result are far apart, and often not in the cache yet. */
+INLINE void fetch_result(bool final, int vectors, const struct product *p, const struct row_place *place) {
+    const int32_t *to = final ? p->out + place->out : p->partial + place->partial;
+    UNROLLED (int line = 0; line < vectors * VL; line += 16) __builtin_prefetch(to + line, 1);
+}
+
 /* If the words of A are `listed`, the segments count through that list. */
 INLINE void multiply_block(int dot, int rows, int vectors, bool moves, const struct product *p, const int64_t *listed,
                            const struct row_place *places, const struct product *usual, const struct row_place *soon,
@@ -117,9 +123,10 @@ INLINE void multiply_block(int dot, int rows, int vectors, bool moves, const str
     UNROLLED (int r = 0; r < rows; r++)
         if (!moves) a[r] = (const int32_t *)opaque(p->a + places[r].a);
     const bool final = dot <= DEPTHWISE && p->out;
-    UNROLLED (int r = 0; r < rows; r++) { /* rows of the result are far apart, and often not in the cache yet */
-        const int32_t *to = final ? p->out + soon[r].out : p->partial + soon[r].partial;
-        UNROLLED (int line = 0; line < vectors * VL; line += 16) __builtin_prefetch(to + line, 1);
+    const bool paces = unrolls && vectors * VL > 2 * 16; /* asking for so many lines at once would stall the sums */
+    const struct row_place *const fetched = soon + rows;
+    UNROLLED (int r = 0; r < rows; r++) {
+        if (!paces) fetch_result(final, vectors, p, soon + r);
         if (final && p->residual) __builtin_prefetch(p->residual + places[r].out);
     }
     const int64_t step = p->step, beside = p->beside, width = panel_width(vectors, p);
@@ -133,6 +140,7 @@ INLINE void multiply_block(int dot, int rows, int vectors, bool moves, const str
         }
         for (; unrolls && left >= UNROLL; left -= UNROLL, next += next_step) {
             __builtin_prefetch((const void *)next, 0, 2);
+            if (paces && soon < fetched) fetch_result(final, vectors, p, soon++);
             UNROLLED (int u = 0; u < UNROLL; u++) {
                 add_word(dot, rows, vectors, u % banks ? others : sums, a, listed ? listed[at] : at, b, beside);
                 at += step, b += width;
@@ -143,6 +151,7 @@ INLINE void multiply_block(int dot, int rows, int vectors, bool moves, const str
         _Pragma("GCC unroll 1") for (; left > 0; left--, b += width, at = (int64_t)opaque((const void *)(at + step)))
             add_word(dot, rows, vectors, sums, a, listed ? listed[at] : at, b, beside);
     }
+    while (paces && soon < fetched) fetch_result(final, vectors, p, soon++);
     if (banks == 2) {
         EACH_SUM (r, v) sums[r][v] = add_words(dot, sums[r][v], others[r][v]);
     }

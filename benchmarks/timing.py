@@ -14,12 +14,22 @@ Call = Callable[[], object]
 Case = tuple[str, Call, dict[str, dict[str, Call]]]  # its name, our call, and groups of rivals
 
 
+def _wait_until_idle() -> None:
+    """Thread pools spin after a call, Paddle's for 200 ms, and would take a core from the next contestant."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.01:
+            return
+    raise RuntimeError("a contestant's threads never stop spinning: unset OMP_WAIT_POLICY and KMP_BLOCKTIME")
+
+
 def race(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
-    """Seconds for each: the median call of its best burst. A pause lets the last one's threads stop spinning."""
+    """Seconds for each: the median call of its best burst."""
     best = dict.fromkeys(calls, float("inf"))
     for _ in range(rounds):
         for name, call in calls.items():
-            time.sleep(0.02)
+            _wait_until_idle()
             call()
             samples: list[float] = []
             while len(samples) < 3 or sum(samples) < 0.03:

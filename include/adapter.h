@@ -41,6 +41,7 @@ struct reorder_nest {
     struct loop start, run;
     int64_t padding; /* zeros after each run, or after each row of a transpose */
     int64_t columns, rows;
+    int64_t column_step, row_step; /* of column_src and of row_dst, or 0 if they are uneven */
     const int64_t *column_src, *column_scale, *row_src, *row_dst, *row_scale;
     int64_t depth;
     const struct tile_loop *loops; /* innermost first */

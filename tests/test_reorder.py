@@ -137,6 +137,16 @@ def test_short_rows_stream_within_their_bounds(channels, source, stores):
             compare(desc(shape, f"{source}:{tags[0]}"), desc(shape, f"f32:{tags[1]}"))
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("channels", "source"),
+    cases([8, 17, 70], ["f32:nwc", "u8:nwc", "bf16:nCw16c"], emulated=lambda channels, source: source == "f32:nwc"),
+)
+def test_planes_that_start_anywhere_in_a_line(channels, source, stores):
+    for width in (1025, 1103):
+        compare(desc((1, channels, width), source), desc((1, channels, width), "f32:ncw"))
+
+
 VIEWS = {
     "offset": lambda x: x[1:, 2:-1, :, 3:],
     "stepped": lambda x: x[:, ::2, ::3, ::2],

@@ -85,9 +85,17 @@ static bool has_few_channels(const struct job *job, const struct tile *tile) {
 /* Only few channels can be scaled on the way. */
 static void transpose_tile(const struct job *job, const struct tile *tile, struct rows rows,
                            const struct channel_scales *scales) {
-    const struct runs runs = columns_of(job, tile);
-    if (has_few_channels(job, tile)) shuffle_channels(job->nest->gather == INTERLEAVE, &rows, &runs, scales);
-    else transpose_runs(&rows, &runs);
+    const struct reorder_nest *nest = job->nest;
+    struct runs runs = columns_of(job, tile);
+    if (has_few_channels(job, tile)) {
+        shuffle_channels(nest->gather == INTERLEAVE, &rows, &runs, scales);
+        return;
+    }
+    if (nest->column_step) runs.offsets = NULL, runs.stride = nest->column_step;
+    if (nest->row_step && rows.offsets) rows.offsets = NULL, rows.stride = nest->row_step;
+    const bool is_simple = runs.count <= LINE || (runs.stride > 0 && runs.stride * size_of(runs.type) <= 64);
+    if (is_simple && !job->plan->stream) runs.ahead = 0; /* the processor's own prefetcher is enough */
+    transpose_runs(&rows, &runs);
 }
 
 /* False unless each row of the tile has one scale, which suits shuffle_channels. */
@@ -114,9 +122,16 @@ static bool transpose_directly(const struct job *job, const struct tile *tile) {
     const bool in_order =
         nest->dense && (nest->gather == INTERLEAVE ? tile->size[ROWS] % VL == 0 : tile->row_pitch == min(VL, 8));
     const bool whole_lines = nest->rows_on_lines && tile->row_pitch % LINE == 0 && (uintptr_t)dst % 64 == 0;
-    if (plan->stream && !whole_lines && !(in_order && (uintptr_t)dst % (4 * VL) == 0)) return false;
     const bool to_floats = plan->dst_type == F32 && !is_float(plan->src_type);
-    transpose_tile(job, tile, (struct rows){dst, nest->row_dst, 0, tile->row_pitch, to_floats, plan->stream}, &scales);
+    const struct rows rows = {dst, nest->row_dst, 0, tile->row_pitch, to_floats, plan->stream};
+    if (plan->stream && !whole_lines && !(in_order && (uintptr_t)dst % (4 * VL) == 0)) {
+        if (nest->gather != TRANSPOSE || nest->padding || !nest->column_step || nest->dense) return false;
+        struct runs runs = columns_of(job, tile);
+        runs.offsets = NULL, runs.stride = nest->column_step;
+        stream_transposed(&rows, &runs);
+        return true;
+    }
+    transpose_tile(job, tile, rows, &scales);
     return true;
 }
 

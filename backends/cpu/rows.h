@@ -5,6 +5,7 @@
 
 #define runs_to_rows PER_ISA(runs_to_rows)
 #define transpose_runs PER_ISA(transpose_runs)
+#define stream_transposed PER_ISA(stream_transposed)
 #define read_bits PER_ISA(read_bits)
 #define write_bits PER_ISA(write_bits)
 #define convert_runs PER_ISA(convert_runs)
@@ -20,6 +21,10 @@ struct runs {
     int type;
     int64_t ahead; /* how far on the same runs are read next, for prefetching; 0 if unknown */
 };
+
+INLINE const char *run_start(const struct runs *runs, int64_t r, int type) {
+    return element(runs->base, runs->offsets ? runs->offsets[r] : r * runs->stride, type);
+}
 
 /* Rows of lanes, in scratch or in an f32 or s32 tensor. They start as runs do. */
 struct rows {
@@ -49,6 +54,9 @@ INLINE void read_runs(int32_t *lanes, int64_t pitch, const struct runs *runs) {
 /* Row i's lane r = run r's element i, or 0 past the last run. A run is at most LONGEST_RUN long if any is 0. */
 enum { LINE = 16, LONGEST_RUN = 8192 };
 void transpose_runs(const struct rows *rows, const struct runs *runs);
+
+/* The same, streamed into rows that start anywhere in a line. The runs have no offsets, and fill the rows. */
+void stream_transposed(const struct rows *rows, const struct runs *runs);
 
 /* Walks over runs that will be read soon, so that loops that only compute can keep the memory busy. */
 struct prefetcher {

@@ -52,6 +52,10 @@ class _Side:
             free.remove(loop)
             self.take(loop, most)
 
+    def step(self, stride: str) -> int:
+        """From each offset to the next, or 0 if that varies."""
+        return getattr(self.loops[0], stride) if len(self.loops) == 1 else 0
+
     def offsets(self, stride: str) -> list[int]:
         offsets = [0]
         for loop in self.loops:
@@ -65,14 +69,17 @@ def _contiguous(loops: list[Loop]) -> int:
     return side.size
 
 
-def _tile(nest: Nest, kernel: Kernel, src: DataType, dst: DataType, quantized: bool) -> dict[str, Any]:
+def _tile(nest: Nest, kernel: Kernel, src: DataType, dst: DataType, quantized: bool, stream: bool) -> dict[str, Any]:
     first, *free = nest.loops
     run, columns, rows = _Side("run"), _Side("columns"), _Side("rows")
     free.sort(key=lambda loop: abs(loop.src))
     along_source = _contiguous(free)
     if first.dst == 1 and first.src != 1 and along_source > 1 and src is not DataType.bin:
         gather, pitch = "transpose", 1
-        most = max(_ROW * 32 // max(dst.bits, 16), _TILE // along_source)
+        # The ends of a streamed row share their lines with other tiles, and are slow, so such rows are longer.
+        is_ragged = stream and any(loop.dst > 64 and loop.dst * dst.bits % 512 for loop in free)
+        tile = _TILE * (2 if is_ragged else 1)
+        most = max(_ROW * (4 if is_ragged else 1) * 32 // max(dst.bits, 16), _TILE // along_source)
         columns.take(first, _TILE if nest.padding else most)
         if not nest.padding:
             beyond = [loop for loop in free if not 0 < loop.src < min(along_source, _ROW)]  # the rows need the others
@@ -81,7 +88,7 @@ def _tile(nest: Nest, kernel: Kernel, src: DataType, dst: DataType, quantized: b
             free = sorted(free + beyond, key=lambda loop: abs(loop.src))
         row = columns.size + nest.padding
         is_joined = src is dst and not quantized and not nest.padding  # in narrowing.c, with no stop in lanes
-        rows.grow(free, max(_TILE * (32 // src.bits if is_joined else 1) // max(row, 4), 16), "src")
+        rows.grow(free, max(tile * (32 // src.bits if is_joined else 1) // max(row, 4), 16), "src")
         if 2 <= row <= 4 and not nest.padding and not columns.steps:
             gather = "interleave"
         elif rows.size <= 4 and not nest.padding and not rows.steps and columns.loops[0].src == rows.size:
@@ -116,6 +123,8 @@ def _tile(nest: Nest, kernel: Kernel, src: DataType, dst: DataType, quantized: b
         "padding": nest.padding,
         "columns": columns.size,
         "rows": rows.size,
+        "column_step": columns.step("src"),
+        "row_step": rows.step("dst"),
         "depth": len(outer),
         "loops": kernel.table("struct tile_loop", outer),
         **{name: kernel.table("int64_t", offsets) for name, offsets in tables.items()},
@@ -164,11 +173,11 @@ def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantize
     """The kernel that runs these nests."""
     source, target = (same_bits(src),) * 2 if src is dst.dtype else (src, dst.dtype)
     kernel = Kernel("reorder", isa, sum(prod(loop.extent for loop in nest.loops) for nest in nests))
+    stream = dst.nbytes + dst.size * src.bits // 8 > cache_bytes()
     tiles = kernel.table(
-        "struct reorder_nest", [_tile(nest, kernel, source, target, quantized) for nest in _fitting(nests)]
+        "struct reorder_nest", [_tile(nest, kernel, source, target, quantized, stream) for nest in _fitting(nests)]
     )
     types = {"src_type": type_code(source), "dst_type": type_code(target)}
-    stream = dst.nbytes + dst.size * src.bits // 8 > cache_bytes()
     return kernel.fill(**types, quantized=quantized, stream=stream, count=len(tiles), nests=tiles)
 
 

@@ -1,0 +1,226 @@
+/* Runs into rows that cross them, a block of vectors at a time. */
+#include "rows.h"
+
+/* Constants, of which each combination has its own loop. */
+struct strip {
+    int type, width, height; /* a block's runs, and the elements of each */
+    bool stream;
+};
+
+/* `height` elements of each of VL runs, as rows. */
+INLINE void load_transposed(int type, int height, vi v[VL], const char *const *from, int64_t i) {
+#ifndef ISA_portable
+    if (size_of(type) == 4 || height < VL) { /* the loads put each half in place, which saves a round of shuffles */
+        UNROLLED (int r = 0; r < VL / 2; r++)
+            UNROLLED (int k = 0; k < height; k += VL / 2)
+                v[r + k] = widen(load_two(element(from[r], i + k, type), element(from[r + VL / 2], i + k, type),
+                                          VL / 2 * size_of(type)),
+                                 type);
+        UNROLLED (int k = 0; k < height; k += VL / 2) transpose_halves(v + k);
+        return;
+    }
+#endif
+    UNROLLED (int r = 0; r < height; r++) v[r] = load_lanes(element(from[r], i, type), type, VL);
+    transpose(v);
+}
+
+/* Both halves of a line are streamed together, or that is slow. */
+INLINE void transpose_block(struct strip strip, bool converts, int32_t *to, const int64_t *offsets,
+                            const char *const from[LINE], int64_t i) {
+    const int groups = strip.width / VL;
+    vi v[LINE / VL][VL];
+#ifdef ISA_avx512
+    if (!groups) { /* each vector holds two rows */
+        UNROLLED (int r = 0; r < 8; r++) v[0][r] = load_lanes(element(from[r], i, strip.type), strip.type, VL);
+        transpose_halves(v[0]);
+        if (!is_float(strip.type) && converts)
+            UNROLLED (int r = 0; r < 8; r++) v[0][r] = (vi)to_float(v[0][r]);
+        UNROLLED (int r = 0; r < VL; r++) {
+            if (!strip.stream && r % 2 == 0) prefetch(to + offsets[r], 1024);
+            put_half(to + offsets[r], v[0][r % 8], r >= 8, strip.stream);
+        }
+    }
+#endif
+    UNROLLED (int g = 0; g < groups; g++) {
+        load_transposed(strip.type, strip.height, v[g], from + g * VL, i);
+        if (!is_float(strip.type) && converts)
+            UNROLLED (int r = 0; r < strip.height; r++) v[g][r] = (vi)to_float(v[g][r]);
+        if (strip.stream) continue;
+        offsets = (const int64_t *)opaque(offsets);
+        UNROLLED (int r = 0; r < strip.height; r++) {
+            if (!g && strip.width == LINE) prefetch(to + offsets[r], 64); /* the next strip's line */
+            vi_store(to + offsets[r] + g * VL, v[g][r]);
+        }
+    }
+    UNROLLED (int r = 0; r < strip.stream * strip.height; r++)
+        UNROLLED (int g = 0; g < groups; g++) stream_vector(to + offsets[r] + g * VL, v[g][r]);
+}
+
+/* Fewer than VL runs or rows. */
+INLINE void transpose_small(int type, const struct rows *rows, const struct runs *runs) {
+    for (int64_t first = 0; first < rows->width; first += VL)
+        for (int64_t i = 0; i < runs->length; i += VL) {
+            const int count = (int)min(VL, runs->length - i), width = (int)min(VL, rows->width - first);
+            vi v[VL] = {0};
+            _Pragma("GCC unroll 1") for (int r = 0; r < min(VL, runs->count - first); r++) v[r] =
+                load_lanes(element(run_start(runs, first + r, type), i, type), type, count);
+            transpose(v);
+            _Pragma("GCC unroll 1") for (int r = 0; r < count; r++)
+                store_bytes(row_start(rows, i + r) + first,
+                            !is_float(type) && rows->to_float ? (vi)to_float(v[r]) : v[r], 4 * width);
+        }
+}
+
+/* Edges overlap the block before them, which is cheaper than masking. */
+INLINE void transpose_strips(struct strip strip, const struct rows *rows, const struct runs *runs) {
+    static const int32_t zeros[LONGEST_RUN];
+    const int type = strip.type, width = strip.width, height = strip.height, size = size_of(type);
+    /* One row or run over, as with 3x3 or 7x7, is not worth a block. */
+    const bool moves = size == 4 && !strip.stream && !rows->to_float;
+    const int64_t length = runs->length - (moves && runs->length % height == 1);
+    const int64_t across = rows->width - (moves && rows->width % width == 1 && rows->width == runs->count);
+    int64_t evenly[VL]; /* rows without offsets reuse these, from a base that moves on */
+    UNROLLED (int r = 0; r < VL; r++) evenly[r] = r * rows->stride;
+    const int64_t *const offsets = rows->offsets ? rows->offsets : evenly;
+    const int64_t listed = rows->offsets ? -1 : 0, stride = rows->offsets ? 0 : rows->stride,
+                  last = runs->length - height;
+    for (int64_t next = 0; next < across; next += width) {
+        const int64_t first = max(0, min(next, rows->width - width));
+        const char *from[LINE];
+        if (first + width <= runs->count) {
+            UNROLLED (int r = 0; r < width; r++) from[r] = run_start(runs, first + r, type);
+        } else {
+            for (int r = 0; r < width; r++)
+                from[r] = first + r < runs->count ? run_start(runs, first + r, type) : (const char *)zeros;
+        }
+        /* These are more streams than the processor's own prefetcher follows. */
+        const int64_t ahead = next + width < runs->count ? run_start(runs, next + width, type) - from[0]
+                                                         : run_start(runs, 0, type) - from[0] + runs->ahead * size;
+        for (int64_t done = 0; done < length; done += height) {
+            const int64_t i = min(done, last);
+            const char *const *pointers = (const char *const *)(width > 8 ? opaque(from) : (const char *)from);
+            if (runs->ahead && done * size % 64 == 0) {
+                const int64_t soon = (int64_t)opaque((const void *)(ahead + done * size));
+                UNROLLED (int r = 0; r < width; r++) prefetch(pointers[r], soon);
+            }
+            transpose_block(strip, rows->to_float, (int32_t *)opaque(rows->base + first + i * stride),
+                            offsets + (i & listed), pointers, i);
+        }
+        if (length < runs->length) {
+            int32_t *to = row_start(rows, length) + first;
+            UNROLLED (int r = 0; r < width; r++) memcpy(to + r, element(from[r], length, type), 4);
+        }
+    }
+    if (across == rows->width) return;
+    const char *from = run_start(runs, across, type);
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < runs->length; i++)
+        memcpy(row_start(rows, i) + across, from + 4 * i, 4);
+}
+
+/* As load_transposed, for runs `step` bytes apart. */
+INLINE void load_evenly(int type, int height, vi v[VL], const char *from, int64_t step) {
+#ifndef ISA_portable
+    if (size_of(type) == 4 || height < VL) {
+        const char *second = opaque(from + VL / 2 * step);
+        UNROLLED (int r = 0; r < VL / 2; r++) {
+            if (r) from = opaque(from + step), second = opaque(second + step);
+            UNROLLED (int k = 0; k < height; k += VL / 2)
+                v[r + k] =
+                    widen(load_two(element(from, k, type), element(second, k, type), VL / 2 * size_of(type)), type);
+        }
+        UNROLLED (int k = 0; k < height; k += VL / 2) transpose_halves(v + k);
+        return;
+    }
+#endif
+    UNROLLED (int r = 0; r < height; r++, from = opaque(from + step)) v[r] = load_lanes(from, type, VL);
+    transpose(v);
+}
+
+INLINE void transpose_even_block(struct strip strip, bool converts, char *to, int64_t pitch, const char *from,
+                                 int64_t step) {
+    const int groups = strip.width / VL;
+    vi v[LINE / VL][VL];
+    UNROLLED (int g = 0; g < groups; g++) {
+        load_evenly(strip.type, strip.height, v[g], from + g * VL * step, step);
+        if (!is_float(strip.type) && converts)
+            UNROLLED (int r = 0; r < strip.height; r++) v[g][r] = (vi)to_float(v[g][r]);
+        if (strip.stream && g < groups - 1) continue;
+        const char *row = to;
+        UNROLLED (int r = 0; r < strip.height; r++, row = opaque(row + pitch)) {
+            if (!g && !strip.stream) prefetch(row, 64);
+            UNROLLED (int k = strip.stream ? 0 : g; k <= g; k++)
+                put_lanes(element(row, k * VL, S32), v[k][r], false, strip.stream);
+        }
+    }
+}
+
+/* Evenly spaced runs and rows need no lists of places, which take as many steps as the shuffles do. */
+INLINE void transpose_evenly(struct strip strip, const struct rows *rows, const struct runs *runs) {
+    const int width = strip.width, height = strip.height, size = size_of(strip.type);
+    const int64_t step = runs->stride * size, pitch = 4 * rows->stride, length = runs->length, count = runs->count;
+    /* Many rows far apart would push each other's half-written lines out of the cache: finish a band at a time. */
+    const int64_t band = !strip.stream && length > LINE && pitch > max(step, 1024) ? height : length;
+    const int64_t lead = length * size <= 64 ? min(4 * LINE, count) : width; /* in runs, of the prefetching */
+    for (int64_t top = 0; top < length; top += band)
+        for (int64_t next = 0; next < count; next += width) {
+            const int64_t first = min(next, count - width);
+            const char *const from = (const char *)runs->base + first * step;
+            const int64_t ahead = next + lead < count ? lead * step : runs->ahead * size + (lead - count) * step;
+            for (int64_t done = top; done < top + band; done += height) {
+                const int64_t i = min(done, length - height);
+                if (runs->ahead && done * size % 64 == 0) {
+                    const char *soon = element(from, ahead + done * size, U8);
+                    UNROLLED (int r = 0; r < width; r++, soon = opaque(soon + step)) prefetch(soon, 0);
+                }
+                transpose_even_block(strip, rows->to_float, (char *)(rows->base + first) + i * pitch, pitch,
+                                     from + i * size, step);
+            }
+        }
+}
+
+INLINE void transpose_either(struct strip strip, const struct rows *rows, const struct runs *runs) {
+    const bool is_even = !rows->offsets && !runs->offsets && rows->width == runs->count;
+    if (is_even && strip.width >= VL) transpose_evenly(strip, rows, runs);
+    else transpose_strips(strip, rows, runs);
+}
+
+INLINE void transpose_runs_of(int type, const struct rows rows, const struct runs runs) {
+#define STRIPS(width, height) \
+    (rows.stream ? transpose_either((struct strip){type, width, height, true}, &rows, &runs) \
+                 : transpose_either((struct strip){type, width, height, false}, &rows, &runs))
+    const bool is_narrow = rows.width % LINE && (rows.stream || rows.width < (VL < LINE ? 4 * LINE : LINE));
+    if (VL == 16 && rows.width >= 16 && runs.length >= 8 && runs.length < 16) STRIPS(16, 8);
+    else if (rows.width < min(VL, 8) || runs.length < VL) transpose_small(type, &rows, &runs);
+    else if (is_narrow) STRIPS(min(VL, 8), VL);
+    else STRIPS(LINE, VL);
+}
+
+void transpose_runs(const struct rows *rows, const struct runs *runs) {
+    FOR_TYPE(runs->type, NUMBER_CASES, transpose_runs_of, *rows, *runs)
+}
+
+/* The rows pass through a buffer a piece at a time. What a piece leaves of its last line goes out with the next. */
+void stream_transposed(const struct rows *rows, const struct runs *runs) {
+    enum { BAND = 64, PIECE = 64, PITCH = PIECE + 2 * LINE };
+    _Alignas(64) int32_t held[BAND][PITCH];
+    for (int64_t top = 0, height; top < runs->length; top += height) {
+        height = runs->length - top <= BAND ? runs->length - top : BAND / 2;
+        const int64_t next_band = top + height < runs->length ? height : runs->ahead - top;
+        for (int64_t first = 0, width; first < runs->count; first += width) {
+            const bool is_last = runs->count - first < PIECE + LINE;
+            const int64_t start = first * runs->stride;
+            width = is_last ? runs->count - first : PIECE;
+            transpose_runs(&(struct rows){held[0] + LINE, NULL, PITCH, width, rows->to_float, false},
+                           &(struct runs){element(runs->base, start + top, runs->type), NULL, runs->stride, width,
+                                          height, runs->type, is_last ? next_band - start : width * runs->stride});
+            for (int64_t r = 0; r < height; r++) {
+                int32_t *to = row_start(rows, top + r) + first, *from = held[r] + LINE;
+                const int64_t into_line = (uintptr_t)to % 64 / 4, back = first ? into_line : 0;
+                if (first && !is_last && (uintptr_t)to % 4 == 0)
+                    UNROLLED (int i = 0; i < PIECE; i += VL) stream_vector(to - back + i, vi_load(from - back + i));
+                else write_bytes(to - back, from - back, 4 * (back + width - (is_last ? 0 : into_line)), true);
+                if (!is_last) memcpy(held[r], from + PIECE - LINE, 4 * LINE);
+            }
+        }
+    }
+}

@@ -147,6 +147,18 @@ def test_planes_that_start_anywhere_in_a_line(channels, source, stores):
         compare(desc((1, channels, width), source), desc((1, channels, width), "f32:ncw"))
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("narrow", ["f32", "bf16", "f16", "s8", "u8"])
+def test_blocks_of_channels_join_into_lines(narrow, stores):
+    for seed, (source, target) in enumerate(
+        [("nwc", "nCw8c"), ("nCw16c", "nwc"), ("nCw8c", "nCw16c"), ("nwc", "nCw4c")]
+    ):
+        for types in [("f32", narrow), (narrow, "f32")]:
+            src, dst = desc((1, 48, 19), f"{types[0]}:{source}"), desc((1, 48, 19), f"{types[1]}:{target}")
+            for quantized in {False, "8" in narrow}:
+                compare(src, dst, None, quantized, seed)
+
+
 VIEWS = {
     "offset": lambda x: x[1:, 2:-1, :, 3:],
     "stepped": lambda x: x[:, ::2, ::3, ::2],

@@ -1,6 +1,7 @@
 /* Reorder. Each tile is gathered into scratch in the destination's order, scaled, and written out in whole rows. */
 #include "few_channels.h"
 #include "narrowing.h"
+#include "short_runs.h"
 
 struct job {
     const struct reorder_plan *plan;
@@ -339,6 +340,23 @@ static void copy_tile(const struct job *job, const struct tile *tile, char *scra
     }
 }
 
+/* Every row is like the first, so nothing has been written if that is refused. */
+static bool join_directly(const struct job *job, const struct tile *tile) {
+    const struct reorder_plan *plan = job->plan;
+    const struct reorder_nest *nest = job->nest;
+    if ((nest->gather != RUNS && nest->gather != COPY) || nest->padding || nest->run.src != 1 || nest->run.dst != 1 ||
+        (plan->quantized && !nest->one_scale))
+        return false;
+    struct joined_row row = {NULL, plan->dst_type, plan->stream, plan->quantized, 1, 0};
+    if (plan->quantized) row.scale = job->scale[tile->scale], row.zero_point = job->zero_point[tile->scale];
+    for (int64_t i = 0; i < tile->size[ROWS]; i++) {
+        const struct runs runs = runs_of_row(job, tile, i);
+        row.base = element(job->dst, tile->dst + nest->row_dst[i], row.type);
+        if (!join_runs(&row, &runs)) return false;
+    }
+    return true;
+}
+
 /* Runs of 32-bit elements are lanes already, on either side. */
 static bool convert_directly(const struct job *job, const struct tile *tile) {
     const struct reorder_plan *plan = job->plan;
@@ -390,6 +408,7 @@ static void reorder_tile(const void *context, void *memory, int64_t task) {
     const struct reorder_nest *nest = job->nest;
     const struct scratch scratch = carve(job, &(struct arena){memory, 0});
     const struct tile tile = locate(nest, task);
+    if (join_directly(job, &tile)) return;
     if (nest->gather == COPY) {
         copy_tile(job, &tile, (char *)scratch.lanes);
         return;

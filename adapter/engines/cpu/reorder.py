@@ -69,6 +69,15 @@ def _contiguous(loops: list[Loop]) -> int:
     return side.size
 
 
+def _rows_needed(free: list[Loop], run: int, pitch: int, tile: int) -> int:
+    """For a tile of runs to be long in the source too. One will do if the columns go on where each run ends."""
+    columns = _Side("columns")
+    columns.grow(list(free), tile // pitch, "dst", pitch)
+    if any(loop.src == run and loop.extent > 1 for loop in columns.loops):
+        return 1
+    return min(next((loop.extent for loop in free if loop.src == run), 16), 16)
+
+
 def _tile(nest: Nest, kernel: Kernel, src: DataType, dst: DataType, quantized: bool, stream: bool) -> dict[str, Any]:
     first, *free = nest.loops
     run, columns, rows = _Side("run"), _Side("columns"), _Side("rows")
@@ -97,10 +106,13 @@ def _tile(nest: Nest, kernel: Kernel, src: DataType, dst: DataType, quantized: b
         is_copy = src is dst is not DataType.bin and first.src == first.dst == 1 and not quantized and not nest.padding
         gather = "zeros" if nest.zeros else "copy" if is_copy else "runs"
         tile = _TILE * 32 // src.bits if gather == "copy" else _TILE
+        if stream and first.extent <= 16 and not quantized:
+            tile *= 4  # the ends of a streamed row are slow
         run.take(first, tile)
         pitch = run.size + nest.padding
         if first.dst == 1 and not run.steps:
-            columns.grow(free, max(tile // 16 // pitch, 16 if pitch * 16 <= tile else 1), "dst", pitch)
+            most = tile // _rows_needed(free, run.size, pitch, tile) // pitch
+            columns.grow(free, max(most, 16 if pitch * 16 <= tile else 1), "dst", pitch)
         row = columns.size * pitch
         if not run.steps:
             rows.grow(free, tile // row)

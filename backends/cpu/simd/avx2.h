@@ -126,3 +126,7 @@ INLINE vi narrow_four(const int32_t *lanes, bool floats, bool is_signed) {
     return vi_permute((vi)(is_signed ? _mm256_packs_epi16(a, b) : _mm256_packus_epi16(a, b)),
                       (vi){0, 4, 1, 5, 2, 6, 3, 7});
 }
+
+/* The low half of each vector; and the low half of each of their lanes, whose high half is 0. */
+INLINE vi join_halves(vi a, vi b) { return (vi)_mm256_inserti128_si256(M(a), low(b), 1); }
+INLINE vi join_words(vi a, vi b) { return (vi)_mm256_permute4x64_epi64(_mm256_packus_epi32(M(a), M(b)), 0xd8); }

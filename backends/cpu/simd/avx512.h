@@ -129,3 +129,9 @@ INLINE vi narrow_four(const int32_t *lanes, bool floats, bool is_signed) {
     return vi_permute((vi)(is_signed ? _mm512_packs_epi16(a, b) : _mm512_packus_epi16(a, b)),
                       (vi){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15});
 }
+
+/* The low half of each vector; and the low half of each of their lanes, whose high half is 0. */
+INLINE vi join_halves(vi a, vi b) { return (vi)_mm512_inserti64x4(M(a), half(b), 1); }
+INLINE vi join_words(vi a, vi b) {
+    return (vi)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), _mm512_packus_epi32(M(a), M(b)));
+}

@@ -1,0 +1,16 @@
+#pragma once
+#include "rows.h"
+
+#define join_runs PER_ISA(join_runs)
+
+struct joined_row {
+    char *base;
+    int type;
+    bool stream, scales;
+    float scale;
+    int32_t zero_point;
+};
+
+/* The row is the runs, which have offsets, end to end. False if there is no loop for their length and these types, or
+ * they do not fill a cache line. */
+bool join_runs(const struct joined_row *row, const struct runs *runs);

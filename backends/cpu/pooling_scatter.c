@@ -121,6 +121,20 @@ INLINE void scatter_block(int type, const struct job *job, const struct tile *ti
     add_batch(sums, &batch, held);
 }
 
+/* Planes that are one window each, whose record is the winner's place. */
+INLINE void scatter_planes(int type, const struct job *job, const struct tile *tile, float *sums) {
+    memset(sums, 0, 4 * tile->blocks * tile->pixels);
+    for (int64_t i = tile->block; i < tile->block + tile->blocks; i++, sums += tile->pixels) {
+        const void *record = element(job->record, i, job->plan->record_type);
+        const uint32_t place = job->plan->record_type == U8 ? *(const uint8_t *)record : *(const uint32_t *)record;
+        if (place < tile->pixels) sums[place] += ((vf)load_lanes(element(job->source, i, type), type, 1))[0];
+    }
+}
+
+static bool is_staged(const struct scatter_plan *plan) {
+    return plan->type != F32 || plan->stream || plan->tile_lanes < plan->block;
+}
+
 static void scatter_tile(const void *context, void *scratch, int64_t task) {
     const struct job *job = context;
     const struct scatter_plan *plan = job->plan;
@@ -143,9 +157,12 @@ static void scatter_tile(const void *context, void *scratch, int64_t task) {
     }
     const int64_t plane = plan->axes[0].size * plan->axes[1].size * plan->axes[2].size, each = tile.pixels * tile.lanes;
     void *to = element(job->target, (tile.block * plane + tile.pixel) * plan->block + tile.lane, plan->type);
-    const bool staged = plan->type != F32 || plan->stream || tile.lanes < plan->block;
+    const bool staged = is_staged(plan);
     const int64_t real = max(0, plan->tail - tile.lane);
-    for (int64_t i = 0; i < tile.blocks; i++) {
+    const bool is_global = each == plane && plan->block == 1 && !plan->gaps[0] && !plan->gaps[1] &&
+                           plan->axes[0].out * plan->axes[1].out * plan->axes[2].out == 1;
+    if (is_global) FOR_TYPE(plan->type, FLOAT_CASES, scatter_planes, job, &tile, staged ? scratch : to)
+    for (int64_t i = 0; !is_global && i < tile.blocks; i++) {
         float *sums = (float *)(staged ? scratch : to) + i * each;
         memset(sums, 0, 4 * each);
         FOR_TYPE(plan->type, FLOAT_CASES, scatter_block, job, &tile, tile.block + i, sums)
@@ -163,5 +180,5 @@ KERNEL(scatter) {
     int64_t sums = plan->tile_blocks * plan->tile_lanes;
     for (int axis = 0; axis < 3; axis++)
         tiles *= ceil_div(plan->axes[axis].size, plan->tile[axis]), sums *= plan->tile[axis];
-    return parallel(threads, (struct work){scatter_tile, &job, tiles, 4 * (sums + VL), 0});
+    return parallel(threads, (struct work){scatter_tile, &job, tiles, 4 * (is_staged(plan) * sums + VL), 0});
 }

@@ -14,7 +14,7 @@ from adapter.primitives.pooling import Pooling
 from adapter.primitives.window import Axis, in_three_dimensions
 
 _TILE = 4096  # elements of diff_src
-_MOST_SUMS = 1 << 16
+_MOST_SUMS = 1 << 17
 _LINE = 16
 
 
@@ -51,8 +51,11 @@ def scatter(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     require(prod(plane) < 1 << 30, "its planes have 2**30 pixels or more")
     stream = outgrows_cache(descs["diff_src"])
     room = _TILE if stream else min(max(descs["diff_src"].size // few_tasks(), _TILE), 4 * _TILE)
-    tile = _adjacent_pixels(axes, block, room)
+    tile = _adjacent_pixels(axes, block, room, _MOST_SUMS // min(block, _LINE))
     lanes = even_piece(block, 4 * room // prod(tile), _LINE)
+    if lanes < block <= _MOST_SUMS and problem.src.dtype is DataType.f32:  # whole pixels need no scratch
+        most = min(2 * descs["diff_src"].size // few_tasks(), 8 * _MOST_SUMS) // block
+        tile, lanes, stream = _adjacent_pixels(axes, block, room, max(most, 1)), block, False
     deep, high, wide = (min(axis.size, axis.kernel) for axis in axes)
     kernel = Kernel("scatter", isa, problem.src.size + 8 * descs["diff_dst"].size).fill(
         axes=axes,
@@ -79,14 +82,22 @@ def _gathers_faster(problem: Pooling, block: int) -> bool:
     return (is_disjoint(problem) and problem._code[1] is DataType.u8) or taps <= (9 if is_usual else 4)
 
 
-def _adjacent_pixels(axes: tuple[Axis, ...], block: int, room: int) -> tuple[int, int, int]:
-    """A tile's slices, rows and columns. A window that straddles tiles is read for each, so a tile spans a few."""
+def _adjacent_pixels(axes: tuple[Axis, ...], block: int, room: int, most: int) -> tuple[int, int, int]:
+    """A tile's slices, rows and columns: about `room` elements, and `most` pixels at most."""
     deep, high, wide = axes
-    most = _MOST_SUMS // min(block, _LINE)
     if wide.size > most:
         return 1, 1, even_piece(wide.size, most)
-    least = high.stride * max(1, 4 * ceil_div(high.kernel - high.stride, high.stride)) if high.out > 1 else 1
-    rows = min(max(room // (wide.size * block), least), most // wide.size)
-    if rows < high.size:
-        return 1, even_piece(high.size, rows, high.stride if high.stride <= rows else 1), wide.size
-    return even_piece(deep.size, room // (high.size * wide.size * block)), high.size, wide.size
+    slices = min(_few_windows(deep), most // (high.size * wide.size))
+    rows = min(max(room // (wide.size * block), _few_windows(high)), most // wide.size)
+    if rows < high.size and (slices < 2 or deep.kernel <= deep.stride):
+        return 1, _in_strides(high, rows), wide.size
+    return _in_strides(deep, max(room // (high.size * wide.size * block), slices)), high.size, wide.size
+
+
+def _few_windows(axis: Axis) -> int:
+    """A window that straddles tiles is read for each, so a tile spans a few."""
+    return axis.stride * max(1, 8 * ceil_div(axis.kernel - axis.stride, axis.stride)) if axis.out > 1 else 1
+
+
+def _in_strides(axis: Axis, most: int) -> int:
+    return even_piece(axis.size, most, axis.stride if axis.stride <= most else 1)

@@ -37,6 +37,8 @@ LARGER = [
     ((2, 9, 70000), {"kernel": 300, "stride": 200, "padding": 100}),
     ((1, 24, 33, 41), {"kernel": 8}),
     ((1, 2, 300, 130), {"kernel": (2, 2), "dilation": (290, 120), "stride": 1}),
+    ((2, 24, 5000), {"kernel": 7, "stride": 2, "padding": 3, "ceil_mode": True}),
+    ((1, 72, 19, 30, 30), {"kernel": 3, "stride": (2, 3, 3), "padding": 1}),
 ]
 
 
@@ -252,7 +254,7 @@ def test_an_outranked_implementation_still_runs_by_name():
 
 
 @pytest.mark.parametrize("tag", ["nchw", "nhwc"])
-@pytest.mark.parametrize("window", [(2, 1), (3, 1, 1), (3, 2, 1), (5, 3), ()])
+@pytest.mark.parametrize("window", [(2, 1), (3, 1, 1), (3, 2, 1), (5, 3), ((1, 5), 1, (0, 2)), ()])
 def test_one_nan_is_found_wherever_it_lies(tag, window):
     """The kernels look for NaN only once in each tap that windows share."""
     shape, step = (1, 83, 8, 35), 37

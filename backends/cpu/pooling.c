@@ -334,8 +334,10 @@ static void pool_tile(const void *context, void *memory, int64_t task) {
     struct tile tile;
     tile.lane = next_digit(&task, ceil_div(plan->block, plan->tile_lanes)) * plan->tile_lanes;
     int64_t number[3];
-    for (int axis = W; axis >= D; axis--)
+    for (int axis = H; axis >= D; axis--)
         number[axis] = next_digit(&task, ceil_div(job->target_size[axis], plan->tile[axis]));
+    tile.block = next_digit(&task, ceil_div(plan->blocks, plan->tile_blocks)) * plan->tile_blocks;
+    number[W] = task; /* the slowest, since a cut of the width takes long to work out */
     const struct scratch scratch = carve(plan, number[H], &(struct arena){memory, 0});
     for (int axis = D; axis <= W; axis++) {
         const struct cut *cut = scratch.cuts[axis];
@@ -344,7 +346,6 @@ static void pool_tile(const void *context, void *memory, int64_t task) {
         if (cut->end != tile.end[axis]) find_runs(job, &scratch, axis, tile.first[axis], tile.end[axis]);
         tile.source_first[axis] = cut->source_first, tile.source_end[axis] = cut->source_end;
     }
-    tile.block = task * plan->tile_blocks;
     tile.blocks = min(plan->tile_blocks, plan->blocks - tile.block),
     tile.lanes = min(plan->tile_lanes, plan->block - tile.lane);
     (plan->method == PLANES ? pool_planes : pool_in_place)(job, &tile, &scratch);

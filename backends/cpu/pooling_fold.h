@@ -44,9 +44,9 @@ INLINE void fold_groups(int op, int together, const struct fold *f, vf *probe) {
             fold_vectors(op, together, f, min(pixel, f->pixels - together), min(lane, f->lanes - VL), probe);
 }
 
-INLINE void fold_pixels(int op, struct fold f) {
-    if (f.pixels < TOGETHER) fold_groups(op, 1, &f, NULL);
-    else fold_groups(op, TOGETHER, &f, NULL);
+INLINE void fold_pixels(int op, struct fold f, vf *probe) {
+    if (f.pixels < TOGETHER) fold_groups(op, 1, &f, probe);
+    else fold_groups(op, TOGETHER, &f, probe);
 }
 
 /* Adjacent pixels with no weights are just a run of numbers. */

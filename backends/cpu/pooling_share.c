@@ -77,7 +77,8 @@ INLINE void spread_mean(int64_t lanes, const struct row *restrict row) {
                                       .step = lanes,
                                       .lines = row->lines,
                                       .line_count = row->line_count,
-                                      .weights = element(row->weights, skipped, F32)});
+                                      .weights = element(row->weights, skipped, F32)},
+                        NULL);
         if (stride == 1 || (is_new && shared != 1))
             fold_run(MEAN,
                      (struct fold){.to = stride == 1 ? to : sums,

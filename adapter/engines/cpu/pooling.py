@@ -142,6 +142,8 @@ def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str
     source, target = ("src", "dst") if direction.is_forward else ("diff_dst", "diff_src")
     record = next((name for name in ("indices", "workspace") if name in descs), None)
     stream, walk = is_streamed(descs[target], *descs.values()), walk or _walk(gather, operation, method, block)
+    if walk == "separable" and method != "planes" and operation != "mean_backward":
+        stream = False  # a stop in scratch costs it more than streaming saves
     is_paired = block % 16 == 0 and isa.lanes >= 8 and not problem.return_indices  # see slide_window
     fills_lines = (block == isa.lanes or is_paired) and problem.src.shape[1] % block == 0
     streams_rows = stream and walk in ("sliding", "by_pixels") and method != "planes" and fills_lines

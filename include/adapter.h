@@ -277,6 +277,7 @@ struct convolution_plan {
     const struct phase *phases;
     int32_t winograd;                          /* the side of its output tiles, or 0 */
     int32_t sliding, flip, integers, prefetch; /* for depthwise.c; a sliding window has its taps in reverse if `flip` */
+    int32_t vnni; /* the processor has it */
     int32_t group_size; /* if more than 1, each lane of a sliding window sums over that many neighbours */
     int32_t by_planes;  /* the source is blocked, for depthwise_planes.c */
     int32_t weights, bias, weights_type, weights_zero_point;

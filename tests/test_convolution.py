@@ -413,7 +413,7 @@ def test_depthwise_planes(data):
     def pick(*choices):
         return data.draw(st.sampled_from(choices))
 
-    (kernel, stride), channels = pick((3, 1), (3, 2), (5, 1), (5, 2), (7, 1)), pick(8, 16, 19, 48, 160)
+    (kernel, stride), channels = pick((3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (7, 2)), pick(8, 16, 19, 48, 160)
     shape = (pick(1, 2), channels, pick(1, 2, 7, 12, 61), pick(1, 3, 7, 14, 70))
     options = {"groups": channels, "stride": stride, "padding": [(pick(0, 1, 3, 8), pick(0, 1, 3)) for _ in "hw"]}
     relu, dtype = post.Eltwise("relu"), pick("f32", "u8")
@@ -432,6 +432,22 @@ def test_small_depthwise_planes(spec, kernel, stride):
     problem = convolution((1, 32, 5, 4), 32, kernel, spec, groups=32, stride=stride, padding=kernel // 2, **options)
     assert adapter.primitive(problem).descs["src"].format.is_blocked
     check(problem, directions=["forward_inference"])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "width"),
+    cases([3, 5, 7], [1, 2], [1, 6, 13, 9000], emulated=lambda *case: case in [(3, 1, 6), (5, 2, 13)]),
+)
+def test_depthwise_bytes_sum_exactly_up_to_each_edge(kernel, stride, width):
+    quant = {"src": Quant(1, 201), "weights": Quant(1, -3), "dst": Quant(1024, 128)}
+    options = {"groups": 19, "stride": stride, "weights": "s8:any", "bias": "s32"}
+    for before, dtype in [(kernel // 2, "s32"), (kernel, "s32"), (kernel - 1, "u8")]:
+        padding = [(kernel // 2,) * 2, (before, kernel // 2)]
+        scales = quant if dtype == "u8" else quant | {"dst": Quant(1)}
+        problem = convolution(
+            (1, 19, 3, width), 19, kernel, "u8:any", padding=padding, quant=scales, dtype=dtype, **options
+        )
+        check(problem, directions=["forward_inference"], bias=np.arange(19))
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ static struct scratch carve(const struct convolution_plan *plan, struct arena *a
     scratch.sums = take(arena, 4 * tile_size(&plan->patch) * sums_pitch(plan));
     scratch.operand = take(arena, 4 * max(PIECE, sums_pitch(plan)));
     scratch.algorithm = take(arena, plan->winograd                 ? winograd_bytes(plan)
-                                    : plan->by_planes              ? planes_bytes(plan)
+                                    : plan->by_planes              ? (plan->integers ? pairs_bytes : planes_bytes)(plan)
                                     : plan->patch.dot == DEPTHWISE ? depthwise_bytes(plan)
                                                                    : direct_bytes(plan));
     return scratch;
@@ -76,7 +76,7 @@ INLINE void requantise(int type, const struct convolution_plan *plan, const uint
         const int lanes = (int)min(VL, piece->channels - i);
         const struct requantiser q = requantiser(&plan->chain, args, piece->channel + i, lanes);
         char *to = element(target, image_offset(&plan->target, piece->image, piece->channel + i, piece->pixel), type);
-        requantise_pixels(type, false, &q, to, plan->target.block, sums + i, piece->pitch, piece->pixels, lanes);
+        requantise_pixels(type, &q, to, plan->target.block, sums + i, piece->pitch, piece->pixels, lanes);
     }
 }
 
@@ -155,7 +155,7 @@ static void convolve(struct task *task, const uintptr_t *args, struct staged *st
     }
 
     (plan->winograd    ? convolve_winograd
-     : plan->by_planes ? convolve_planes
+     : plan->by_planes ? (plan->integers ? convolve_pairs : convolve_planes)
      : depthwise       ? convolve_depthwise
                        : convolve_direct)(task);
     if (patch->dot == NIBBLES) count_agreement(task);

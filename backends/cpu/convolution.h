@@ -9,6 +9,8 @@
 #define convolve_depthwise PER_ISA(convolve_depthwise)
 #define planes_bytes PER_ISA(planes_bytes)
 #define convolve_planes PER_ISA(convolve_planes)
+#define pairs_bytes PER_ISA(pairs_bytes)
+#define convolve_pairs PER_ISA(convolve_pairs)
 #define winograd_bytes PER_ISA(winograd_bytes)
 #define convolve_winograd PER_ISA(convolve_winograd)
 
@@ -43,6 +45,8 @@ size_t depthwise_bytes(const struct convolution_plan *plan);
 void convolve_depthwise(const struct task *task);
 size_t planes_bytes(const struct convolution_plan *plan);
 void convolve_planes(const struct task *task);
+size_t pairs_bytes(const struct convolution_plan *plan);
+void convolve_pairs(const struct task *task);
 size_t winograd_bytes(const struct convolution_plan *plan);
 void convolve_winograd(const struct task *task);
 

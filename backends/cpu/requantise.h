@@ -43,10 +43,10 @@ INLINE void store_four(int type, char *to, int64_t block, const vi v[4]) {
 #endif
 }
 
-/* One vector of each pixel's sums, which are s32 or `floats`. */
-INLINE void requantise_pixels(int type, bool floats, const struct requantiser *q, char *to, int64_t block,
-                              const int32_t *from, int64_t pitch, int64_t pixels, int lanes) {
-#define SUM(pixel) (floats ? vf_load(from + (pixel) * pitch) : to_float(vi_load(from + (pixel) * pitch)))
+/* One vector of each pixel's sums. */
+INLINE void requantise_pixels(int type, const struct requantiser *q, char *to, int64_t block, const int32_t *from,
+                              int64_t pitch, int64_t pixels, int lanes) {
+#define SUM(pixel) to_float(vi_load(from + (pixel) * pitch))
     const bool in_fours = lanes == VL && pixels >= 4; /* the last four overlap those before them */
     for (int64_t next = 0; in_fours && next < pixels; next += 4) {
         const int64_t first = min(next, pixels - 4);

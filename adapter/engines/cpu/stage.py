@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from adapter.engines.cpu.chunks import phases_of
-from adapter.engines.cpu.library import constant, type_code
+from adapter.engines.cpu.library import constant, has, type_code
 from adapter.engines.cpu.patch import Patch, Sweep
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
 from adapter.engines.cpu.weighted import PER_WORD, Pass, fitted_width
@@ -120,6 +120,7 @@ class Stage:
             "phases": kernel.table("struct phase", phases),
             "weights_type": type_code(weights.dtype),
             "integers": not on_floats,
+            "vnni": has("vnni"),
             "weights_zero_point": 0 if on_floats else work.problem._quants.weights.zero_point,
             "bit_block": weights.format._blocks[0][1],
             "sums_offset": weights._sums_offset,

@@ -108,6 +108,11 @@ INLINE vi add_dot_quads(vi sum, vi unsigned_bytes, vi signed_bytes) {
     return sum;
 }
 
+INLINE vi add_dot_pairs(vi sum, vi a, vi b) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(b), "vm"(a));
+    return sum;
+}
+
 INLINE vi count_nibbles(vi v) {
     return (vi)_mm512_shuffle_epi8(_mm512_set4_epi32(0x04030302, 0x03020201, 0x03020201, 0x02010100), M(v));
 }

@@ -5,7 +5,8 @@
 #define multiply PER_ISA(multiply)
 
 enum { BLOCK_ROWS = 6, BLOCK_VECTORS = VL == 16 ? 4 : 2, PANEL = BLOCK_VECTORS * VL };
-enum { MOST_NIBBLE_WORDS = 63 }; /* in one product, whose counts are bytes until it ends */
+enum { CHUNK_WORDS = 6144 / PANEL }; /* of a panel, which stay in the first-level cache while the rows pass */
+enum { MOST_NIBBLE_WORDS = 63 };     /* in one product, whose counts are bytes until it ends */
 
 /* Where one row starts in A, in `partial`, and in `out` and `residual`. */
 struct row_place {

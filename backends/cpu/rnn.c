@@ -3,7 +3,7 @@
 #include "product.h"
 #include "rows.h"
 
-enum { CHUNK_WORDS = 6144 / PANEL, ROWS_AT_ONCE = 96 };
+enum { ROWS_AT_ONCE = 96 };
 enum { X, LAYER_WEIGHTS, ITER_WEIGHTS, BIAS, HIDDEN, CELL, GATES, RESET, X_WORDS, HIDDEN_WORDS };
 
 struct job {

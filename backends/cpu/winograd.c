@@ -8,7 +8,6 @@
 #define P 0.625f
 #define Q 1.5f
 #define ONE_NINTH 0x38e38e39u /* modulo 2^32 */
-enum { CHUNK_WORDS = 6144 / PANEL };
 typedef uint16_t halves __attribute__((vector_size(4 * VL)));
 
 INLINE vi add(int type, vi a, vi b) {

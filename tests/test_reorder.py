@@ -67,9 +67,9 @@ def test_every_pair_of_types(source, target):
 @pytest.mark.parametrize(
     ("channels", "tags"),
     cases(
-        [1, 2, 3, 4, 5, 16, 35],
+        [1, 2, 3, 4, 5, 7, 16, 20, 35],
         [("nchw", "nhwc"), ("nhwc", "nchw"), ("nchw", "nChw16c"), ("nChw8c", "nhwc")],
-        emulated=lambda channels, tags: channels == 35 or (channels in (2, 3, 4) and set(tags) == {"nchw", "nhwc"}),
+        emulated=lambda channels, tags: channels == 35 or (channels in (2, 3, 4, 5) and set(tags) == {"nchw", "nhwc"}),
     ),
 )
 def test_channel_counts(channels, tags):

@@ -340,13 +340,27 @@ static void copy_tile(const struct job *job, const struct tile *tile, char *scra
     }
 }
 
+/* Short rows that lie apart, as where a block is cut off, go a column at a time. Their source is lanes already. */
+static bool convert_columns(const struct job *job, const struct tile *tile) {
+    const struct reorder_plan *plan = job->plan;
+    const int from = plan->src_type, to = plan->dst_type;
+    if (job->nest->dense || tile->row_pitch > 4 * LINE || tile->size[ROWS] < 4 * tile->size[COLUMNS]) return false;
+    if ((from != F32 && from != S32) || to == BIN || plan->quantized) return false;
+    for (int64_t i = 0; i < tile->size[COLUMNS]; i++) {
+        const void *first = element(job->src, tile->src + job->nest->column_src[i], from);
+        convert_runs(&(struct runs){.base = element(job->dst, tile->dst + i * tile->size[RUN], to),
+                                    .offsets = job->nest->row_dst,
+                                    .type = to},
+                     &(struct runs){first, job->nest->row_src, 0, tile->size[ROWS], tile->size[RUN], from, 0});
+    }
+    return true;
+}
+
 /* Every row is like the first, so nothing has been written if that is refused. */
 static bool join_directly(const struct job *job, const struct tile *tile) {
     const struct reorder_plan *plan = job->plan;
     const struct reorder_nest *nest = job->nest;
-    if ((nest->gather != RUNS && nest->gather != COPY) || nest->padding || nest->run.src != 1 || nest->run.dst != 1 ||
-        (plan->quantized && !nest->one_scale))
-        return false;
+    if (plan->quantized && !nest->one_scale) return false;
     struct joined_row row = {NULL, plan->dst_type, plan->stream, plan->quantized, 1, 0};
     if (plan->quantized) row.scale = job->scale[tile->scale], row.zero_point = job->zero_point[tile->scale];
     for (int64_t i = 0; i < tile->size[ROWS]; i++) {
@@ -362,9 +376,7 @@ static bool convert_directly(const struct job *job, const struct tile *tile) {
     const struct reorder_plan *plan = job->plan;
     const struct reorder_nest *nest = job->nest;
     const int from = plan->src_type, to = plan->dst_type;
-    if (nest->gather != RUNS || nest->padding || nest->run.src != 1 || nest->run.dst != 1 || plan->quantized)
-        return false;
-    if (from == BIN || to == BIN || (size_of(from) != 4 && !holds_lanes(plan))) return false;
+    if (plan->quantized || from == BIN || to == BIN || (size_of(from) != 4 && !holds_lanes(plan))) return false;
     void *dst = element(job->dst, tile->dst, to);
     const bool on_lines = (nest->dense || nest->rows_on_lines) && (uintptr_t)dst % 64 == 0 && tile->size[RUN] % VL == 0;
     if (plan->stream && !(on_lines && holds_lanes(plan))) return false;
@@ -408,13 +420,15 @@ static void reorder_tile(const void *context, void *memory, int64_t task) {
     const struct reorder_nest *nest = job->nest;
     const struct scratch scratch = carve(job, &(struct arena){memory, 0});
     const struct tile tile = locate(nest, task);
-    if (join_directly(job, &tile)) return;
+    const bool is_plain =
+        (nest->gather == RUNS || nest->gather == COPY) && !nest->padding && nest->run.src == 1 && nest->run.dst == 1;
+    if (is_plain && (convert_columns(job, &tile) || join_directly(job, &tile))) return;
     if (nest->gather == COPY) {
         copy_tile(job, &tile, (char *)scratch.lanes);
         return;
     }
     if (transpose_directly(job, &tile) || narrow_directly(job, &tile, (char *)scratch.lanes) ||
-        convert_directly(job, &tile))
+        (is_plain && convert_directly(job, &tile)))
         return;
     if (job->plan->stream && !nest->rows_on_lines) fetch_row_ends(job, &tile);
     gather(job, &tile, scratch.lanes);

@@ -108,6 +108,7 @@ INLINE void convert_runs_of(int type, bool floats, const struct runs to, const s
     }
     if (lanes.length == 8) CONVERT(8) /* blocks of channels */
     else if (lanes.length == 16) CONVERT(16)
+    else if (lanes.length == 4) CONVERT(4)
     else CONVERT(lanes.length)
 }
 

@@ -56,8 +56,7 @@ INLINE void transpose_block(struct strip strip, bool converts, int32_t *to, cons
         UNROLLED (int g = 0; g < groups; g++) stream_vector(to + offsets[r] + g * VL, v[g][r]);
 }
 
-/* Fewer than VL runs or rows. */
-INLINE void transpose_small(int type, const struct rows *rows, const struct runs *runs) {
+INLINE void transpose_masked(int type, const struct rows *rows, const struct runs *runs) {
     for (int64_t first = 0; first < rows->width; first += VL)
         for (int64_t i = 0; i < runs->length; i += VL) {
             const int count = (int)min(VL, runs->length - i), width = (int)min(VL, rows->width - first);
@@ -178,6 +177,56 @@ INLINE void transpose_evenly(struct strip strip, const struct rows *rows, const 
         }
 }
 
+/* Runs shorter than a vector, each loaded with what follows it. Returns how many are done: the last have too little. */
+INLINE int64_t transpose_short_runs(int type, const struct rows *rows, const struct runs *runs) {
+    enum { HEIGHT = VL < 8 ? VL : 8 };
+    if (runs->offsets || runs->stride < 1 || runs->stride > LINE || runs->length < 1 || runs->length > HEIGHT ||
+        runs->count != rows->width)
+        return 0;
+    const int64_t step = runs->stride * size_of(type),
+                  end = runs->count - ceil_div(HEIGHT - runs->length, runs->stride);
+    int32_t *to[HEIGHT];
+    UNROLLED (int r = 0; r < HEIGHT; r++) to[r] = row_start(rows, min(r, runs->length - 1));
+    int64_t first = 0;
+    for (; first + VL <= end; first += VL) {
+        vi v[VL];
+        load_evenly(type, HEIGHT, v, (const char *)runs->base + first * step, step);
+        UNROLLED (int r = 0; r < HEIGHT; r++)
+            if (r < runs->length) put_lanes(to[r] + first, v[r], !is_float(type) && rows->to_float, false);
+    }
+    return first;
+}
+
+/* Adjacent rows shorter than a vector, each stored with lanes that the next overwrite. Returns how many are done. */
+INLINE int64_t transpose_short_rows(int type, const struct rows *rows, const struct runs *runs) {
+    enum { WIDTH = VL < 8 ? VL : 8 };
+    if (rows->offsets || rows->stride != rows->width || rows->width > WIDTH || runs->count < 1) return 0;
+    const int64_t width = rows->width, end = runs->length - ceil_div(WIDTH - width, width);
+    const char *from[WIDTH];
+    UNROLLED (int r = 0; r < WIDTH; r++) from[r] = run_start(runs, min(r, runs->count - 1), type);
+    int64_t i = 0;
+    for (; i + VL <= end; i += VL) {
+        vi v[VL] = {0};
+        UNROLLED (int r = 0; r < WIDTH; r++) {
+            if (r < runs->count) v[r] = load_lanes(element(from[r], i, type), type, VL);
+            if (!is_float(type) && rows->to_float) v[r] = (vi)to_float(v[r]);
+        }
+        transpose(v);
+        const char *to = (const char *)(rows->base + i * width);
+        UNROLLED (int r = 0; r < VL; r++, to = opaque(to + 4 * width)) store_bytes((void *)to, v[r], 4 * WIDTH);
+    }
+    return i;
+}
+
+/* Fewer than VL runs or rows. */
+INLINE void transpose_thin(int type, struct rows rows, struct runs runs) {
+    const int64_t across = transpose_short_runs(type, &rows, &runs),
+                  down = across ? 0 : transpose_short_rows(type, &rows, &runs);
+    rows.base += across + down * rows.stride, rows.width -= across;
+    runs.base = element(runs.base, across * runs.stride + down, type), runs.count -= across, runs.length -= down;
+    transpose_masked(type, &rows, &runs);
+}
+
 INLINE void transpose_either(struct strip strip, const struct rows *rows, const struct runs *runs) {
     const bool is_even = !rows->offsets && !runs->offsets && rows->width == runs->count;
     if (is_even && strip.width >= VL) transpose_evenly(strip, rows, runs);
@@ -190,7 +239,7 @@ INLINE void transpose_runs_of(int type, const struct rows rows, const struct run
                  : transpose_either((struct strip){type, width, height, false}, &rows, &runs))
     const bool is_narrow = rows.width % LINE && (rows.stream || rows.width < (VL < LINE ? 4 * LINE : LINE));
     if (VL == 16 && rows.width >= 16 && runs.length >= 8 && runs.length < 16) STRIPS(16, 8);
-    else if (rows.width < min(VL, 8) || runs.length < VL) transpose_small(type, &rows, &runs);
+    else if (rows.width < min(VL, 8) || runs.length < VL) transpose_thin(type, rows, runs);
     else if (is_narrow) STRIPS(min(VL, 8), VL);
     else STRIPS(LINE, VL);
 }

@@ -248,6 +248,7 @@ struct patch {
     int32_t dot, in_place;
     int32_t offset, fill;  /* added to each integer, and the word that padding holds */
     int64_t inputs, words; /* of one group, in one pixel */
+    int64_t copies;        /* of each channel of floats, side by side, if more than one */
 };
 
 /* Words that are adjacent in a panel, and in the patch too unless the product has a `step`. */
@@ -277,7 +278,7 @@ struct convolution_plan {
     const struct phase *phases;
     int32_t winograd;                          /* the side of its output tiles, or 0 */
     int32_t sliding, flip, integers, prefetch; /* for depthwise.c; a sliding window has its taps in reverse if `flip` */
-    int32_t vnni; /* the processor has it */
+    int32_t vnni;                              /* the processor has it */
     int32_t group_size; /* if more than 1, each lane of a sliding window sums over that many neighbours */
     int32_t by_planes;  /* the source is blocked, for depthwise_planes.c */
     int32_t weights, bias, weights_type, weights_zero_point;

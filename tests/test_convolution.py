@@ -51,6 +51,7 @@ def check_all(problem, **options):
         convolution((1, 32, 3, 19), 32, 3, "f32:nhwc", groups=4, padding=1, stride=2),
         convolution((2, 48, 4, 9), 48, (2, 4), "f32:nhwc", groups=48, stride=2, dilation=2, padding=((1, 3), (4, 2))),
         convolution((2, 40, 3, 4), 64, 5, padding=2),
+        convolution((1, 11, 2, 12), 33, (1, 4), groups=11),
         convolution((1, 3, 9, 11), 16, 3, stride=2, padding=1),
         convolution((1, 18, 8, 7), 20, 3, padding=1, algorithm="winograd"),
         convolution((1, 5, 2, 2), 66, 3, "f32:nchw", padding=1, algorithm="winograd"),
@@ -86,6 +87,10 @@ def test_small_problems(problem):
         ((1, 128, 20, 20), 128, 3, {"groups": 32}),
         ((2, 320, 9, 21), 320, 3, {"groups": 20, "padding": 1, "post_ops": [post.Sum(), post.Eltwise("tanh")]}),
         ((2, 70, 9, 21), 70, (2, 3), {"groups": 35, "padding": 2, "stride": (3, 2)}),
+        ((2, 35, 12, 21), 35, (4, 11), {"groups": 35, "padding": (1, 5)}),
+        ((1, 24, 12, 37), 24, 9, {"groups": 24, "padding": 4, "stride": (1, 2)}),
+        ((2, 70, 9, 21), 210, 3, {"groups": 70, "padding": 1, "post_ops": [post.Eltwise("relu")]}),
+        ((1, 5, 9, 11), 35, 2, {"groups": 5, "stride": 2}),
         ((1, 60, 20, 20), 210, 3, {"groups": 2, "stride": 3}),
         ((1, 300, 33, 33), 17, 3, {"dilation": 12, "padding": 12}),
         ((1, 8, 40, 700), 9, 1, {"stride": 2}),
@@ -413,7 +418,7 @@ def test_depthwise_planes(data):
     def pick(*choices):
         return data.draw(st.sampled_from(choices))
 
-    (kernel, stride), channels = pick((3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (7, 2)), pick(8, 16, 19, 48, 160)
+    (kernel, stride), channels = (pick(2, 3, 4, 5, 7), pick(1, 2)), pick(8, 16, 19, 48, 160)
     shape = (pick(1, 2), channels, pick(1, 2, 7, 12, 61), pick(1, 3, 7, 14, 70))
     options = {"groups": channels, "stride": stride, "padding": [(pick(0, 1, 3, 8), pick(0, 1, 3)) for _ in "hw"]}
     relu, dtype = post.Eltwise("relu"), pick("f32", "u8")
@@ -426,7 +431,9 @@ def test_depthwise_planes(data):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("spec", "kernel", "stride"), [("f32:any", 7, 1), ("f32:any", 3, 2), ("u8:any", 3, 1)])
+@pytest.mark.parametrize(
+    ("spec", "kernel", "stride"), [("f32:any", 7, 1), ("f32:any", 4, 2), ("f32:any", 3, 2), ("u8:any", 3, 1)]
+)
 def test_small_depthwise_planes(spec, kernel, stride):
     options = {"weights": "s8:any"} if spec == "u8:any" else {"post_ops": [post.Sum(), post.Eltwise("relu")]}
     problem = convolution((1, 32, 5, 4), 32, kernel, spec, groups=32, stride=stride, padding=kernel // 2, **options)

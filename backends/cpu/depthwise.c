@@ -19,14 +19,16 @@ struct tap_row {
 struct shape {
     int type, width, stride, vectors;
     enum { ALONE, GROUPS, ONE_GROUP } lanes;
+    bool has_singles; /* taps that follow the rows of `width` */
 };
 
 struct outputs {
-    const struct tap_row *rows, *end;
+    const struct tap_row *rows, *end, *singles_end;
     const void *patch;
     int32_t *to;
     const float *residual;
     int64_t step, pitch; /* between the source's columns, and between outputs */
+    int64_t tap_step;    /* between a row's weights */
     int count;
     unsigned inside; /* a bit for each column */
 };
@@ -37,17 +39,50 @@ size_t depthwise_bytes(const struct convolution_plan *plan) { return plan->panel
     UNROLLED (int u = 0; u < outputs; u++) \
         UNROLLED (int v = 0; v < vectors; v++)
 
-/* If `whole`, every column and output is there; if `full`, every lane. */
-INLINE void convolve_run(struct shape shape, bool whole, bool full, const struct task *task, const struct outputs run) {
-    const struct convolution_plan *plan = task->plan;
+/* For the channels from `c` on, whose weights are in `panel`. */
+INLINE void add_row(struct shape shape, bool whole, const struct convolution_plan *plan, const struct outputs *run,
+                    const struct tap_row *row, const float *panel, uint64_t c, vf sums[SUMS][2]) {
     const int type = shape.type, width = shape.width, stride = shape.stride, vectors = shape.vectors,
               outputs = SUMS / vectors;
     const int group_size = shape.lanes == ALONE ? 1 : plan->group_size, inputs = shape.lanes == ALONE ? 1 : INPUTS;
-    const int64_t tap_step = (plan->flip ? -PANEL : PANEL) * group_size, panel_size = plan->panel_words * PANEL,
-                  channels = task->channels;
-    const float *panels = (const float *)task->weights + task->panel * panel_size, scale = task->finish.scale;
+    const int64_t tap_step = run->tap_step;
     const vi offset = vi_splat(plan->patch.offset);
     const int32_t zero_point = plan->weights_zero_point;
+    const char *from = element(run->patch, row->patch + c + (shape.lanes == ONE_GROUP ? row->input : 0), type);
+    vf weights[7][4];
+    UNROLLED (int k = 0; k < width; k++)
+        UNROLLED (int v = 0; v < vectors * inputs; v++)
+            weights[k][v] = vf_load(panel + row->weights + k * tap_step + v * (inputs > 1 ? PANEL : VL));
+    if (shape.lanes == ALONE && zero_point)
+        UNROLLED (int k = 0; k < width * vectors; k++) weights[k / vectors][k % vectors] -= (float)zero_point;
+    const vi spread = (lane_numbers() & -group_size) + row->input;
+    UNROLLED (int column = 0; column < (outputs - 1) * stride + width;
+              column++, from = opaque(from + size_of(type) * run->step)) {
+        if (!whole && (width == 1 ? column >= run->count : !(run->inside >> column & 1))) continue;
+        UNROLLED (int i = 0; i < vectors * inputs; i++) {
+            const int v = i % vectors;
+            const vi lanes = /* one group is read a word at a time: a vector could pass the tensor's end */
+                shape.lanes == ONE_GROUP ? (vi){0} : load_lanes(element(from, v * VL, type), type, VL);
+            const vf x = shape.lanes == ONE_GROUP ? vf_splat(((const float *)from)[i])
+                         : shape.lanes == GROUPS  ? (vf)vi_permute(lanes, spread + i)
+                         : type == F32            ? (vf)lanes
+                                                  : to_float(lanes + offset);
+            UNROLLED (int k = 0; k < width; k++) {
+                const int u = (column - k) / stride;
+                if (column >= k && (column - k) % stride == 0 && u < outputs)
+                    sums[u][v] = add_times(sums[u][v], x, weights[k][i]);
+            }
+        }
+    }
+}
+
+/* If `whole`, every column and output is there; if `full`, every lane. */
+INLINE void convolve_run(struct shape shape, bool whole, bool full, const struct task *task, const struct outputs run) {
+    const struct convolution_plan *plan = task->plan;
+    const int type = shape.type, stride = shape.stride, vectors = shape.vectors, outputs = SUMS / vectors;
+    const int group_size = shape.lanes == ALONE ? 1 : plan->group_size, inputs = shape.lanes == ALONE ? 1 : INPUTS;
+    const int64_t panel_size = plan->panel_words * PANEL, channels = task->channels;
+    const float *panels = (const float *)task->weights + task->panel * panel_size, scale = task->finish.scale;
     const int32_t *bias = task->bias ? task->bias + task->channel : NULL;
     const bool clamps = task->finish.out && (task->finish.low > -INFINITY || task->finish.high < INFINITY);
     const bool integers = plan->integers,
@@ -67,34 +102,10 @@ INLINE void convolve_run(struct shape shape, bool whole, bool full, const struct
         vf sums[SUMS][2];
         UNROLLED (int v = 0; v < vectors; v++) first[v] = bias ? load_bytes(bias + c + v * VL, bytes) : (vi){0};
         EACH (u, v) sums[u][v] = integers ? (vf){0} : (vf)first[v];
-        for (const struct tap_row *row = run.rows; row < run.end; row++) {
-            const char *from = element(run.patch, row->patch + c + (shape.lanes == ONE_GROUP ? row->input : 0), type);
-            vf weights[7][4];
-            UNROLLED (int k = 0; k < width; k++)
-                UNROLLED (int v = 0; v < vectors * inputs; v++)
-                    weights[k][v] = vf_load(panel + row->weights + k * tap_step + v * (inputs > 1 ? PANEL : VL));
-            if (shape.lanes == ALONE && zero_point)
-                UNROLLED (int k = 0; k < width * vectors; k++) weights[k / vectors][k % vectors] -= (float)zero_point;
-            const vi spread = (lane_numbers() & -group_size) + row->input;
-            UNROLLED (int column = 0; column < (outputs - 1) * stride + width;
-                      column++, from = opaque(from + size_of(type) * run.step)) {
-                if (!whole && !(run.inside >> column & 1)) continue;
-                UNROLLED (int i = 0; i < vectors * inputs; i++) {
-                    const int v = i % vectors;
-                    const vi lanes = /* one group is read a word at a time: a vector could pass the tensor's end */
-                        shape.lanes == ONE_GROUP ? (vi){0} : load_lanes(element(from, v * VL, type), type, VL);
-                    const vf x = shape.lanes == ONE_GROUP ? vf_splat(((const float *)from)[i])
-                                 : shape.lanes == GROUPS  ? (vf)vi_permute(lanes, spread + i)
-                                 : type == F32            ? (vf)lanes
-                                                          : to_float(lanes + offset);
-                    UNROLLED (int k = 0; k < width; k++) {
-                        const int u = (column - k) / stride;
-                        if (column >= k && (column - k) % stride == 0 && u < outputs)
-                            sums[u][v] = add_times(sums[u][v], x, weights[k][i]);
-                    }
-                }
-            }
-        }
+        for (const struct tap_row *row = run.rows; row < run.end; row++)
+            add_row(shape, whole, plan, &run, row, panel, c, sums);
+        for (const struct tap_row *row = run.end; shape.has_singles && row < run.singles_end; row++)
+            add_row((struct shape){type, 1, stride, vectors, ALONE, false}, whole, plan, &run, row, panel, c, sums);
         if (integers)
             EACH (u, v) sums[u][v] = (vf)((vu) __builtin_convertvector(sums[u][v], vi) + (vu)first[v]);
         if (run.residual)
@@ -160,23 +171,45 @@ INLINE void slide(struct shape shape, const struct task *task) {
                     *end++ = (struct tap_row){z * axes[D].pitch + y * axes[H].pitch, (word + input) * PANEL, input};
             }
         const void *patch = element(task->patch, at[N] * axes[N].pitch, shape.type);
-        convolve_row(shape, task, (struct outputs){.rows = rows, .end = end, .patch = patch}, at, task->tile.count[W]);
+        convolve_row(
+            shape, task,
+            (struct outputs){
+                .rows = rows, .end = end, .patch = patch, .tap_step = (plan->flip ? -PANEL : PANEL) * group_size},
+            at, task->tile.count[W]);
     } while (next_position(at, task->tile.count, W));
 }
 
-/* Any window, over a staged patch. Each segment is one tap. */
+/* Whether three taps are evenly spaced in the weights, and as far apart in the patch as the outputs are. */
+INLINE bool slide_together(const struct segment *tap, int64_t step, int64_t tap_step) {
+    for (int i = 1; i < 3; i++)
+        if (tap[i].patch != tap->patch + i * step || tap[i].panel != tap->panel + i * tap_step) return false;
+    return true;
+}
+
+/* Any window, over a staged patch. Each segment is one tap. Those that can, slide in threes. */
 static void tap_by_tap(const struct task *task, const struct phase *phase) {
     const struct patch_axis *axes = task->plan->patch.axes;
-    struct tap_row *rows = task->scratch;
-    const int64_t taps = phase->segment_count;
-    for (int64_t i = 0; i < taps; i++)
-        rows[i] = (struct tap_row){phase->segments[i].patch, phase->segments[i].panel * PANEL, 0};
+    const struct segment *taps = phase->segments;
+    const int64_t tap_count = phase->segment_count, tap_step = tap_count > 1 ? taps[1].panel - taps[0].panel : 0;
+    struct tap_row *const rows = task->scratch, *end = rows, *singles = rows + tap_count;
+    for (int64_t i = 0; i < tap_count;) {
+        const bool slides = i + 3 <= tap_count && slide_together(taps + i, axes[W].pitch * axes[W].stride, tap_step);
+        *(slides ? end++ : --singles) = (struct tap_row){taps[i].patch, taps[i].panel * PANEL, 0};
+        i += slides ? 3 : 1;
+    }
+    const int64_t single_count = rows + tap_count - singles;
+    memmove(end, singles, single_count * sizeof *end);
     int64_t count[AXES], cycle[AXES] = {0}, at[AXES];
     if (!phase_counts(task, phase, count)) return;
     do {
         const int32_t *patch = task->patch + locate_cycle(axes, phase, cycle, at);
-        convolve_row((struct shape){F32, 1, 1, 1, ALONE}, task,
-                     (struct outputs){.rows = rows, .end = rows + taps, .patch = patch}, at, count[W]);
+        convolve_row((struct shape){F32, 3, 1, 1, ALONE, true}, task,
+                     (struct outputs){.rows = rows,
+                                      .end = end,
+                                      .singles_end = end + single_count,
+                                      .patch = patch,
+                                      .tap_step = tap_step * PANEL},
+                     at, count[W]);
     } while (next_position(cycle, count, W));
 }
 
@@ -186,11 +219,11 @@ static void tap_by_tap(const struct task *task, const struct phase *phase) {
         const struct patch *patch = &task->plan->patch; \
         const bool is_strided = patch->axes[W].stride > 1; \
         if (lanes == ALONE && patch->in_place && patch->image.type == U8) \
-            is_strided ? slide((struct shape){U8, width, 2, vectors, lanes}, task) \
-                       : slide((struct shape){U8, width, 1, vectors, lanes}, task); \
+            is_strided ? slide((struct shape){U8, width, 2, vectors, lanes, false}, task) \
+                       : slide((struct shape){U8, width, 1, vectors, lanes, false}, task); \
         else \
-            is_strided ? slide((struct shape){F32, width, 2, vectors, lanes}, task) \
-                       : slide((struct shape){F32, width, 1, vectors, lanes}, task); \
+            is_strided ? slide((struct shape){F32, width, 2, vectors, lanes, false}, task) \
+                       : slide((struct shape){F32, width, 1, vectors, lanes, false}, task); \
     }
 WINDOW_FUNCTION(slide_one_group, 3, 1, ONE_GROUP)
 WINDOW_FUNCTION(slide_groups, 3, 1, GROUPS)

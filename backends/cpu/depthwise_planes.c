@@ -122,12 +122,15 @@ INLINE void convolve_image(int side, int stride, const struct task *task, int64_
 void convolve_planes(const struct task *task) {
     const struct patch_axis *w = &task->plan->patch.axes[W];
     memset((float *)task->scratch + WIDEST * WIDEST * VL, 0, 4 * VL * w->source); /* a row of the padding */
+#define SIDE(side) \
+    case side: w->stride == 1 ? convolve_image(side, 1, task, n) : convolve_image(side, 2, task, n); break;
     for (int64_t n = 0; n < task->tile.count[N]; n++) {
-        if (w->kernel == 3 && w->stride == 1) convolve_image(3, 1, task, n);
-        else if (w->kernel == 3) convolve_image(3, 2, task, n);
-        else if (w->kernel == 5 && w->stride == 1) convolve_image(5, 1, task, n);
-        else if (w->kernel == 5) convolve_image(5, 2, task, n);
-        else if (w->stride == 1) convolve_image(7, 1, task, n);
-        else convolve_image(7, 2, task, n);
+        switch (w->kernel) {
+            SIDE(2)
+            SIDE(3)
+            SIDE(4)
+            SIDE(5)
+            SIDE(7)
+        }
     }
 }

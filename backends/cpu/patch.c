@@ -70,6 +70,20 @@ static void read_integers(const struct patch *patch, int32_t *to, const struct p
     }
 }
 
+/* The piece counts copies. They are spread in place, from the last vector back. */
+static void read_copies(int32_t copies, int32_t *to, const struct piece *piece, const struct source *source) {
+    struct piece originals = *piece;
+    originals.channel /= copies;
+    originals.channels = ceil_div(piece->channel + piece->channels, copies) - originals.channel;
+    read_pixels(to, &originals, &source->image, source->data);
+    for (int64_t i = round_up(piece->channels, VL) - VL; i >= 0; i -= VL) {
+        const int64_t copy = piece->channel % copies + i, from = copy / copies;
+        const vi order = (lane_numbers() + (int32_t)(copy % copies)) * (0x10000 / copies + 1) >> 16;
+        for (int32_t *pixel = to; pixel < to + piece->pixels * piece->pitch; pixel += piece->pitch)
+            vi_store(pixel + i, vi_permute(vi_load(pixel + from), order));
+    }
+}
+
 const int32_t *stage_patch(const struct patch *patch, const struct source *source, const struct box *tile,
                            int64_t channel, int64_t channels, int32_t *scratch) {
     const struct patch_axis *axes = patch->axes;
@@ -108,6 +122,7 @@ const int32_t *stage_patch(const struct patch *patch, const struct source *sourc
         if (!real) continue;
         if (patch->dot == NIBBLES) read_nibbles(patch, to + before * pitch, &piece, source);
         else if (!is_float(source->image.type)) read_integers(patch, to + before * pitch, &piece, source, lanes);
+        else if (patch->copies > 1) read_copies((int32_t)patch->copies, to + before * pitch, &piece, source);
         else read_pixels(to + before * pitch, &piece, &source->image, source->data);
     } while (next_position(at, count, AXES));
     return scratch;

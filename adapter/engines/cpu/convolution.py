@@ -9,7 +9,7 @@ from adapter.core.config import current
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.chain import Chain
-from adapter.engines.cpu.library import Isa, has, implements
+from adapter.engines.cpu.library import Isa, chosen_isa, has, implements
 from adapter.engines.cpu.patch import choose_tile, share_evenly, sweeps
 from adapter.engines.cpu.stage import CHUNK, PATCH, Stage
 from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up
@@ -64,6 +64,17 @@ def grouped(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     axes = sweeps(work.batch, work.axes, work.widen)
     is_regular = all(axis.period == 1 == axis.axis.dilation for axis in axes)
     require(is_regular and axes[3].axis.kernel == 3 > axes[3].stride, "it slides a window 3 wide, by 1 or 2")
+    return _plan(work, "depthwise")
+
+
+@implements(Weighted, "multiplied", 60, FORWARD_OR_DATA)
+def multiplied(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
+    """A few outputs from each channel: depthwise, on as many copies of it."""
+    work = Pass(problem, direction, isa)
+    is_few = work.inputs == 1 < work.outputs < chosen_isa().lanes and problem.groups > 1 and not work.widen
+    require(is_few, "it needs groups of one input, and fewer outputs than a vector")
+    require(problem.src.dtype.is_float, "it takes floats")
+    require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
     return _plan(work, "depthwise")
 
 

@@ -28,7 +28,8 @@ class Stage:
         self, work: Pass, axes: list[Sweep], dot: str, weights: str, groups: int, inputs: int, outputs: int
     ) -> None:
         self.work, self.axes, self.dot, self.weights = work, axes, dot, weights
-        self.group_size = outputs if dot == "depthwise" else 1
+        self.group_size = inputs if dot == "depthwise" else 1
+        self.copies = outputs // inputs if dot == "depthwise" else 1  # of each channel, as it is staged
         sizes = (1, 1, groups * outputs) if dot == "depthwise" else (groups, inputs, outputs)
         self.groups, self.inputs, self.outputs = sizes
         self.words = 2 * ceil_div(self.inputs, 32) if dot == "nibbles" else ceil_div(self.inputs, PER_WORD[dot])
@@ -39,8 +40,10 @@ class Stage:
     @property
     def slides(self) -> bool:
         """Whether the depthwise kernel has a loop for this window."""
-        width = self.axes[3]
-        is_usual = (width.axis.kernel, width.stride) in ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (7, 2))
+        return self._is_depthwise_of(3, 5, 7)
+
+    def _is_depthwise_of(self, *widths: int) -> bool:
+        is_usual = self.axes[3].axis.kernel in widths and self.axes[3].stride in (1, 2)
         is_regular = all(axis.period == 1 == axis.axis.dilation for axis in self.axes)
         return self.dot == "depthwise" and is_usual and is_regular
 
@@ -56,7 +59,9 @@ class Stage:
         _, depth, height, width = self.axes
         is_square = (height.axis.kernel, height.stride) == (width.axis.kernel, width.stride)
         is_alone = not any(isinstance(each, post.DepthwiseConv) for each in self.work.problem.post_ops)
-        return self.slides and is_square and is_alone and self.group_size == 1 and depth.axis == Axis(1, 1, 1)
+        has_loop = self.slides or (self._is_depthwise_of(2, 4) and self.work.problem.src.dtype.is_float)
+        is_flat = depth.axis == Axis(1, 1, 1)
+        return has_loop and is_square and is_flat and is_alone and self.group_size == self.copies == 1
 
     def by_planes(self, source: dict[str, int] | None) -> bool:
         fits = source and source["block"] == self.work.isa.lanes and source["type"] in (constant("f32"), constant("u8"))
@@ -65,7 +70,7 @@ class Stage:
     def reads_in_place(self, source: dict[str, int] | None) -> bool:
         if self.by_planes(source):
             return True
-        if not source or source["block"] != source["channels"]:
+        if not source or source["block"] != source["channels"] or self.copies > 1:
             return False
         if self.slides:
             return source["type"] in (constant("f32"), constant("u8")) and source["channels"] % self.work.isa.lanes == 0
@@ -101,7 +106,13 @@ class Stage:
         integers = {} if on_floats else _integer_fields(work.problem, dot)
         return {
             "patch": patch.struct(
-                kernel, image=source or {}, dot=constant(dot), inputs=self.inputs, words=self.words, **integers
+                kernel,
+                image=source or {},
+                dot=constant(dot),
+                inputs=self.inputs,
+                words=self.words,
+                copies=self.copies,
+                **integers,
             ),
             "groups": self.groups,
             "outputs": self.outputs,
@@ -115,7 +126,7 @@ class Stage:
             "prefetch": in_place
             and tile_panels == self.panels
             and (self.is_light or (dot == "depthwise" and is_large)),
-            "flip": self.slides and work.widen and self.weights == "weights",
+            "flip": (self.slides or self.by_planes(source)) and work.widen and self.weights == "weights",
             "phase_count": len(phases),
             "phases": kernel.table("struct phase", phases),
             "weights_type": type_code(weights.dtype),

@@ -46,9 +46,9 @@ def outgrows_cache(*descs: MemoryDesc) -> bool:
     return sum(desc.nbytes for desc in descs) > cache_bytes() // 2
 
 
-def is_streamed(target: MemoryDesc, *descs: MemoryDesc) -> bool:
-    """Whether little of `target`, which is one of a call's `descs`, would be left in the cache for its next reader."""
-    return outgrows_cache(target) or sum(desc.nbytes for desc in descs) > cache_bytes()
+def is_streamed(*descs: MemoryDesc) -> bool:
+    """Whether a call on these would leave little of its result in the cache for the next reader."""
+    return sum(desc.nbytes for desc in descs) > cache_bytes()
 
 
 def channel_block(desc: MemoryDesc, preferred: int) -> tuple[FormatTag, int]:

@@ -51,7 +51,7 @@ def check_all(problem, **options):
         convolution((1, 32, 3, 19), 32, 3, "f32:nhwc", groups=4, padding=1, stride=2),
         convolution((2, 48, 4, 9), 48, (2, 4), "f32:nhwc", groups=48, stride=2, dilation=2, padding=((1, 3), (4, 2))),
         convolution((2, 40, 3, 4), 64, 5, padding=2),
-        convolution((1, 11, 2, 12), 33, (1, 4), groups=11),
+        convolution((1, 11, 2, 12), 22, (1, 4), groups=11),
         convolution((1, 3, 9, 11), 16, 3, stride=2, padding=1),
         convolution((1, 18, 8, 7), 20, 3, padding=1, algorithm="winograd"),
         convolution((1, 5, 2, 2), 66, 3, "f32:nchw", padding=1, algorithm="winograd"),
@@ -89,8 +89,8 @@ def test_small_problems(problem):
         ((2, 70, 9, 21), 70, (2, 3), {"groups": 35, "padding": 2, "stride": (3, 2)}),
         ((2, 35, 12, 21), 35, (4, 11), {"groups": 35, "padding": (1, 5)}),
         ((1, 24, 12, 37), 24, 9, {"groups": 24, "padding": 4, "stride": (1, 2)}),
-        ((2, 70, 9, 21), 210, 3, {"groups": 70, "padding": 1, "post_ops": [post.Eltwise("relu")]}),
-        ((1, 5, 9, 11), 35, 2, {"groups": 5, "stride": 2}),
+        ((2, 70, 9, 21), 280, 3, {"groups": 70, "padding": 1, "post_ops": [post.Eltwise("relu")]}),
+        ((1, 5, 9, 11), 10, 2, {"groups": 5, "stride": 2}),
         ((1, 60, 20, 20), 210, 3, {"groups": 2, "stride": 3}),
         ((1, 300, 33, 33), 17, 3, {"dilation": 12, "padding": 12}),
         ((1, 8, 40, 700), 9, 1, {"stride": 2}),
@@ -439,6 +439,17 @@ def test_small_depthwise_planes(spec, kernel, stride):
     problem = convolution((1, 32, 5, 4), 32, kernel, spec, groups=32, stride=stride, padding=kernel // 2, **options)
     assert adapter.primitive(problem).descs["src"].format.is_blocked
     check(problem, directions=["forward_inference"])
+
+
+def test_weights_packed_by_one_kernel_suit_another():
+    """Packed weights may have been saved, so their shape does not depend on who takes the problem."""
+    problem = convolution((1, 6, 5, 5), 12, 3, "f32:nhwc", groups=6, bias=None)
+    direct, multiplied = (adapter.primitive(problem, engine="cpu", impl=name) for name in ("direct", "multiplied"))
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-9, 9, shape).astype(np.float32) for shape in [(1, 6, 5, 5), (6, 2, 1, 3, 3)])
+    packed = adapter.reorder(w, direct.descs["weights"])
+    results = [each(src=x, weights=packed)["dst"].numpy() for each in (direct, multiplied)]
+    np.testing.assert_array_equal(*results)
 
 
 @pytest.mark.parametrize(

@@ -70,18 +70,15 @@ static void read_integers(const struct patch *patch, int32_t *to, const struct p
     }
 }
 
-/* The piece counts copies. They are spread in place, from the last vector back. */
+/* The piece counts copies, whose number divides a vector. They are spread in place, from the last vector back. */
 static void read_copies(int32_t copies, int32_t *to, const struct piece *piece, const struct source *source) {
     struct piece originals = *piece;
-    originals.channel /= copies;
-    originals.channels = ceil_div(piece->channel + piece->channels, copies) - originals.channel;
+    originals.channel /= copies, originals.channels /= copies;
     read_pixels(to, &originals, &source->image, source->data);
-    for (int64_t i = round_up(piece->channels, VL) - VL; i >= 0; i -= VL) {
-        const int64_t copy = piece->channel % copies + i, from = copy / copies;
-        const vi order = (lane_numbers() + (int32_t)(copy % copies)) * (0x10000 / copies + 1) >> 16;
+    const vi order = lane_numbers() >> __builtin_ctz(copies);
+    for (int64_t i = round_up(piece->channels, VL) - VL; i >= 0; i -= VL)
         for (int32_t *pixel = to; pixel < to + piece->pixels * piece->pitch; pixel += piece->pitch)
-            vi_store(pixel + i, vi_permute(vi_load(pixel + from), order));
-    }
+            vi_store(pixel + i, vi_permute(vi_load(pixel + i / copies), order));
 }
 
 const int32_t *stage_patch(const struct patch *patch, const struct source *source, const struct box *tile,

@@ -72,7 +72,7 @@ def multiplied(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     """A few outputs from each channel: depthwise, on as many copies of it."""
     work = Pass(problem, direction, isa)
     is_few = work.inputs == 1 < work.outputs < chosen_isa().lanes and problem.groups > 1 and not work.widen
-    require(is_few, "it needs groups of one input, and fewer outputs than a vector")
+    require(is_few and isa.lanes % work.outputs == 0, "it needs groups of one input, whose outputs divide its vectors")
     require(problem.src.dtype.is_float, "it takes floats")
     require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
     return _plan(work, "depthwise")

@@ -35,14 +35,14 @@ def fitted_width(isa: Isa, dot: str, outputs: int) -> int:
 
 def in_panels(shape: tuple[int, ...], groups: int, dtype: DataType, width: int, widen: bool, dot: str) -> MemoryDesc:
     """Weights as the micro-kernel reads them: (group, panel, window, words of inputs, the panel's outputs)."""
-    if dot == "depthwise" and shape[1] == 1:
+    if dot == "depthwise" and shape[:2] == (groups, 1):
         groups, widen = 1, False
     letters = "g" * (groups > 1) + "oi" + "dhw"[5 - len(shape) :]
     inputs, outputs = (letters.index(letter) for letter in ("oi" if widen else "io"))
     order = (*range(groups > 1), outputs, *range(2 + (groups > 1), len(letters)), inputs)
     blocks = ((outputs, width), (inputs, PER_WORD[dot]))[: 1 + (PER_WORD[dot] > 1)]
     if dot == "depthwise" and groups > 1:  # a panel's outputs are those of several groups
-        blocks = ((0, width // shape[1]), (outputs, shape[1]))
+        blocks = ((0, width // (shape[0] // groups)), (outputs, shape[0] // groups))
     tag = spell(FormatTag(letters), order, blocks) + "_s8s8" * (dot == "quads")
     return MemoryDesc((groups, shape[0] // groups, *shape[1:]) if groups > 1 else shape, dtype, tag)
 

@@ -50,6 +50,7 @@ INLINE void shuffle_tile(int type, bool interleave, const struct rows *rows, con
 
 void shuffle_channels(bool interleave, const struct rows *rows, const struct runs *runs,
                       const struct channel_scales *scales) {
-    if (interleave) FOR_TYPE(runs->type, NUMBER_CASES, shuffle_tile, true, rows, runs, scales)
-    else FOR_TYPE(runs->type, NUMBER_CASES, shuffle_tile, false, rows, runs, scales)
+    const int type = runs->type == S32 && !rows->to_float ? F32 : runs->type; /* whose loop only moves the bits */
+    if (interleave) FOR_TYPE(type, NUMBER_CASES, shuffle_tile, true, rows, runs, scales)
+    else FOR_TYPE(type, NUMBER_CASES, shuffle_tile, false, rows, runs, scales)
 }

@@ -12,6 +12,7 @@ struct fold {
     int64_t line_count, tap_step;
     const float *weights; /* if any, by pixel: a mean's divisors, or its gradient's factors */
     float divisor;
+    int64_t probed; /* the first lines, which an earlier pixel has added to the probe */
 };
 
 /* A plain maximum drops NaN. Rather than test each tap, add them all to `probe`, and look at that in the end. */
@@ -28,7 +29,7 @@ INLINE void fold_vectors(int op, int together, const struct fold *f, int64_t pix
             value[u] = op == MAX ? vf_max(x, value[u]) : value[u] + (op == MEAN ? x : x * f->lines[l].weight);
             sum = u ? sum + x : x;
         }
-        if (probe) *probe += sum;
+        if (probe && l >= f->probed) *probe += sum;
     }
     UNROLLED (int u = 0; u < together; u++) {
         if (op == MEAN && f->weights) value[u] /= f->weights[pixel + u] * f->divisor;

@@ -32,20 +32,23 @@ INLINE void reduce_columns(int op, bool is_direct, int64_t lanes, const struct r
                           .line_count = w->kernel,
                           .tap_step = w->dilation * lanes,
                           .weights = row->weights + first,
-                          .divisor = (float)row->divisor},
+                          .divisor = (float)row->divisor,
+                          .probed = w->kernel - w->stride},
             is_direct && op == MAX ? probe : NULL);
     }
 }
 
-/* A single line, as in one dimension, has nothing to fold, so only its ends are copied. */
+/* A single line, as in one dimension, has nothing to fold, so only its ends are copied. The first window always is, so
+ * each of the others need probe only its new taps. */
 INLINE bool reduce_row(int op, int64_t lanes, const struct row *restrict row) {
     const struct window_axis *w = &row->plan->axes[2];
-    const int64_t room = w->size + w->before - (w->kernel - 1) * w->dilation;
-    int64_t first = max(ceil_div(w->before, w->stride) - row->first_column, 0);
-    int64_t end = min(ceil_div(max(room, 0), w->stride) - row->first_column, row->columns);
+    int64_t first = 0, end = 0;
     vf probe = {0};
-    if (row->line_count == 1 && end - first >= 2 * TOGETHER)
-        reduce_columns(op, true, lanes, row, first, end - first, &probe);
+    if (row->line_count == 1) {
+        first = max(ceil_div(w->before, w->stride) - row->first_column, 1);
+        end = min(ceil_div(max(w->size + w->before - w->kernel + 1, 0), w->stride) - row->first_column, row->columns);
+    }
+    if (end - first >= 2 * TOGETHER) reduce_columns(op, true, lanes, row, first, end - first, &probe);
     else first = end = 0;
     _Pragma("GCC unroll 1") for (int side = 0; side < 2; side++) {
         const int64_t count = side ? row->columns - end : first;

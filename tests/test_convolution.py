@@ -441,6 +441,13 @@ def test_small_depthwise_planes(spec, kernel, stride):
     check(problem, directions=["forward_inference"])
 
 
+@pytest.mark.kernels
+def test_depthwise_bytes_without_vnni(monkeypatch):
+    monkeypatch.setattr("adapter.engines.cpu.stage.has", lambda feature: False)
+    problem = convolution((1, 17, 3, 7), 17, 3, "u8:any", groups=17, weights="s8:any", padding=1, bias=None)
+    check(problem, directions=["forward_inference"])
+
+
 def test_weights_packed_by_one_kernel_suit_another():
     """Packed weights may have been saved, so their shape does not depend on who takes the problem."""
     problem = convolution((1, 6, 5, 5), 12, 3, "f32:nhwc", groups=6, bias=None)

@@ -270,6 +270,24 @@ def test_one_nan_is_found_wherever_it_lies(tag, window):
             np.testing.assert_array_equal(result, expected, name)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(5, 1, 2), (5, 2, 0)])
+def test_nan_is_found_anywhere_in_a_single_line(kernel, stride, padding):
+    problem = Pooling(desc((1, 16, 25), "f32:nCw16c"), "max", kernel, stride, padding)
+    for column in range(26):  # and last, nowhere
+        src = np.random.default_rng(column).normal(size=(1, 16, 25)).astype(np.float32)
+        src[0, 3, column : column + 1] = np.nan
+        check(problem, directions=["forward_inference"], src=src)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_global_maximum_scatters_plane_by_plane(dtype):
+    problem = Pooling(desc((2, 3, 6, 7), dtype), "max")
+    assert adapter.primitive(problem, "backward", engine="cpu").impl.startswith("scatter")
+    check(problem)
+
+
 @pytest.mark.parametrize(
     ("channels", "algorithm", "stream"),
     cases(

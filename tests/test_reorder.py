@@ -147,6 +147,7 @@ def test_planes_that_start_anywhere_in_a_line(channels, source, stores):
         compare(desc((1, channels, width), source), desc((1, channels, width), "f32:ncw"))
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("narrow", ["f32", "bf16", "f16", "s8", "u8"])
 def test_blocks_of_channels_join_into_lines(narrow, stores):

@@ -97,6 +97,25 @@ struct bands_plan {
     int64_t tile_rows, tile_columns, tile_lanes; /* rows run on through slices and blocks */
 };
 
+/* ---- listed: the source, the target, the record or 0, cells, taps; with fields as pooling's ---- */
+
+struct listed_tap {
+    int32_t offset; /* from its cell's `source` */
+    float weight;   /* in the gradient of a mean */
+};
+
+/* Adjacent pixels of a plane of the target, which the same taps reach. */
+struct listed_cell {
+    int32_t source, target, pixels, first_tap, end_tap;
+    int32_t number; /* a mean's divisor, or for the gradient of a maximum, the first pixel's code */
+};
+
+struct listed_plan {
+    int32_t op, type;
+    int64_t blocks, block, source_plane, target_plane; /* a plane's elements, in one block */
+    int64_t cells, tile_blocks, tile_cells;
+};
+
 /* ---- scatter: diff_dst, diff_src, the record; with fields as pooling's ---- */
 
 struct scatter_plan {

@@ -120,7 +120,7 @@ def test_an_error_is_one_line_and_changes_no_file(command, cause, run):
 def test_explain(run):
     output = run("explain Pooling src=1x16x9x9:f16:nhwc algorithm=max kernel=3,2 ceil_mode=true --direction backward")
     assert "refuses: the channels are innermost" in output
-    assert "backward runs on channels:" in output
+    assert "backward runs on listed:" in output
     assert "1x16x3x5 f16:nhwc" in output
     assert "runs on tiled:" in run("explain reorder --engine cpu src=2x3 dst=2x3:s8:cn")
 

@@ -298,3 +298,22 @@ def test_pixels_of_several_vectors(channels, algorithm, stream, stores):
     src = MemoryDesc((1, channels, 5, 5), "f32", "nhwc")
     for window in ((3, 2, 1), ()):
         check(Pooling(src, algorithm, *window))
+
+
+@pytest.mark.parametrize(
+    ("channels", "spec", "algorithm"),
+    cases(
+        [16, 21, 40, 48, 64, 70, 105],
+        ["f32:nhwc", "f32:nChw16c", "bf16:nChw8c", "f16:nhwc"],
+        ALGORITHMS,
+        emulated=lambda *case: case[:2] in [(105, "f32:nhwc"), (70, "f32:nChw16c")] and case[2] != ALGORITHMS[1],
+    ),
+)
+def test_small_planes_are_pooled_from_lists(channels, spec, algorithm):
+    src = np.random.default_rng(0).normal(size=(1, channels, 5, 7))
+    src[0, -1, 2, 3] = np.nan if algorithm == "max" else 0
+    for window in [(3, 2, 1), ((2, 3), (2, 4))]:
+        problem = Pooling(desc(src.shape, spec), algorithm, *window)
+        for direction in ("forward_inference", "backward"):
+            assert adapter.primitive(problem, direction, engine="cpu").impl.startswith("listed")
+        check(problem, src=src)

@@ -84,7 +84,7 @@ def divisor_of(problem: Pooling) -> int:
     return constant(counted if problem.algorithm == "avg_include_padding" else "valid_taps")
 
 
-def _walk(gather: Gather, operation: str, method: str, block: int) -> str:
+def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
     """The fastest of the files that can take the rows."""
     problem, width, dtype = gather.problem, gather.axes[2], gather.problem.src.dtype
     is_whole = method == "planes" or block % gather.vector == 0
@@ -141,7 +141,7 @@ def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str
     descs, operation = descs_in(problem, direction, tag), operation_of(problem, direction)
     source, target = ("src", "dst") if direction.is_forward else ("diff_dst", "diff_src")
     record = next((name for name in ("indices", "workspace") if name in descs), None)
-    stream, walk = is_streamed(*descs.values()), walk or _walk(gather, operation, method, block)
+    stream, walk = is_streamed(*descs.values()), walk or walk_of(gather, operation, method, block)
     if walk == "separable" and method != "planes" and operation != "mean_backward":
         stream = False  # a stop in scratch costs it more than streaming saves
     is_paired = block % 16 == 0 and isa.lanes >= 8 and not problem.return_indices  # see slide_window

@@ -1,0 +1,159 @@
+"""Pooling of small planes: list once which pixels reach which, so that pooling_lists.c has no edges to work out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import reduce
+from itertools import accumulate, groupby, product
+from math import gcd, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from adapter.core.problem import Direction
+from adapter.core.protocols import Plan, require
+from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, in_turn, type_code
+from adapter.engines.cpu.pooling import descs_in, is_disjoint, operation_of, walk_of
+from adapter.engines.cpu.pooling_tiles import Gather
+from adapter.engines.cpu.reorder import zero_padding
+from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, is_streamed, outgrows_cache
+from adapter.layout import DataType, MemoryDesc
+from adapter.primitives.pooling import Pooling
+from adapter.primitives.window import Axis
+
+_TOGETHER = 4  # vectors
+_MOST_CELLS = 4096
+_MOST_READS = 1 << 18  # by all the windows of a plane
+_MOST_TAPS = 256  # of one window, which f32 sums and a byte tells apart
+_TILE = 1 << 15  # elements, read and written
+
+_Taps = tuple[tuple[int, float], ...]  # offsets and weights
+
+
+class _Cell(NamedTuple):
+    """Along one axis; see struct listed_cell."""
+
+    source: int
+    taps: _Taps
+    divisor: int
+
+
+def _window(problem: Pooling, axis: Axis, out: int) -> tuple[list[int], int]:
+    """Its inputs, and a mean's divisor."""
+    if problem.output_size is not None:
+        inputs = list(range(out * axis.size // axis.out, ceil_div((out + 1) * axis.size, axis.out)))
+        return inputs, len(inputs)
+    start = out * axis.stride - axis.before
+    taps = range(start, start + axis.reach, axis.dilation)
+    inputs = [at for at in taps if 0 <= at < axis.size]
+    padded = [at for at in taps if at < axis.size + axis.after or problem.divide_by_kernel]
+    return inputs, max(len(padded if problem.algorithm == "avg_include_padding" else inputs), 1)
+
+
+def _cell(taps: list[tuple[int, float]], divisor: int = 1) -> _Cell:
+    first = taps[0][0] if taps else 0
+    return _Cell(first, tuple((at - first, weight) for at, weight in taps), divisor)
+
+
+def _cells_along(problem: Pooling, axis: Axis, is_forward: bool) -> list[_Cell]:
+    windows = [_window(problem, axis, out) for out in range(axis.out)]
+    if is_forward:
+        return [_cell([(at, 1) for at in inputs], divisor) for inputs, divisor in windows]
+    holders: list[list[tuple[int, float]]] = [[] for _ in range(axis.size)]
+    for out, (inputs, divisor) in enumerate(windows):
+        for at in inputs:
+            holders[at].append((out, 1 / divisor))
+    return list(map(_cell, holders))
+
+
+def _outer(operation: np.ufunc, by_axis: Iterable[Iterable[float]]) -> np.ndarray:
+    return np.ravel(reduce(operation.outer, [np.array(list(values)) for values in by_axis]))
+
+
+def _offsets(by_axis: Iterable[Iterable[int]], steps: Iterable[int]) -> np.ndarray:
+    return _outer(np.add, ([at * step for at in places] for places, step in zip(by_axis, steps, strict=True)))
+
+
+def _steps(sizes: list[int], unit: int) -> list[int]:
+    return [unit * prod(sizes[i + 1 :]) for i in range(len(sizes))]
+
+
+def _lists(problem: Pooling, is_forward: bool, block: int) -> tuple[np.ndarray, np.ndarray]:
+    """The cells of a plane, and their taps. Cells whose taps lie alike share them."""
+    axes = [_cells_along(problem, axis, is_forward) for axis in problem._axes]
+    source_steps = _steps([axis.size if is_forward else axis.out for axis in problem._axes], block)
+    target_steps, places = _steps(list(map(len, axes)), block), [list(range(len(cells))) for cells in axes]
+    pixels = [1] * len(axes[-1]) if is_forward else [len(list(alike)) for _, alike in groupby(axes[-1])]
+    places[-1] = [0, *accumulate(pixels[:-1])]
+    axes[-1] = [axes[-1][at] for at in places[-1]]
+
+    kinds = [{taps: i for i, taps in enumerate(dict.fromkeys(cell.taps for cell in cells))} for cells in axes]
+    taps, ends = [], [0]
+    for kind in product(*kinds):
+        offsets = _offsets(([at for at, _ in each] for each in kind), source_steps).astype(np.int32)
+        weights = _outer(np.multiply, ([weight for _, weight in each] for each in kind)).astype(np.float32)
+        taps.append(np.stack([offsets, weights.view(np.int32)], 1))
+        ends.append(ends[-1] + len(offsets))
+    numbers = ([known[cell.taps] for cell in cells] for known, cells in zip(kinds, axes, strict=True))
+    kind_of = _offsets(numbers, _steps(list(map(len, kinds)), 1))
+    divisors = _outer(np.multiply, ([cell.divisor for cell in cells] for cells in axes))
+    fields = [
+        _offsets(([cell.source for cell in cells] for cells in axes), source_steps),
+        _offsets(places, target_steps),
+        np.resize(pixels, len(kind_of)),
+        np.take(ends, kind_of),
+        np.take(ends, kind_of + 1),
+        divisors if is_forward else _offsets(places, problem._code[0]) & 0xFF,
+    ]
+    return np.stack(fields, 1).astype(np.int32), np.concatenate(taps)
+
+
+def _require_lead(problem: Pooling, direction: Direction, block: int, tensors: list[MemoryDesc]) -> None:
+    """The other kernels pay to set up each row, and then save by sharing taps between its windows."""
+    lanes = min(chosen_isa().lanes, 1 << (block.bit_length() - 1))  # the widest that will run
+    operation, width, taps = operation_of(problem, direction), problem._axes[-1], prod(a.kernel for a in problem._axes)
+    if operation == "max_backward" and not is_disjoint(problem):
+        require(taps <= min(max(block, 2 * lanes), 4 * lanes), "scatter takes fewer steps")
+    if direction.is_forward and block >= _TOGETHER * lanes:
+        is_global = prod(axis.out for axis in problem._axes) == 1
+        require(not is_global and not outgrows_cache(*tensors), "bands and channels read long pixels faster")
+    walk = walk_of(Gather(problem, direction.is_forward, lanes), operation, "channels", block)
+    require(walk != "sliding" or not is_streamed(*tensors), "channels streams these windows past the cache")
+    shared = taps // width.kernel * (width.kernel - width.stride) * (width.out - 1)
+    row_cost = 72 if walk == "sliding" else 200 if direction.is_forward else 400  # in taps
+    require(walk == "by_windows" or shared <= row_cost, "its rows are long enough to gain from sharing taps")
+
+
+@implements(Pooling, "listed", 66)
+def listed(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
+    (tag, block), operation = channel_block(problem.src, max(isa.lanes, 8)), operation_of(problem, direction)
+    require(block >= isa.lanes, "the channels are not innermost, or do not fill its vectors")
+    require(problem.src.dtype.is_float, "it takes floats")
+    require(operation != "max_record", "it records no winners")
+    require(operation != "max_backward" or problem._code[1] is DataType.u8, "the winners are not recorded in bytes")
+    descs = descs_in(problem, direction, tag)
+    source, target = ("src", "dst") if direction.is_forward else ("diff_dst", "diff_src")
+    source_plane, target_plane = (prod(descs[name].shape[2:]) * block for name in (source, target))
+    reads = prod(axis.out * axis.kernel for axis in problem._axes)
+    require(prod(axis.kernel for axis in problem._axes) <= _MOST_TAPS, "its windows are too large to list")
+    is_small = target_plane <= _MOST_CELLS * block and reads <= _MOST_READS
+    require(is_small and max(source_plane, target_plane) < 1 << 30, "its planes are too large to list")
+    _require_lead(problem, direction, block, [descs[source], descs[target]])
+    cells, taps = _lists(problem, direction.is_forward, block)
+    blocks, vectors = problem.src.shape[0] * ceil_div(problem.src.shape[1], block), ceil_div(block, isa.lanes)
+    group = 1 if block >= _TOGETHER * isa.lanes else _TOGETHER // gcd(vectors, _TOGETHER)  # of blocks
+    tasks = max(few_tasks(), blocks * (source_plane + target_plane) // _TILE)
+    tile_blocks = even_piece(blocks, ceil_div(blocks, tasks), group)
+    kernel = Kernel("listed", isa, blocks * (target_plane + reads * block)).fill(
+        op=constant(operation),
+        type=type_code(problem.src.dtype),
+        blocks=blocks,
+        block=block,
+        source_plane=source_plane,
+        target_plane=target_plane,
+        cells=len(cells),
+        tile_blocks=tile_blocks,
+        tile_cells=ceil_div(len(cells), ceil_div(few_tasks(), max(ceil_div(blocks, tile_blocks), 1))),
+    )
+    run = kernel.on(source, target, "workspace" if operation == "max_backward" else None, cells, taps)
+    return Plan(descs, in_turn([run, *zero_padding(isa, descs[target], target)]))

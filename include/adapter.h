@@ -22,9 +22,10 @@ struct loop {
     int64_t extent, src, dst, scale;
 };
 
-/* A tile is `rows` pieces of the destination, each made of `columns` runs. */
+/* A tile is `rows` pieces of the destination, each made of `columns` runs: one after another, or for WORDS,
+ * interleaved. */
 enum tile_side { RUN, COLUMNS, ROWS, WHOLE };
-enum gather { COPY, ZEROS, RUNS, TRANSPOSE, INTERLEAVE, DEINTERLEAVE };
+enum gather { COPY, ZEROS, RUNS, WORDS, TRANSPOSE, INTERLEAVE, DEINTERLEAVE };
 
 struct tile_loop {
     struct loop step;
@@ -43,13 +44,13 @@ struct reorder_nest {
     int64_t columns, rows;
     int64_t column_step, row_step; /* of column_src and of row_dst, or 0 if they are uneven */
     const int64_t *column_src, *column_scale, *row_src, *row_dst, *row_scale;
-    int64_t depth;
+    int64_t depth, tiles;
     const struct tile_loop *loops; /* innermost first */
 };
 
 struct reorder_plan {
     int32_t src_type, dst_type, quantized, stream;
-    int64_t count;
+    int64_t count, together; /* all the nests take turns, or each runs by itself */
     const struct reorder_nest *nests;
 };
 

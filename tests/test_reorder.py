@@ -306,3 +306,27 @@ def test_transposes_into_narrow_types(types, shape, stream, stores):
 def test_images_are_scaled_as_their_channels_part_or_join(channels, source, axis):
     for tags in (("nwc", "ncw"), ("ncw", "nwc")):
         compare(desc((2, channels, 37), f"{source}:{tags[0]}"), desc((2, channels, 37), f"f32:{tags[1]}"), axis, True)
+
+
+@pytest.mark.parametrize(
+    ("types", "tag"),
+    cases(
+        ["f32 s8", "f32 u8", "s8 s8", "f32 bf16", "f32 f16", "f16 f16", "s16 s16", "f32 s16"],
+        ["OIw4i16o4i", "OIw8i16o2i", "OIw2i8o4i"],
+        emulated=lambda types, tag: tag == ("OIw4i16o4i" if "8" in types else "OIw8i16o2i"),
+    ),
+)
+def test_inputs_are_interleaved_into_words(types, tag):
+    source, target = types.split()
+    for shape in [(32, 16, 1), (40, 22, 2)] + [(272, 130, 3)] * (not ONLY_ISA):
+        compare(desc(shape, f"{source}:wio"), desc(shape, f"{target}:{tag}"))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("target", ["f32:nwc", "s8:nwc", "bin:nwc", "f32:nCw8c"])
+def test_whole_blocks_and_a_cut_one_have_different_counts_of_tiles(target, stores):
+    src, dst = desc((3, 43, 5003), "f32:nCw16c"), desc((3, 43, 5003), target)
+    compare(src, dst)
+    if dst.dtype.is_integer:
+        compare(src, dst, None, True)
+        compare(src, dst, 1, True)

@@ -91,3 +91,21 @@ bool transpose_narrowing(const struct narrow_rows *rows, const struct runs *runs
     else return false;
     return true;
 }
+
+INLINE void interleave_rows(struct conversion c, const struct word_rows rows, const struct runs runs) {
+    const char *from[4];
+    UNROLLED (int k = 0; k < 4 / size_of(c.to); k++) from[k] = element(runs.base, runs.offsets[k], c.from);
+    for (int64_t row = 0; row < rows.count; row++) {
+        const char *to = element(rows.base, rows.offsets[row], c.to);
+        const int64_t first = rows.run_offsets[row];
+        for (int64_t i = 0; i < runs.length; i += VL)
+            vi_store(element(to, i, S32), load_words(c, NULL, from, first + i));
+    }
+}
+
+void interleave_words(const struct word_rows *rows, const struct runs *runs) {
+#define INTERLEAVE_AS(from, to) interleave_rows((struct conversion){from, to, false}, *rows, *runs)
+    if (runs->type != F32) size_of(rows->type) == 1 ? INTERLEAVE_AS(U8, U8) : INTERLEAVE_AS(S16, S16);
+    else if (size_of(rows->type) == 1) rows->type == S8 ? INTERLEAVE_AS(F32, S8) : INTERLEAVE_AS(F32, U8);
+    else rows->type == BF16 ? INTERLEAVE_AS(F32, BF16) : INTERLEAVE_AS(F32, F16);
+}

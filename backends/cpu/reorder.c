@@ -157,6 +157,16 @@ static bool narrow_directly(const struct job *job, const struct tile *tile, char
     return true;
 }
 
+static void join_words_of(const struct job *job, const struct tile *tile) {
+    const struct reorder_nest *nest = job->nest;
+    const int type = job->plan->dst_type;
+    struct runs runs = columns_of(job, tile);
+    runs.length = tile->size[RUN];
+    interleave_words(
+        &(struct word_rows){element(job->dst, tile->dst, type), nest->row_src, nest->row_dst, tile->size[ROWS], type},
+        &runs);
+}
+
 /* A run whose elements are not adjacent. Steps of 0 and -1 are common enough to load whole. */
 INLINE void read_strided(int type, int32_t *lanes, const void *src, int64_t step, int64_t count) {
     const int size = size_of(type);
@@ -415,14 +425,17 @@ static void write_tile(const struct job *job, const struct tile *tile, int32_t *
             write_piece(job, tile->dst + nest->row_dst[row], lanes + row * pitch, floats, pitch);
 }
 
-static void reorder_tile(const void *context, void *memory, int64_t task) {
-    const struct job *job = context;
+static void reorder_tile(const struct job *job, void *memory, int64_t task) {
     const struct reorder_nest *nest = job->nest;
     const struct scratch scratch = carve(job, &(struct arena){memory, 0});
     const struct tile tile = locate(nest, task);
     const bool is_plain =
         (nest->gather == RUNS || nest->gather == COPY) && !nest->padding && nest->run.src == 1 && nest->run.dst == 1;
     if (is_plain && (convert_columns(job, &tile) || join_directly(job, &tile))) return;
+    if (nest->gather == WORDS) {
+        join_words_of(job, &tile);
+        return;
+    }
     if (nest->gather == COPY) {
         copy_tile(job, &tile, (char *)scratch.lanes);
         return;
@@ -442,14 +455,37 @@ static void reorder_tile(const void *context, void *memory, int64_t task) {
     write_tile(job, &tile, scratch.lanes);
 }
 
+/* Nests that take turns. Each task does the same share of each, so lines that they have in common are still cached. */
+struct turns {
+    struct job job; /* of the first */
+    int64_t nests, tasks;
+};
+
+static void take_turn(const void *context, void *memory, int64_t task) {
+    const struct turns *turns = context;
+    if (turns->nests == 1) {
+        reorder_tile(&turns->job, memory, task);
+        return;
+    }
+    for (struct job job = turns->job; job.nest < turns->job.nest + turns->nests; job.nest++) {
+        const double share = (double)job.nest->tiles / (double)turns->tasks;
+        const int64_t end = task + 1 == turns->tasks ? job.nest->tiles : (int64_t)(share * (double)(task + 1));
+        for (int64_t tile = (int64_t)(share * (double)task); tile < end; tile++) reorder_tile(&job, memory, tile);
+    }
+}
+
 KERNEL(reorder) {
-    for (const struct reorder_nest *nest = plan->nests; nest < plan->nests + plan->count; nest++) {
-        const struct job job = {plan, nest, (void *)args[0], (void *)args[1], (void *)args[2], (void *)args[3]};
-        struct arena needed = {0};
-        carve(&job, &needed);
-        int64_t tiles = 1;
-        for (int64_t i = 0; i < nest->depth; i++) tiles *= nest->loops[i].step.extent;
-        if (parallel(threads, (struct work){reorder_tile, &job, tiles, needed.used, 64})) return 1;
+    for (int64_t first = 0; first < plan->count; first += plan->together) {
+        const struct job job = {plan,           plan->nests + first, (void *)args[0], (void *)args[1], (void *)args[2],
+                                (void *)args[3]};
+        struct turns turns = {job, plan->together, 0};
+        int64_t scratch = 0;
+        for (struct job each = job; each.nest < job.nest + plan->together; each.nest++) {
+            struct arena needed = {0};
+            carve(&each, &needed);
+            scratch = max(scratch, needed.used), turns.tasks = max(turns.tasks, each.nest->tiles);
+        }
+        if (parallel(threads, (struct work){take_turn, &turns, turns.tasks, scratch, 64})) return 1;
     }
     return 0;
 }

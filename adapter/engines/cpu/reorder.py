@@ -78,12 +78,31 @@ def _rows_needed(free: list[Loop], run: int, pitch: int, tile: int) -> int:
     return min(next((loop.extent for loop in free if loop.src == run), 16), 16)
 
 
-def _tile(nest: Nest, kernel: Kernel, src: DataType, dst: DataType, quantized: bool, stream: bool) -> dict[str, Any]:
+def _fills_words(nest: Nest, src: DataType, dst: DataType, lanes: int) -> bool:
+    """Whether a few runs of whole vectors are interleaved into 32-bit words, as in packed weights."""
+    if len(nest.loops) < 2 or nest.padding or nest.zeros:
+        return False
+    word, run = nest.loops[:2]
+    is_narrowed = src is dst or (src is DataType.f32 and dst is not DataType.s16)
+    is_word = dst.bits in (8, 16) and word.dst == 1 and word.extent * dst.bits == 32 and run.dst == word.extent
+    return is_narrowed and is_word and run.src == 1 and run.extent % lanes == 0 and run.extent <= _TILE // 4
+
+
+def _tile(
+    nest: Nest, kernel: Kernel, src: DataType, dst: DataType, quantized: bool, stream: bool, lanes: int
+) -> dict[str, Any]:
     first, *free = nest.loops
     run, columns, rows = _Side("run"), _Side("columns"), _Side("rows")
     free.sort(key=lambda loop: abs(loop.src))
     along_source = _contiguous(free)
-    if first.dst == 1 and first.src != 1 and along_source > 1 and src is not DataType.bin:
+    if not quantized and not stream and _fills_words(nest, src, dst, lanes):
+        gather, pitch = "words", nest.loops[1].extent
+        free.remove(nest.loops[1])
+        columns.take(first, first.extent)
+        run.take(nest.loops[1], pitch)
+        row = columns.size * pitch
+        rows.grow(free, 2 * _TILE // row)
+    elif first.dst == 1 and first.src != 1 and along_source > 1 and src is not DataType.bin:
         gather, pitch = "transpose", 1
         # The ends of a streamed row share their lines with other tiles, and are slow, so such rows are longer.
         is_ragged = stream and any(loop.dst > 64 and loop.dst * dst.bits % 512 for loop in free)
@@ -138,6 +157,7 @@ def _tile(nest: Nest, kernel: Kernel, src: DataType, dst: DataType, quantized: b
         "column_step": columns.step("src"),
         "row_step": rows.step("dst"),
         "depth": len(outer),
+        "tiles": prod(loop["step"][0] for loop in outer),
         "loops": kernel.table("struct tile_loop", outer),
         **{name: kernel.table("int64_t", offsets) for name, offsets in tables.items()},
     }
@@ -186,11 +206,17 @@ def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantize
     source, target = (same_bits(src),) * 2 if src is dst.dtype else (src, dst.dtype)
     kernel = Kernel("reorder", isa, sum(prod(loop.extent for loop in nest.loops) for nest in nests))
     stream = dst.nbytes + dst.size * src.bits // 8 > cache_bytes()
-    tiles = kernel.table(
-        "struct reorder_nest", [_tile(nest, kernel, source, target, quantized, stream) for nest in _fitting(nests)]
+    tiles = [_tile(nest, kernel, source, target, quantized, stream, isa.lanes) for nest in _fitting(nests)]
+    lays_out_scales = quantized and any(tile["scale_varies"] for tile in tiles)  # which another nest would overwrite
+    return kernel.fill(
+        src_type=type_code(source),
+        dst_type=type_code(target),
+        quantized=quantized,
+        stream=stream,
+        count=len(tiles),
+        together=1 if lays_out_scales else len(tiles),
+        nests=kernel.table("struct reorder_nest", tiles),
     )
-    types = {"src_type": type_code(source), "dst_type": type_code(target)}
-    return kernel.fill(**types, quantized=quantized, stream=stream, count=len(tiles), nests=tiles)
 
 
 def zero_padding(isa: Isa, desc: MemoryDesc, name: str) -> list[Run]:

@@ -103,6 +103,18 @@ def test_more_than_one_tile(shape, outputs, kernel, options, spec):
     check_all(convolution(shape, outputs, kernel, spec, **options))
 
 
+@pytest.mark.parametrize(("outputs", "kernel"), cases([3, 5, 12, 20, 24, 40], [1, 3], emulated=lambda n, k: n == 20))
+def test_groups_that_end_inside_a_panel(outputs, kernel):
+    for post_ops in ([], [post.Eltwise("relu")], [post.Sum(0.5)]):
+        options = {"groups": 3, "padding": kernel // 2, "post_ops": post_ops}
+        check(convolution((1, 15, 5, 7), 3 * outputs, kernel, "f32:nhwc", **options), ["forward_inference"])
+
+
+@pytest.mark.parametrize("outputs", [5, 24, 56])
+def test_a_last_vector_of_outputs_over_many_chunks_and_tiles(outputs):
+    check_all(convolution((1, 200, 27, 29), 2 * outputs, 3, "f32:nhwc", groups=2, stride=(1, 2), padding=1))
+
+
 @st.composite
 def windows(draw, types, transposed=False):
     rank, groups = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 1, 2, 3, 19]))

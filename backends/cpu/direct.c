@@ -77,13 +77,6 @@ static const int32_t *correct_bias(const struct task *task, int64_t panel, const
     return corrected;
 }
 
-/* Whether this panel takes over the task's last, which has just one vector of f32. */
-static bool takes_last(const struct task *task, int64_t panel) {
-    const struct convolution_plan *plan = task->plan;
-    return BLOCK_VECTORS == 2 && plan->patch.dot == FLOATS && plan->weights_type == F32 && plan->groups == 1 &&
-           panel == task->panel + task->panels - 2 && task->channels % PANEL == VL;
-}
-
 /* The rows that a product takes: a phase's, which are `count` on each axis, or with no padding, some of those. */
 struct batch {
     const struct row_place *rows;
@@ -115,14 +108,19 @@ static void choose_rows(const struct task *task, const struct chunk *chunk, cons
     } while (to += count[W], next_position(at, count, W));
 }
 
-/* `first` is the tile's place in the target. */
-static void multiply_panel(const struct task *task, const struct phase *phase, const struct batch *batch, int64_t panel,
-                           int64_t first, struct product *p) {
+/* `first` is the tile's place in the target. Returns the panels done: a last one of one vector goes with this one. */
+static int multiply_panel(const struct task *task, const struct phase *phase, const struct batch *batch, int64_t panel,
+                          int64_t first, struct product *p) {
     const struct convolution_plan *plan = task->plan;
     const int64_t channel = panel_channel(plan, panel), group = plan->groups == 1 ? 0 : channel / plan->outputs;
     int32_t *widened = task->scratch;
-    p->beside = takes_last(task, panel) ? plan->panel_words * PANEL : 0;
-    p->lanes = p->beside ? PANEL + VL : (int)min(PANEL, (group + 1) * plan->outputs - channel);
+    const int64_t in_task = task->channel + task->channels - channel,
+                  left = min(in_task, (group + 1) * plan->outputs - channel);
+    const bool takes_last = BLOCK_VECTORS == 2 && p->dot == FLOATS && !p->dense && left > PANEL && left <= PANEL + VL;
+    p->beside = takes_last ? plan->panel_words * PANEL : 0;
+    p->lanes = (int)(takes_last ? left : min(PANEL, left));
+    /* A whole vector is quicker to store. The next group overwrites its extra lanes. */
+    if (VL < 16 && round_up(p->lanes, VL) <= in_task && !task->finish.residual) p->lanes = (int)round_up(p->lanes, VL);
     p->a = task->patch + (group ? (group - task->channel / plan->outputs) * plan->patch.words : 0);
     p->b = p->dense ? widened : (const int32_t *)weights_at(task, panel, 0);
     p->bias = task->bias ? task->bias + channel : NULL;
@@ -143,9 +141,10 @@ static void multiply_panel(const struct task *task, const struct phase *phase, c
                                                plan->patch.words,
                               F32);
         else if (p->segment_count && p->dot != NIBBLES)
-            p->next = weights_at(task, panel + last, phase->segments[next->segment].panel);
+            p->next = weights_at(task, panel + last * (1 + takes_last), phase->segments[next->segment].panel);
         multiply(p);
     }
+    return 1 + takes_last;
 }
 
 void convolve_direct(const struct task *task) {
@@ -171,8 +170,8 @@ void convolve_direct(const struct task *task) {
             const struct batch batch = {rows + first, min(most, count - first), counts, rows + tile_size(&plan->patch)};
             p.next_bytes =
                 plan->prefetch ? ceil_div(4 * batch.row_count, plan->width * task->panels) : word_bytes(plan);
-            for (int64_t panel = task->panel; panel < task->panel + task->panels; panel += 1 + takes_last(task, panel))
-                multiply_panel(task, phase, &batch, panel, place, &p);
+            for (int64_t panel = task->panel; panel < task->panel + task->panels;)
+                panel += multiply_panel(task, phase, &batch, panel, place, &p);
         }
     }
 }

@@ -10,12 +10,40 @@ INLINE vi add_product(int dot, vi sum, vi a, vi b) {
 #ifdef ISA_avx512
     if (dot == QUADS) return add_dot_quads(sum, a, b);
 #endif
-    if (dot <= DEPTHWISE) return (vi)add_times((vf)sum, (vf)a, (vf)b);
-    return add_in_place(sum, dot == PAIRS ? dot_pairs(a, b) : count_nibbles(a ^ b));
+    if (dot > DEPTHWISE) return add_in_place(sum, dot == PAIRS ? dot_pairs(a, b) : count_nibbles(a ^ b));
+#ifdef ISA_portable
+    return (vi)((vf)sum + (vf)a * (vf)b);
+#else /* add_times, less the casts, for which the compiler would copy the sums and spill some */
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#endif
 }
 
 INLINE void add_word(int dot, int rows, int vectors, vi sums[][MOST_VECTORS], const int32_t *const a[], int64_t at,
                      const int32_t *b, int64_t beside) {
+/* Twelve sums leave AVX2 four registers. Free to choose them, the compiler would keep moving the sums out of their way.
+ * A named register does not survive a call, so this is for builds that inline the loads and add no checks. */
+#if defined(ISA_avx2) && !defined(always_inline) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+    if ((dot == FLOATS || dot == PAIRS) && vectors > 1) {
+        register vi first __asm__("ymm15") = vi_load(b), second __asm__("ymm14") = vi_load(b + VL);
+        register vi third __asm__("ymm13") = vectors == 3 ? vi_load(b + beside) : first;
+        UNROLLED (int r = 0; r < rows; r++) {
+            register vi word __asm__("ymm12") = vi_splat(a[r][at]);
+#define ADD(v, weights, code, ...) __asm__(code : "+x"(sums[r][v]) : "x"(word), "x"(weights) : __VA_ARGS__)
+#define ADD_FLOATS(v, weights) ADD(v, weights, "vfmadd231ps %2, %1, %0", )
+#define ADD_PAIRS(v, weights) ADD(v, weights, "vpmaddwd %2, %1, %%ymm13; vpaddd %%ymm13, %0, %0", "xmm13")
+            if (dot == PAIRS) {
+                ADD_PAIRS(0, first);
+                ADD_PAIRS(1, second);
+                continue;
+            }
+            ADD_FLOATS(0, first);
+            ADD_FLOATS(1, second);
+            if (vectors == 3) ADD_FLOATS(2, third);
+        }
+        return;
+    }
+#endif
     vi weights[MOST_VECTORS];
     UNROLLED (int v = 0; v < vectors; v++) weights[v] = vi_load(v < BLOCK_VECTORS ? b + v * VL : b + beside);
     UNROLLED (int r = 0; r < rows; r++) {
@@ -49,9 +77,11 @@ INLINE void add_segment(int rows, vi sums[][MOST_VECTORS], vi others[][MOST_VECT
     UNROLLED (int r = 0; r < rows; r++) \
         UNROLLED (int v = 0; v < vectors; v++)
 
-INLINE void finish(int dot, int rows, int vectors, int last_bytes, vi sums[][MOST_VECTORS], const struct product *p,
-                   const struct row_place *places) {
 #define BYTES(v) (v == vectors - 1 ? last_bytes : 4 * VL)
+
+/* Everything between the sums and their store. */
+INLINE void adjust(int dot, int rows, int vectors, int last_bytes, vi sums[][MOST_VECTORS], const struct product *p,
+                   const struct row_place *places) {
     if (dot == NIBBLES) {
         EACH_SUM (r, v)
             sums[r][v] = dot_pairs((sums[r][v] & 0xff00ff) + (sums[r][v] >> 8 & 0xff00ff), vi_splat(0x10001));
@@ -69,6 +99,12 @@ INLINE void finish(int dot, int rows, int vectors, int last_bytes, vi sums[][MOS
     if (final && (p->low > -INFINITY || p->high < INFINITY)) {
         EACH_SUM (r, v) sums[r][v] = (vi)vf_clamp((vf)sums[r][v], vf_splat(p->low), vf_splat(p->high));
     }
+}
+
+INLINE void finish(int dot, int rows, int vectors, int last_bytes, vi sums[][MOST_VECTORS], const struct product *p,
+                   const struct row_place *places) {
+    const bool final = dot <= DEPTHWISE && p->out;
+    adjust(dot, rows, vectors, last_bytes, sums, p, places);
     int32_t *const base = final ? p->out : p->partial;
     UNROLLED (int r = 0; r < rows; r++) {
         int32_t *to = base + (final ? places[r].out : places[r].partial);
@@ -92,6 +128,9 @@ static __attribute__((noinline)) void finish_ragged(int rows, int vectors, vi su
     }
 }
 
+/* A panel and one more vector leave registers for fewer rows. */
+INLINE int block_rows(int vectors) { return vectors > BLOCK_VECTORS ? 4 : BLOCK_ROWS; }
+
 INLINE int64_t panel_width(int vectors, const struct product *p) {
     return vectors < BLOCK_VECTORS && p->width ? p->width : PANEL;
 }
@@ -99,70 +138,70 @@ INLINE int64_t panel_width(int vectors, const struct product *p) {
 /* AVX-512 masks the last vector for nothing. */
 INLINE bool finishes_inline(int vectors, const struct product *p) { return VL == 16 || p->lanes == vectors * VL; }
 
-/* Rows of the result are far apart, and often not in the cache yet. */
-INLINE void fetch_result(bool final, int vectors, const struct product *p, const struct row_place *place) {
-    const int32_t *to = final ? p->out + place->out : p->partial + place->partial;
-    UNROLLED (int line = 0; line < vectors * VL; line += 16) __builtin_prefetch(to + line, 1);
+INLINE int last_bytes(int vectors, const struct product *p) {
+    return VL == 16 ? 4 * (p->lanes - (vectors - 1) * VL) : 4 * VL;
 }
 
-/* If the words of A are `listed`, the segments count through that list. */
-INLINE void multiply_block(int dot, int rows, int vectors, bool moves, const struct product *p, const int64_t *listed,
-                           const struct row_place *places, const struct product *usual, const struct row_place *soon,
-                           uintptr_t next, int64_t next_step) {
-    const bool unrolls = dot != DEPTHWISE && (dot == FLOATS || dot == QUADS || vectors == BLOCK_VECTORS);
-    const int banks = unrolls && rows * vectors <= 6 ? 2 : 1; /* a few sums would wait on themselves */
-    const int last_bytes = VL == 16 ? 4 * (p->lanes - (vectors - 1) * VL) : 4 * VL;
-    vi sums[BLOCK_ROWS][MOST_VECTORS] = {0}, others[BLOCK_ROWS][MOST_VECTORS] = {0};
-    if (p->bias) {
-        const int rest = p->lanes - (vectors - 1) * VL;
-        const int32_t *last = p->bias + (vectors - 1) * VL;
-        const vi ragged = rest == VL ? vi_load(last) : load_bytes(last, 4 * rest);
-        EACH_SUM (r, v) sums[r][v] = v < vectors - 1 ? vi_load(p->bias + v * VL) : ragged;
-    }
+INLINE bool unrolls(int dot, int vectors) {
+    return dot != DEPTHWISE && (dot == FLOATS || dot == QUADS || vectors == BLOCK_VECTORS);
+}
+
+/* A few sums would wait on themselves, so every other word goes to a second set. */
+INLINE bool has_two_banks(int dot, int rows, int vectors) { return unrolls(dot, vectors) && rows * vectors <= 6; }
+
+/* Asking for so many lines of the result at once would stall the sums. */
+INLINE bool paces(int dot, int vectors) { return unrolls(dot, vectors) && vectors * VL > 2 * 16; }
+
+/* Rows of the result are far apart, and often not in the cache yet. */
+INLINE void fetch_row(int vectors, const int32_t *row) {
+    UNROLLED (int line = 0; line < vectors * VL; line += 16) __builtin_prefetch(row + line, 1);
+}
+
+INLINE void load_bias(int vectors, vi bias[], const struct product *p) {
+    const int rest = p->lanes - (vectors - 1) * VL;
+    UNROLLED (int v = 0; v < vectors; v++)
+        bias[v] = !p->bias                        ? (vi){0}
+                  : v < vectors - 1 || rest == VL ? vi_load(p->bias + v * VL)
+                                                  : load_bytes(p->bias + v * VL, 4 * rest);
+}
+
+INLINE void multiply_block(int dot, int rows, int vectors, const struct product *p, const struct row_place *places,
+                           const struct row_place *soon, uintptr_t next, int64_t next_step) {
+    const bool two_banks = has_two_banks(dot, rows, vectors), final = dot <= DEPTHWISE && p->out;
+    vi sums[BLOCK_ROWS][MOST_VECTORS], others[BLOCK_ROWS][MOST_VECTORS] = {0}, bias[MOST_VECTORS];
+    load_bias(vectors, bias, p);
+    EACH_SUM (r, v) sums[r][v] = bias[v];
     const int32_t *a[BLOCK_ROWS], *b = p->b;
-    UNROLLED (int r = 0; r < rows; r++)
-        if (!moves) a[r] = (const int32_t *)opaque(p->a + places[r].a);
-    const bool final = dot <= DEPTHWISE && p->out;
-    const bool paces = unrolls && vectors * VL > 2 * 16; /* asking for so many lines at once would stall the sums */
     const struct row_place *const fetched = soon + rows;
+#define FETCH_NEXT_ROW fetch_row(vectors, final ? p->out + soon->out : p->partial + soon->partial), soon++
     UNROLLED (int r = 0; r < rows; r++) {
-        if (!paces) fetch_result(final, vectors, p, soon + r);
+        a[r] = (const int32_t *)opaque(p->a + places[r].a);
+        if (!paces(dot, vectors)) FETCH_NEXT_ROW;
         if (final && p->residual) __builtin_prefetch(p->residual + places[r].out);
     }
     const int64_t step = p->step, beside = p->beside, width = panel_width(vectors, p);
     for (const struct segment *segment = p->segments; segment < p->segments + p->segment_count; segment++) {
         if (!p->dense) b = p->b + segment->panel * width;
         int64_t at = segment->patch, left = segment->length;
-        if (moves) {
-            UNROLLED (int r = 0; r < rows; r++) a[r] = (const int32_t *)opaque(p->a + at + places[r].a);
-            add_segment(rows, sums, others, a, b, left, &next, next_step), b += left * VL;
-            continue;
-        }
-        for (; unrolls && left >= UNROLL; left -= UNROLL, next += next_step) {
+        for (; unrolls(dot, vectors) && left >= UNROLL; left -= UNROLL, next += next_step) {
             __builtin_prefetch((const void *)next, 0, 2);
-            if (paces && soon < fetched) fetch_result(final, vectors, p, soon++);
+            if (paces(dot, vectors) && soon < fetched) FETCH_NEXT_ROW;
             UNROLLED (int u = 0; u < UNROLL; u++) {
-                add_word(dot, rows, vectors, u % banks ? others : sums, a, listed ? listed[at] : at, b, beside);
-                at += step, b += width;
-                if (!__builtin_constant_p(step) || u == UNROLL - 1) at = (int64_t)opaque((const void *)at);
+                add_word(dot, rows, vectors, two_banks && u % 2 ? others : sums, a, at, b, beside);
+                at = (int64_t)opaque((const void *)(at + step)), b += width;
                 if (!__builtin_constant_p(width)) b = (const int32_t *)opaque(b);
             }
         }
         _Pragma("GCC unroll 1") for (; left > 0; left--, b += width, at = (int64_t)opaque((const void *)(at + step)))
-            add_word(dot, rows, vectors, sums, a, listed ? listed[at] : at, b, beside);
+            add_word(dot, rows, vectors, sums, a, at, b, beside);
     }
-    while (paces && soon < fetched) fetch_result(final, vectors, p, soon++);
-    if (banks == 2) {
+    while (paces(dot, vectors) && soon < fetched) FETCH_NEXT_ROW;
+    if (two_banks) {
         EACH_SUM (r, v) sums[r][v] = add_words(dot, sums[r][v], others[r][v]);
     }
     places = (const struct row_place *)opaque(places); /* or their offsets would be kept on the stack meanwhile */
-    if (usual) { /* reading the bounds only now leaves the registers to the sums */
-        usual = (const struct product *)opaque(usual);
-        const struct product bounds = {
-            .partial = usual->partial, .out = usual->out, .low = usual->low, .high = usual->high};
-        finish(dot, rows, vectors, last_bytes, sums, listed || vectors == 1 ? usual : &bounds, places);
-    } else if (finishes_inline(vectors, p)) {
-        finish(dot, rows, vectors, last_bytes, sums, p, places);
+    if (finishes_inline(vectors, p)) {
+        finish(dot, rows, vectors, last_bytes(vectors, p), sums, p, places);
     } else {
         vi spilled[BLOCK_ROWS][MOST_VECTORS];
         EACH_SUM (r, v) spilled[r][v] = sums[r][v];
@@ -172,36 +211,99 @@ INLINE void multiply_block(int dot, int rows, int vectors, bool moves, const str
 
 enum walk { ONE_SEGMENT, LISTED, MOVING };
 
+/* A product's options, worked out once. Each block reads them afresh, which leaves the registers to its sums. */
+struct usual {
+    vi bias[MOST_VECTORS];
+    struct product p;
+    const struct row_place *last; /* the rows of the last block */
+    int32_t *result;
+    int64_t field, words, unrolled_words, next_step; /* `field` is the offset in a row_place of the result's place */
+    bool only_stores;
+    int64_t listed[MOST_LISTED];
+};
+
+INLINE int64_t field_of(const struct row_place *place, int64_t field) {
+    return *(const int64_t *)((const char *)place + field);
+}
+
+/* Returns where the prefetching of the next weights has got to. */
+INLINE uintptr_t multiply_usual_block(int dot, int vectors, int walk, int64_t width, const struct usual *usual,
+                                      const struct row_place *places, uintptr_t next) {
+    const int rows = block_rows(vectors);
+    const bool two_banks = has_two_banks(dot, rows, vectors);
+    const struct product *p = &usual->p;
+    vi sums[BLOCK_ROWS][MOST_VECTORS], others[BLOCK_ROWS][MOST_VECTORS] = {0};
+    EACH_SUM (r, v) sums[r][v] = usual->bias[v];
+    const struct row_place *soon = places + rows < usual->last ? places + rows : usual->last, *fetched = soon + rows;
+    const int32_t *a[BLOCK_ROWS], *b = p->b;
+    UNROLLED (int r = 0; r < rows; r++) {
+        if (walk != MOVING) a[r] = (const int32_t *)opaque(p->a + places[r].a);
+        if (!paces(dot, vectors)) fetch_row(vectors, usual->result + field_of(soon + r, usual->field));
+    }
+    for (int64_t i = 0; walk == MOVING && i < p->segment_count; b += p->segments[i++].length * VL) {
+        UNROLLED (int r = 0; r < rows; r++) a[r] = (const int32_t *)opaque(p->a + p->segments[i].patch + places[r].a);
+        add_segment(rows, sums, others, a, b, p->segments[i].length, &next, usual->next_step);
+    }
+    const int64_t beside = p->beside;
+    int64_t at = 0;
+    for (; walk != MOVING && unrolls(dot, vectors) && at < usual->unrolled_words; next += usual->next_step) {
+        __builtin_prefetch((const void *)next, 0, 2);
+        if (paces(dot, vectors) && soon < fetched) fetch_row(vectors, usual->result + field_of(soon++, usual->field));
+        UNROLLED (int u = 0; u < UNROLL; u++, b += width) {
+            if (!__builtin_constant_p(width)) b = (const int32_t *)opaque(b);
+            add_word(dot, rows, vectors, two_banks && u % 2 ? others : sums, a,
+                     walk == LISTED ? usual->listed[at + u] : at + u, b, beside);
+        }
+        at = (int64_t)opaque((const void *)(at + UNROLL));
+    }
+    for (; walk != MOVING && at < usual->words; b += width) {
+        add_word(dot, rows, vectors, sums, a, walk == LISTED ? usual->listed[at] : at, b, beside);
+        at = (int64_t)opaque((const void *)(at + 1));
+    }
+    while (paces(dot, vectors) && soon < fetched) fetch_row(vectors, usual->result + field_of(soon++, usual->field));
+    if (two_banks) {
+        EACH_SUM (r, v) sums[r][v] = add_words(dot, sums[r][v], others[r][v]);
+    }
+    places = (const struct row_place *)opaque(places), usual = (const struct usual *)opaque(usual);
+    const int bytes = vectors < BLOCK_VECTORS ? last_bytes(vectors, &usual->p) : 4 * VL;
+    if (!usual->only_stores) adjust(dot, rows, vectors, bytes, sums, &usual->p, places);
+    int32_t *result[MOST_VECTORS];
+    const int64_t field = usual->field;
+    UNROLLED (int v = 0; v < vectors; v++) result[v] = (int32_t *)opaque(usual->result + v * VL);
+    UNROLLED (int r = 0; r < rows; r++) {
+        const int64_t place = field_of(places + r, field);
+        UNROLLED (int v = 0; v < vectors; v++)
+            store_bytes(result[v] + place, sums[r][v], v == vectors - 1 ? bytes : 4 * VL);
+    }
+    return next;
+}
+
 /* A short product spends as long on its options and segments as on its sums, so the usual case has a loop without. */
 INLINE void multiply_usual(int dot, int vectors, int walk, int64_t width, const struct product *p, int64_t words,
                            int64_t blocks, int64_t next_step) {
-    const bool lists = walk == LISTED;
-    int64_t listed[MOST_LISTED], *end = listed;
-    for (const struct segment *segment = p->segments; lists && end < listed + words; segment++)
+    const bool final = dot <= DEPTHWISE && p->out;
+    struct usual usual; /* not zeroed, for its list's sake */
+    load_bias(vectors, usual.bias, p);
+    usual.p = *p, usual.last = p->rows + p->row_count - block_rows(vectors);
+    usual.words = words, usual.unrolled_words = words & -UNROLL, usual.next_step = next_step;
+    usual.result = final ? p->out : p->partial;
+    usual.field = final ? offsetof(struct row_place, out) : offsetof(struct row_place, partial);
+    usual.only_stores = !p->continues && !(final && (p->residual || p->low > -INFINITY || p->high < INFINITY));
+    if (walk == ONE_SEGMENT) usual.p.a += p->segments->patch;
+    if (!p->dense) usual.p.b += p->segments->panel * width;
+    int64_t *end = usual.listed;
+    for (const struct segment *segment = p->segments; walk == LISTED && end < usual.listed + words; segment++)
         for (int64_t i = 0; i < segment->length; i++) *end++ = segment->patch + i * p->step;
-    const struct product plain = {
-        .lanes = VL == 16 && vectors < BLOCK_VECTORS ? p->lanes : vectors * VL,
-        .a = p->a,
-        .b = p->b + (p->dense ? 0 : p->segments->panel * width),
-        .segments = walk == MOVING ? p->segments : &(struct segment){lists ? 0 : p->segments->patch, 0, words},
-        .segment_count = walk == MOVING ? p->segment_count : 1,
-        .step = 1,
-        .width = width,
-        .dense = true,
-        .bias = p->bias,
-        .partial = p->partial,
-        .out = p->out};
-    const int64_t block_step = words / UNROLL * next_step;
-    const struct row_place *places = p->rows, *last = p->rows + p->row_count - BLOCK_ROWS;
-    for (uintptr_t next = (uintptr_t)(p->next ? p->next : p->b); blocks--; places += BLOCK_ROWS, next += block_step)
-        multiply_block(dot, BLOCK_ROWS, vectors, walk == MOVING, &plain, lists ? listed : NULL, places, p,
-                       places + BLOCK_ROWS < last ? places + BLOCK_ROWS : last, next, next_step);
+    uintptr_t next = (uintptr_t)(p->next ? p->next : p->b);
+    for (const struct row_place *places = p->rows; blocks--; places += block_rows(vectors))
+        next = multiply_usual_block(dot, vectors, walk, width, (const struct usual *)opaque(&usual), places, next);
 }
 
 INLINE void multiply_rows(int dot, int vectors, const struct product *p) {
+    const int height = block_rows(vectors);
     /* Blocks are as even as they can be: 49 rows are 6s and 5s. */
-    const int64_t blocks = ceil_div(p->row_count, BLOCK_ROWS), short_by = blocks * BLOCK_ROWS - p->row_count;
-    const int64_t fewer = short_by <= blocks ? BLOCK_ROWS - 1 : p->row_count / blocks,
+    const int64_t blocks = ceil_div(p->row_count, height), short_by = blocks * height - p->row_count;
+    const int64_t fewer = short_by <= blocks ? height - 1 : p->row_count / blocks,
                   larger = p->row_count - fewer * blocks;
     const int64_t width = panel_width(vectors, p);
     const int64_t next_step = p->next ? min(64, ceil_div(UNROLL * width * p->next_bytes, blocks)) : 0;
@@ -210,25 +312,27 @@ INLINE void multiply_rows(int dot, int vectors, const struct product *p) {
     for (int64_t i = 0; i < p->segment_count; words += p->segments[i++].length)
         adjoin &= p->dense || p->segments[i].panel == p->segments[0].panel + words;
     const int64_t block_step = words / UNROLL * next_step;
-    const bool fits = vectors < BLOCK_VECTORS ? finishes_inline(vectors, p) : p->lanes == PANEL;
-    if ((dot == FLOATS || dot == PAIRS || dot == QUADS) && words && fits && adjoin && fewer == BLOCK_ROWS - 1) {
+    const bool fits = vectors < BLOCK_VECTORS ? finishes_inline(vectors, p) : p->lanes == vectors * VL;
+    if ((dot == FLOATS || dot == PAIRS || dot == QUADS) && words && fits && adjoin && fewer == height - 1) {
 #define USUAL(walk, width) multiply_usual(dot, vectors, walk, width, p, words, block = larger, next_step)
         const bool is_narrow = dot == FLOATS && vectors == 1 && width == VL;
         if (VL == 16 && is_narrow && p->step == 1 && words >= 2 * UNROLL * p->segment_count) {
             USUAL(MOVING, VL);
         } else if (p->segment_count == 1 && p->step == 1) {
             if (VL < 16 && is_narrow) USUAL(ONE_SEGMENT, VL);
-            else if (vectors == 1 || (!p->continues && !p->residual)) USUAL(ONE_SEGMENT, width);
+            else USUAL(ONE_SEGMENT, width);
         } else if (words <= MOST_LISTED && larger > 3) {
             is_narrow ? USUAL(LISTED, VL) : USUAL(LISTED, width);
         }
     }
-    for (const struct row_place *places = p->rows + block * BLOCK_ROWS; block < blocks; block++) {
+    for (const struct row_place *places = p->rows + block * height; block < blocks; block++) {
         const int64_t rows = fewer + (block < larger);
         const uintptr_t next = (uintptr_t)(p->next ? p->next : p->b) + block * block_step;
         const struct row_place *soon = p->rows + min(places + rows - p->rows, p->row_count - rows);
 #define BLOCK_OF(count) \
-    case count: multiply_block(dot, count, vectors, false, p, NULL, places, NULL, soon, next, next_step); break;
+    case count: \
+        if (count <= height) multiply_block(dot, count, vectors, p, places, soon, next, next_step); \
+        break;
         switch (rows) {
             BLOCK_OF(1)
             BLOCK_OF(2)
@@ -242,15 +346,7 @@ INLINE void multiply_rows(int dot, int vectors, const struct product *p) {
 }
 
 /* A panel and one more vector. On its own, that vector would load a word of A for every product. */
-static __attribute__((noinline)) void multiply_three(const struct product *p) {
-    for (int64_t i = 0, rows; i < p->row_count; i += rows) {
-        const struct row_place *places = p->rows + i;
-        const uintptr_t next = (uintptr_t)(p->a + places->a + 8 * p->segments->length);
-        if ((rows = p->row_count - i < 4 ? 1 : 4) == 4)
-            multiply_block(FLOATS, 4, 3, false, p, NULL, places, NULL, places, next, 64);
-        else multiply_block(FLOATS, 1, 3, false, p, NULL, places, NULL, places, next, 0);
-    }
-}
+static __attribute__((noinline)) void multiply_three(const struct product *p) { multiply_rows(FLOATS, 3, p); }
 
 #define PRODUCT(name, dot) \
     static __attribute__((noinline)) void name(const struct product *p) { \

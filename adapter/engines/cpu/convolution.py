@@ -153,7 +153,11 @@ def _tile(stage: Stage, in_place: bool) -> _Tile:
     most = max(_MOST * (3 if is_slight else 1) // phases, _FEWEST if phases <= 16 else 6)
     cycles = choose_tile(axes, min(_FEWEST, most), most, PATCH // stage.pitch(panels))
     tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, cycles, strict=True))
-    if tiles * stage.panels < _FEW_TASKS * panels:
+    is_few = tiles * stage.panels < _FEW_TASKS * panels
+    share = prod(axis.cycles for axis in axes) * ceil_div(stage.panels, panels) * 2 // _FEW_TASKS
+    if is_few and stage.joins_last_panel and share >= _FEWEST:
+        cycles = choose_tile(axes, _FEWEST, min(share, most), PATCH // stage.pitch(panels))
+    elif is_few:
         panels = stage.tile_panels(_TILE_CHANNELS if is_depthwise else work.width)
     return share_evenly(axes, cycles, ceil_div(stage.panels, panels), current().threads), panels
 

@@ -54,6 +54,12 @@ class Stage:
         return is_pointwise and self.groups == 1 and self.dot == "floats" and self.words * self.outputs <= PATCH // 2
 
     @property
+    def joins_last_panel(self) -> bool:
+        """Whether a group's last panel is one vector, which is quicker done in one task with the panel before."""
+        lanes = self.work.isa.lanes
+        return self.dot == "floats" and self.width == 2 * lanes < self.outputs and -self.outputs % self.width >= lanes
+
+    @property
     def takes_planes(self) -> bool:
         """Whether the kernel for blocked channels has a loop for this window."""
         _, depth, height, width = self.axes

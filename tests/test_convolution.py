@@ -2,13 +2,17 @@ import numpy as np
 import pytest
 from harness import (
     ISAS,
+    ONLY_ISA,
     activation_tags,
     assert_close,
+    call,
     cases,
     check,
     desc,
     every_backend,
     holding,
+    implementations,
+    planned,
     random_values,
     using,
 )
@@ -105,9 +109,9 @@ def test_more_than_one_tile(shape, outputs, kernel, options, spec):
 
 @pytest.mark.parametrize(("outputs", "kernel"), cases([3, 5, 12, 20, 24, 40], [1, 3], emulated=lambda n, k: n == 20))
 def test_groups_that_end_inside_a_panel(outputs, kernel):
-    for post_ops in ([], [post.Eltwise("relu")], [post.Sum(0.5)]):
+    for post_ops in ([], [post.Eltwise("relu")], [post.Sum(scale=0.5)]):
         options = {"groups": 3, "padding": kernel // 2, "post_ops": post_ops}
-        check(convolution((1, 15, 5, 7), 3 * outputs, kernel, "f32:nhwc", **options), ["forward_inference"])
+        check(convolution((1, 15, 5, 7), 3 * outputs, kernel, "f32:nhwc", **options), directions=["forward_inference"])
 
 
 @pytest.mark.parametrize("outputs", [5, 24, 56])
@@ -415,14 +419,14 @@ def test_each_blob_is_read_by_its_own_scale():
 
     x, w, residual = blob(6, 0.5), blob(8, 0.25), blob(10, 0.5)
     assert ops.conv(x, w, blob(16, 0.125, np.int32, 1), post_ops=[post.Sum(residual, 0.5)]).data.item() == 13
-    for call in (
+    for mistake in (
         lambda: ops.conv(x, w, post_ops=[post.Sum(residual)]),
         lambda: ops.conv(x, w, blob(16, 0.5, np.int32, 1)),
         lambda: ops.conv(x, w, quant={"src": Quant(2), "weights": Quant(0.5)}),
         lambda: ops.binary_conv(blob(6, 0.5, zero_point=128), w),
     ):
         with pytest.raises(adapter.InvalidArgument, match="would ignore"):
-            call()
+            mistake()
 
 
 @given(st.data())
@@ -430,7 +434,7 @@ def test_depthwise_planes(data):
     def pick(*choices):
         return data.draw(st.sampled_from(choices))
 
-    (kernel, stride), channels = (pick(2, 3, 4, 5, 7), pick(1, 2)), pick(8, 16, 19, 48, 160)
+    (kernel, stride), channels = (pick(2, 3, 4, 5, 7), pick(1, 2, 3)), pick(8, 16, 19, 48, 160)
     shape = (pick(1, 2), channels, pick(1, 2, 7, 12, 61), pick(1, 3, 7, 14, 70))
     options = {"groups": channels, "stride": stride, "padding": [(pick(0, 1, 3, 8), pick(0, 1, 3)) for _ in "hw"]}
     relu, dtype = post.Eltwise("relu"), pick("f32", "u8")
@@ -451,6 +455,36 @@ def test_small_depthwise_planes(spec, kernel, stride):
     problem = convolution((1, 32, 5, 4), 32, kernel, spec, groups=32, stride=stride, padding=kernel // 2, **options)
     assert adapter.primitive(problem).descs["src"].format.is_blocked
     check(problem, directions=["forward_inference"])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride"), cases([2, 3, 4, 5, 7], [1, 2, 3], emulated=lambda *window: window in [(3, 1), (5, 3)])
+)
+def test_depthwise_rows_of_every_length_add_to_their_own_result(kernel, stride):
+    """Runs of outputs overlap, and none may take the residual twice."""
+    rng = np.random.default_rng(0)
+    for outputs in (2, 5, 7, 15, 27) if ONLY_ISA else range(1, 28):
+        shape = (1, 16, 2, (outputs - 1) * stride + 1)
+        x, w = (rng.integers(-9, 9, size).astype(np.float32) for size in (shape, (16, 1, kernel, kernel)))
+        options = {"groups": 16, "stride": stride, "padding": [(kernel // 2, (kernel - 1) // 2)] * 2}
+        with using("ref"):
+            expected = ops.conv(x, w, **options)
+        problem = convolution(shape, 16, kernel, bias=None, post_ops=[post.Sum()], **options)
+        for impl in implementations(problem, "forward_inference"):
+            step = planned(problem, "forward_inference", impl)
+            out = adapter.reorder(expected, step.descs["dst"])
+            result = call(
+                step, {"src": adapter.as_tensor(x), "weights": adapter.as_tensor(w), "residual": out, "dst": out}
+            )
+            np.testing.assert_array_equal(result["dst"].numpy(), 2 * expected)
+
+
+@pytest.mark.parametrize("outputs", [5, 20])
+def test_groups_add_to_their_own_result(outputs):
+    x, w = np.ones((1, 7, 6), np.float32).transpose(0, 2, 1), np.ones((3 * outputs, 2, 1), np.float32)
+    out = np.full((1, 7, 3 * outputs), 5, np.float32).transpose(0, 2, 1)
+    ops.conv(x, w, groups=3, post_ops=[post.Sum(out)], out=out)
+    assert (out == 7).all()
 
 
 @pytest.mark.kernels

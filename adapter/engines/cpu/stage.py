@@ -40,12 +40,11 @@ class Stage:
     @property
     def slides(self) -> bool:
         """Whether the depthwise kernel has a loop for this window."""
-        return self._is_depthwise_of(3, 5, 7)
+        return self._is_regular_depthwise and self.axes[3].axis.kernel in (3, 5, 7) and self.axes[3].stride < 3
 
-    def _is_depthwise_of(self, *widths: int) -> bool:
-        is_usual = self.axes[3].axis.kernel in widths and self.axes[3].stride in (1, 2)
-        is_regular = all(axis.period == 1 == axis.axis.dilation for axis in self.axes)
-        return self.dot == "depthwise" and is_usual and is_regular
+    @property
+    def _is_regular_depthwise(self) -> bool:
+        return self.dot == "depthwise" and all(axis.period == 1 == axis.axis.dilation for axis in self.axes)
 
     @property
     def is_light(self) -> bool:
@@ -65,7 +64,11 @@ class Stage:
         _, depth, height, width = self.axes
         is_square = (height.axis.kernel, height.stride) == (width.axis.kernel, width.stride)
         is_alone = not any(isinstance(each, post.DepthwiseConv) for each in self.work.problem.post_ops)
-        has_loop = self.slides or (self._is_depthwise_of(2, 4) and self.work.problem.src.dtype.is_float)
+        has_loop, side = self.slides, width.axis.kernel
+        if self.work.problem.src.dtype.is_float:
+            padding = max(-width.offsets[0], (width.target - 1) * width.stride + width.offsets[-1] + 1 - width.source)
+            has_loop = self._is_regular_depthwise and side in (2, 3, 4, 5, 7) and padding <= side // 2
+            has_loop &= width.stride <= min(side, 3)
         is_flat = depth.axis == Axis(1, 1, 1)
         return has_loop and is_square and is_flat and is_alone and self.group_size == self.copies == 1
 
@@ -129,9 +132,9 @@ class Stage:
             "sliding": self.slides,
             "group_size": self.group_size,
             "by_planes": self.by_planes(source),
-            "prefetch": in_place
-            and tile_panels == self.panels
-            and (self.is_light or (dot == "depthwise" and is_large)),
+            "prefetch": (
+                in_place and tile_panels == self.panels and (self.is_light or (dot == "depthwise" and is_large))
+            ),
             "flip": (self.slides or self.by_planes(source)) and work.widen and self.weights == "weights",
             "phase_count": len(phases),
             "phases": kernel.table("struct phase", phases),

@@ -25,7 +25,7 @@ struct loop {
 /* A tile is `rows` pieces of the destination, each made of `columns` runs: one after another, or for WORDS,
  * interleaved. */
 enum tile_side { RUN, COLUMNS, ROWS, WHOLE };
-enum gather { COPY, ZEROS, RUNS, WORDS, TRANSPOSE, INTERLEAVE, DEINTERLEAVE };
+enum gather { COPY, ZEROS, RUNS, WORDS, WINDOWS, TRANSPOSE, INTERLEAVE, DEINTERLEAVE };
 
 struct tile_loop {
     struct loop step;
@@ -49,7 +49,7 @@ struct reorder_nest {
 };
 
 struct reorder_plan {
-    int32_t src_type, dst_type, quantized, stream;
+    int32_t src_type, dst_type, quantized, stream, is_cached;
     int64_t count, together; /* all the nests take turns, or each runs by itself */
     const struct reorder_nest *nests;
 };

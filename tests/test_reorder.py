@@ -330,3 +330,16 @@ def test_whole_blocks_and_a_cut_one_have_different_counts_of_tiles(target, store
     if dst.dtype.is_integer:
         compare(src, dst, None, True)
         compare(src, dst, 1, True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "tag"),
+    cases(
+        [(3, 32), (19, 35), (70, 144)],
+        ["ohwi", "OIhw16o16i", "OIhw8o8i", "hwoi"],
+        emulated=lambda shape, tag: shape[0] == 3 and "8" not in tag,
+    ),
+)
+def test_adjacent_windows_part_into_their_taps(shape, tag):
+    for dtype, seed in (("f32", 0), ("s32", 3)):
+        compare(desc((*shape, 3, 3), f"{dtype}:oihw"), desc((*shape, 3, 3), f"{dtype}:{tag}"), seed=seed)

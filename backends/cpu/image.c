@@ -13,9 +13,11 @@ void read_pixels(int32_t *lanes, const struct piece *piece, const struct image *
         int32_t *to = lanes + (channel - piece->channel);
         if (is_planar(image)) {
             for (int64_t i = 0; i < piece->pixels; i += LONGEST_RUN)
-                transpose_runs(&(struct rows){.base = to + i * piece->pitch, .stride = piece->pitch, .width = length},
-                               &(struct runs){element(from, i, type), NULL, image->pixels, length,
-                                              min(piece->pixels - i, LONGEST_RUN), type, piece->pixels});
+                transpose_runs(
+                    &(struct rows){
+                        .base = to + i * piece->pitch, .stride = piece->pitch, .width = length, .is_cached = true},
+                    &(struct runs){element(from, i, type), NULL, image->pixels, length,
+                                   min(piece->pixels - i, LONGEST_RUN), type, piece->pixels});
         } else if (length == image->block && length == piece->pitch) {
             read_runs(to, 0, &(struct runs){from, NULL, 0, 1, length * piece->pixels, type, 0});
         } else {
@@ -39,7 +41,7 @@ static void write_planes(void *to, const struct image *image, const struct piece
         for (int64_t pixel = 0; pixel < piece->pixels; pixel += SIDE) {
             const int64_t channels = min(SIDE, piece->channels - channel), pixels = min(SIDE, piece->pixels - pixel);
             transpose_runs(
-                &(struct rows){.base = planes, .stride = SIDE, .width = pixels},
+                &(struct rows){.base = planes, .stride = SIDE, .width = pixels, .is_cached = true},
                 &(struct runs){lanes + pixel * piece->pitch + channel, NULL, piece->pitch, pixels, channels, S32, 0});
             write_runs(element(to, channel * image->pixels + pixel, type), type, planes, floats, channels, pixels,
                        image->pixels, SIDE);

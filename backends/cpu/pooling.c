@@ -278,7 +278,10 @@ static void read_planes(const struct job *job, const struct tile *tile, const in
                 const void *from =
                     element(tensor, offset_of(size, tile->block, first[D] + d, first[H] + h, first[W] + i), type);
                 transpose_runs(
-                    &(struct rows){.base = to + offset_of(box, 0, d, h, i) * lanes, .stride = lanes, .width = lanes},
+                    &(struct rows){.base = to + offset_of(box, 0, d, h, i) * lanes,
+                                   .stride = lanes,
+                                   .width = lanes,
+                                   .is_cached = true},
                     &(struct runs){from, NULL, volume(size), tile->blocks, min(length - i, LONGEST_RUN), type, 0});
             }
 }
@@ -296,7 +299,8 @@ static void write_planes(const struct job *job, const struct tile *tile, const s
         transpose_runs(&(struct rows){.base = to, .stride = plane, .width = pixels, .stream = stream}, &runs);
         return;
     }
-    transpose_runs(&(struct rows){.base = scratch->planes, .stride = pixels, .width = pixels}, &runs);
+    transpose_runs(&(struct rows){.base = scratch->planes, .stride = pixels, .width = pixels, .is_cached = true},
+                   &runs);
     const int64_t together = pixels == plane ? tile->blocks : 1;
     for (int64_t i = 0; i < tile->blocks; i += together)
         write_row(element(to, i * plane, type), type, scratch->planes + i * pixels, is_float(type), together * pixels,

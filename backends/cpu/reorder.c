@@ -124,7 +124,7 @@ static bool transpose_directly(const struct job *job, const struct tile *tile) {
         nest->dense && (nest->gather == INTERLEAVE ? tile->size[ROWS] % VL == 0 : tile->row_pitch == min(VL, 8));
     const bool whole_lines = nest->rows_on_lines && tile->row_pitch % LINE == 0 && (uintptr_t)dst % 64 == 0;
     const bool to_floats = plan->dst_type == F32 && !is_float(plan->src_type);
-    const struct rows rows = {dst, nest->row_dst, 0, tile->row_pitch, to_floats, plan->stream};
+    const struct rows rows = {dst, nest->row_dst, 0, tile->row_pitch, to_floats, plan->stream, plan->is_cached};
     if (plan->stream && !whole_lines && !(in_order && (uintptr_t)dst % (4 * VL) == 0)) {
         if (nest->gather != TRANSPOSE || nest->padding || !nest->column_step || nest->dense) return false;
         struct runs runs = columns_of(job, tile);
@@ -155,6 +155,13 @@ static bool narrow_directly(const struct job *job, const struct tile *tile, char
     for (int64_t row = 0; plan->stream && row < runs.length; row += together)
         write_bytes(element(dst, nest->row_dst[row], type), scratch + row * bytes, together * bytes, true);
     return true;
+}
+
+static void split_windows_of(const struct job *job, const struct tile *tile) {
+    const struct reorder_nest *nest = job->nest;
+    split_windows(
+        &(struct rows){.base = element(job->dst, tile->dst, S32), .offsets = nest->row_dst}, nest->run.dst,
+        &(struct runs){.base = element(job->src, tile->src, S32), .offsets = nest->row_src, .count = tile->size[ROWS]});
 }
 
 static void join_words_of(const struct job *job, const struct tile *tile) {
@@ -194,8 +201,10 @@ static void gather(const struct job *job, const struct tile *tile, int32_t *lane
     if (nest->gather == ZEROS) {
         memset(lanes, 0, 4 * rows * tile->row_pitch);
     } else if (nest->gather != RUNS) {
-        transpose_tile(job, tile, (struct rows){.base = lanes, .stride = tile->row_pitch, .width = tile->row_pitch},
-                       &UNSCALED);
+        transpose_tile(
+            job, tile,
+            (struct rows){.base = lanes, .stride = tile->row_pitch, .width = tile->row_pitch, .is_cached = true},
+            &UNSCALED);
     } else {
         for (int64_t row = 0; row < rows; row++, lanes += tile->row_pitch) {
             const struct runs runs = runs_of_row(job, tile, row);
@@ -394,7 +403,7 @@ static bool convert_directly(const struct job *job, const struct tile *tile) {
         const struct runs runs = runs_of_row(job, tile, row);
         void *first = element(dst, nest->row_dst[row], to);
         if (holds_lanes(plan))
-            runs_to_rows(&(struct rows){first, NULL, runs.length, 0, to == F32, plan->stream}, &runs);
+            runs_to_rows(&(struct rows){first, NULL, runs.length, 0, to == F32, plan->stream, false}, &runs);
         else convert_runs(&(struct runs){.base = first, .stride = runs.length, .type = to}, &runs);
     }
     return true;
@@ -432,8 +441,8 @@ static void reorder_tile(const struct job *job, void *memory, int64_t task) {
     const bool is_plain =
         (nest->gather == RUNS || nest->gather == COPY) && !nest->padding && nest->run.src == 1 && nest->run.dst == 1;
     if (is_plain && (convert_columns(job, &tile) || join_directly(job, &tile))) return;
-    if (nest->gather == WORDS) {
-        join_words_of(job, &tile);
+    if (nest->gather == WORDS || nest->gather == WINDOWS) {
+        (nest->gather == WORDS ? join_words_of : split_windows_of)(job, &tile);
         return;
     }
     if (nest->gather == COPY) {

@@ -6,6 +6,7 @@
 #define runs_to_rows PER_ISA(runs_to_rows)
 #define transpose_runs PER_ISA(transpose_runs)
 #define stream_transposed PER_ISA(stream_transposed)
+#define split_windows PER_ISA(split_windows)
 #define read_bits PER_ISA(read_bits)
 #define write_bits PER_ISA(write_bits)
 #define convert_runs PER_ISA(convert_runs)
@@ -32,6 +33,7 @@ struct rows {
     const int64_t *offsets;
     int64_t stride, width;
     bool to_float, stream; /* to stream, the rows must be whole cache lines, or adjacent whole vectors */
+    bool is_cached;        /* so that fetching them ahead would only take time */
 };
 
 INLINE int32_t *row_start(const struct rows *rows, int64_t i) {
@@ -57,6 +59,9 @@ void transpose_runs(const struct rows *rows, const struct runs *runs);
 
 /* The same, streamed into rows that start anywhere in a line. The runs have no offsets, and fill the rows. */
 void stream_transposed(const struct rows *rows, const struct runs *runs);
+
+/* Each run is VL adjacent 3x3 windows of lanes. Each tap of those goes to one vector of its row, `step` apart. */
+void split_windows(const struct rows *rows, int64_t step, const struct runs *runs);
 
 /* Walks over runs that will be read soon, so that loops that only compute can keep the memory busy. */
 struct prefetcher {

@@ -24,8 +24,8 @@ INLINE void load_transposed(int type, int height, vi v[VL], const char *const *f
     transpose(v);
 }
 
-/* Both halves of a line are streamed together, or that is slow. */
-INLINE void transpose_block(struct strip strip, bool converts, int32_t *to, const int64_t *offsets,
+/* Both halves of a line are stored together: rows a power of two apart push each other out of the cache. */
+INLINE void transpose_block(struct strip strip, bool converts, bool is_cached, int32_t *to, const int64_t *offsets,
                             const char *const from[LINE], int64_t i) {
     const int groups = strip.width / VL;
     vi v[LINE / VL][VL];
@@ -45,15 +45,12 @@ INLINE void transpose_block(struct strip strip, bool converts, int32_t *to, cons
         load_transposed(strip.type, strip.height, v[g], from + g * VL, i);
         if (!is_float(strip.type) && converts)
             UNROLLED (int r = 0; r < strip.height; r++) v[g][r] = (vi)to_float(v[g][r]);
-        if (strip.stream) continue;
-        offsets = (const int64_t *)opaque(offsets);
-        UNROLLED (int r = 0; r < strip.height; r++) {
-            if (!g && strip.width == LINE) prefetch(to + offsets[r], 64); /* the next strip's line */
-            vi_store(to + offsets[r] + g * VL, v[g][r]);
-        }
     }
-    UNROLLED (int r = 0; r < strip.stream * strip.height; r++)
-        UNROLLED (int g = 0; g < groups; g++) stream_vector(to + offsets[r] + g * VL, v[g][r]);
+    offsets = (const int64_t *)opaque(offsets);
+    if (strip.width == LINE && !strip.stream && !is_cached) /* the next strip's lines */
+        UNROLLED (int r = 0; r < strip.height; r++) prefetch(to + offsets[r], 64);
+    UNROLLED (int r = 0; r < strip.height; r++)
+        UNROLLED (int g = 0; g < groups; g++) put_lanes(to + offsets[r] + g * VL, v[g][r], false, strip.stream);
 }
 
 INLINE void transpose_masked(int type, const struct rows *rows, const struct runs *runs) {
@@ -102,7 +99,7 @@ INLINE void transpose_strips(struct strip strip, const struct rows *rows, const 
                 const int64_t soon = (int64_t)opaque((const void *)(ahead + done * size));
                 UNROLLED (int r = 0; r < width; r++) prefetch(pointers[r], soon);
             }
-            transpose_block(strip, rows->to_float, (int32_t *)opaque(rows->base + first + i * stride),
+            transpose_block(strip, rows->to_float, rows->is_cached, (int32_t *)opaque(rows->base + first + i * stride),
                             offsets + (i & listed), pointers, i);
         }
         if (length < runs->length) {
@@ -135,22 +132,21 @@ INLINE void load_evenly(int type, int height, vi v[VL], const char *from, int64_
     transpose(v);
 }
 
-INLINE void transpose_even_block(struct strip strip, bool converts, char *to, int64_t pitch, const char *from,
-                                 int64_t step) {
+INLINE void transpose_even_block(struct strip strip, bool converts, bool is_cached, char *to, int64_t pitch,
+                                 const char *from, int64_t step) {
     const int groups = strip.width / VL;
     vi v[LINE / VL][VL];
     UNROLLED (int g = 0; g < groups; g++) {
         load_evenly(strip.type, strip.height, v[g], from + g * VL * step, step);
         if (!is_float(strip.type) && converts)
             UNROLLED (int r = 0; r < strip.height; r++) v[g][r] = (vi)to_float(v[g][r]);
-        if (strip.stream && g < groups - 1) continue;
-        const char *row = to;
-        UNROLLED (int r = 0; r < strip.height; r++, row = opaque(row + pitch)) {
-            if (!g && !strip.stream) prefetch(row, 64);
-            UNROLLED (int k = strip.stream ? 0 : g; k <= g; k++)
-                put_lanes(element(row, k * VL, S32), v[k][r], false, strip.stream);
-        }
     }
+    const char *row = to;
+    if (!strip.stream && !is_cached)
+        UNROLLED (int r = 0; r < strip.height; r++, row = opaque(row + pitch)) prefetch(row, 64);
+    row = to;
+    UNROLLED (int r = 0; r < strip.height; r++, row = opaque(row + pitch))
+        UNROLLED (int g = 0; g < groups; g++) put_lanes(element(row, g * VL, S32), v[g][r], false, strip.stream);
 }
 
 /* Evenly spaced runs and rows need no lists of places, which take as many steps as the shuffles do. */
@@ -171,8 +167,8 @@ INLINE void transpose_evenly(struct strip strip, const struct rows *rows, const 
                     const char *soon = element(from, ahead + done * size, U8);
                     UNROLLED (int r = 0; r < width; r++, soon = opaque(soon + step)) prefetch(soon, 0);
                 }
-                transpose_even_block(strip, rows->to_float, (char *)(rows->base + first) + i * pitch, pitch,
-                                     from + i * size, step);
+                transpose_even_block(strip, rows->to_float, rows->is_cached, (char *)(rows->base + first) + i * pitch,
+                                     pitch, from + i * size, step);
             }
         }
 }
@@ -259,7 +255,7 @@ void stream_transposed(const struct rows *rows, const struct runs *runs) {
             const bool is_last = runs->count - first < PIECE + LINE;
             const int64_t start = first * runs->stride;
             width = is_last ? runs->count - first : PIECE;
-            transpose_runs(&(struct rows){held[0] + LINE, NULL, PITCH, width, rows->to_float, false},
+            transpose_runs(&(struct rows){held[0] + LINE, NULL, PITCH, width, rows->to_float, false, true},
                            &(struct runs){element(runs->base, start + top, runs->type), NULL, runs->stride, width,
                                           height, runs->type, is_last ? next_band - start : width * runs->stride});
             for (int64_t r = 0; r < height; r++) {
@@ -271,5 +267,34 @@ void stream_transposed(const struct rows *rows, const struct runs *runs) {
                 if (!is_last) memcpy(held[r], from + PIECE - LINE, 4 * LINE);
             }
         }
+    }
+}
+
+/* `v` with lane `r` of `other`. */
+INLINE vi with_lane(vi v, int r, vi other) {
+#ifdef ISA_avx2 /* the blend by a constant is one step, where the other is up to three */
+#define BLEND(r) \
+    case r: return (vi)_mm256_blend_epi32(M(v), M(other), 1 << r);
+    switch (r) { BLEND(1) BLEND(2) BLEND(3) BLEND(4) BLEND(5) BLEND(6) BLEND(7) }
+#endif
+    return vi_select(vi_equal(lane_numbers(), vi_splat(r)), other, v);
+}
+
+void split_windows(const struct rows *rows, int64_t step, const struct runs *runs) {
+    enum { TAPS = 9, HEIGHT = VL < 8 ? VL : 8 };
+    const struct rows to = *rows;
+    const struct runs from = *runs;
+    for (int64_t i = 0; i < from.count; i++) {
+        const int32_t *first = (const int32_t *)from.base + from.offsets[i];
+        const char *windows[VL], *row = (const char *)(to.base + to.offsets[i]);
+        UNROLLED (int r = 0; r < VL; r++) windows[r] = (const char *)(first + r * TAPS);
+        vi v[VL];
+        UNROLLED (int tap = 0; tap < TAPS - 1; tap++, row = opaque(row + 4 * step)) {
+            if (tap % HEIGHT == 0) load_transposed(S32, HEIGHT, v, windows, tap);
+            vi_store((void *)row, v[tap % HEIGHT]);
+        }
+        vi last = vi_load(first + TAPS - 1); /* window r's last tap is lane r of a load that starts r before it */
+        UNROLLED (int r = 1; r < VL; r++) last = with_lane(last, r, vi_load(first + (r + 1) * (TAPS - 1)));
+        vi_store((void *)row, last);
     }
 }

@@ -88,6 +88,13 @@ def _fills_words(nest: Nest, src: DataType, dst: DataType, lanes: int) -> bool:
     return is_narrowed and is_word and run.src == 1 and run.extent % lanes == 0 and run.extent <= _TILE // 4
 
 
+def _window_taps(nest: Nest, src: DataType, dst: DataType, lanes: int) -> Loop | None:
+    """The loop over a 3x3 window of weights, if the windows are adjacent and go to whole vectors, tap by tap."""
+    first, *rest = nest.loops
+    is_adjacent = src is dst is DataType.s32 and (first.src, first.dst) == (9, 1) and first.extent % lanes == 0
+    return next((loop for loop in rest if (loop.extent, loop.src) == (9, 1) and is_adjacent and not nest.padding), None)
+
+
 def _tile(
     nest: Nest, kernel: Kernel, src: DataType, dst: DataType, quantized: bool, stream: bool, lanes: int
 ) -> dict[str, Any]:
@@ -102,6 +109,12 @@ def _tile(
         run.take(nest.loops[1], pitch)
         row = columns.size * pitch
         rows.grow(free, 2 * _TILE // row)
+    elif not quantized and not stream and (taps := _window_taps(nest, src, dst, lanes)):
+        gather, pitch, row = "windows", 9, 9
+        free.remove(taps)
+        run.take(taps, pitch)
+        free = sorted([Loop(first.extent // lanes, 9 * lanes, lanes), *free], key=lambda loop: abs(loop.src))
+        rows.grow(free, _TILE // (9 * lanes))
     elif first.dst == 1 and first.src != 1 and along_source > 1 and src is not DataType.bin:
         gather, pitch = "transpose", 1
         # The ends of a streamed row share their lines with other tiles, and are slow, so such rows are longer.
@@ -201,11 +214,21 @@ def same_bits(dtype: DataType) -> DataType:
     return _SAME_BITS.get(dtype, dtype)
 
 
+def _cuts_most_lines(nest: Nest, dst: DataType) -> bool:
+    """Whether it writes short rows with gaps between, whose ends share their lines with what lies there."""
+    first, *free = nest.loops
+    row = _Side("columns", [first._replace(extent=first.extent + nest.padding)])
+    row.grow(free, _TILE, "dst")
+    return first.dst == 1 and row.size * dst.bits < 8192 and any(loop.dst * dst.bits % 512 for loop in free)
+
+
 def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantized: bool = False) -> Kernel:
     """The kernel that runs these nests."""
     source, target = (same_bits(src),) * 2 if src is dst.dtype else (src, dst.dtype)
-    kernel = Kernel("reorder", isa, sum(prod(loop.extent for loop in nest.loops) for nest in nests))
-    stream = dst.nbytes + dst.size * src.bits // 8 > cache_bytes()
+    sizes = [prod(loop.extent for loop in nest.loops) for nest in nests]
+    kernel = Kernel("reorder", isa, sum(sizes))
+    moved = dst.nbytes + dst.size * src.bits // 8
+    stream = moved > cache_bytes() and not (nests and _cuts_most_lines(nests[sizes.index(max(sizes))], dst.dtype))
     tiles = [_tile(nest, kernel, source, target, quantized, stream, isa.lanes) for nest in _fitting(nests)]
     lays_out_scales = quantized and any(tile["scale_varies"] for tile in tiles)  # which another nest would overwrite
     return kernel.fill(
@@ -213,6 +236,7 @@ def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantize
         dst_type=type_code(target),
         quantized=quantized,
         stream=stream,
+        is_cached=moved <= cache_bytes() // 2,
         count=len(tiles),
         together=1 if lays_out_scales else len(tiles),
         nests=kernel.table("struct reorder_nest", tiles),

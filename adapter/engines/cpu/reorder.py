@@ -138,8 +138,9 @@ def _tile(
         is_copy = src is dst is not DataType.bin and first.src == first.dst == 1 and not quantized and not nest.padding
         gather = "zeros" if nest.zeros else "copy" if is_copy else "runs"
         tile = _TILE * 32 // src.bits if gather == "copy" else _TILE
-        if stream and first.extent <= 16 and not quantized:
-            tile *= 4  # the ends of a streamed row are slow
+        has_many_tiles = is_copy and prod(loop.extent for loop in nest.loops) >= 32 * tile
+        if (stream or has_many_tiles) and first.extent <= 16 and not quantized:
+            tile *= 4  # the ends of a streamed row are slow, and the processor only fetches ahead in a long one
         run.take(first, tile)
         pitch = run.size + nest.padding
         if first.dst == 1 and not run.steps:

@@ -22,10 +22,10 @@ struct loop {
     int64_t extent, src, dst, scale;
 };
 
-/* A tile is `rows` pieces of the destination, each made of `columns` runs: one after another, or for WORDS,
- * interleaved. */
+/* A tile is `rows` pieces of the destination, each made of `columns` runs. The first four gathers need no scratch, and
+ * have runs of their own: interleaved (WORDS), a window's taps (WINDOWS), or repeats of the rows and columns. */
 enum tile_side { RUN, COLUMNS, ROWS, WHOLE };
-enum gather { COPY, ZEROS, RUNS, WORDS, WINDOWS, TRANSPOSE, INTERLEAVE, DEINTERLEAVE };
+enum gather { WORDS, WINDOWS, TO_BLOCKS, FROM_BLOCKS, COPY, ZEROS, RUNS, TRANSPOSE, INTERLEAVE, DEINTERLEAVE };
 
 struct tile_loop {
     struct loop step;

@@ -343,3 +343,14 @@ def test_whole_blocks_and_a_cut_one_have_different_counts_of_tiles(target, store
 def test_adjacent_windows_part_into_their_taps(shape, tag):
     for dtype, seed in (("f32", 0), ("s32", 3)):
         compare(desc((*shape, 3, 3), f"{dtype}:oihw"), desc((*shape, 3, 3), f"{dtype}:{tag}"), seed=seed)
+
+
+@pytest.mark.parametrize(
+    ("block", "pixels"),
+    cases([8, 16], [4, 8, 9, 17, 23, 49, 1025, 16385 + 512], emulated=lambda *case: case in [(16, 23), (16, 49)]),
+)
+def test_planes_go_to_blocks_and_back(block, pixels):
+    shape = (1 + 20 * (pixels < 99 and not ONLY_ISA), 2 * block + 3, pixels)
+    for seed in (0, 3):
+        compare(desc(shape, "f32:ncw"), desc(shape, f"f32:nCw{block}c"), seed=seed)
+        compare(desc(shape, f"f32:nCw{block}c"), desc(shape, "f32:ncw"), seed=seed)

@@ -1,4 +1,5 @@
 /* Reorder. Each tile is gathered into scratch in the destination's order, scaled, and written out in whole rows. */
+#include "blocks.h"
 #include "few_channels.h"
 #include "narrowing.h"
 #include "short_runs.h"
@@ -162,6 +163,18 @@ static void split_windows_of(const struct job *job, const struct tile *tile) {
     split_windows(
         &(struct rows){.base = element(job->dst, tile->dst, S32), .offsets = nest->row_dst}, nest->run.dst,
         &(struct runs){.base = element(job->src, tile->src, S32), .offsets = nest->row_src, .count = tile->size[ROWS]});
+}
+
+static void transpose_slabs_of(const struct job *job, const struct tile *tile) {
+    const struct reorder_nest *nest = job->nest;
+    const bool to_blocks = nest->gather == TO_BLOCKS;
+    transpose_slabs(&(struct slabs){element(job->src, tile->src, S32),
+                                    element(job->dst, tile->dst, S32),
+                                    to_blocks,
+                                    tile->size[to_blocks ? COLUMNS : ROWS],
+                                    tile->size[to_blocks ? ROWS : COLUMNS],
+                                    to_blocks ? nest->column_step : nest->row_step,
+                                    {tile->size[RUN], nest->run.src, nest->run.dst, 0}});
 }
 
 static void join_words_of(const struct job *job, const struct tile *tile) {
@@ -436,15 +449,17 @@ static void write_tile(const struct job *job, const struct tile *tile, int32_t *
 
 static void reorder_tile(const struct job *job, void *memory, int64_t task) {
     const struct reorder_nest *nest = job->nest;
-    const struct scratch scratch = carve(job, &(struct arena){memory, 0});
     const struct tile tile = locate(nest, task);
+    if (nest->gather <= FROM_BLOCKS) {
+        (nest->gather == WORDS     ? join_words_of
+         : nest->gather == WINDOWS ? split_windows_of
+                                   : transpose_slabs_of)(job, &tile);
+        return;
+    }
+    const struct scratch scratch = carve(job, &(struct arena){memory, 0});
     const bool is_plain =
         (nest->gather == RUNS || nest->gather == COPY) && !nest->padding && nest->run.src == 1 && nest->run.dst == 1;
     if (is_plain && (convert_columns(job, &tile) || join_directly(job, &tile))) return;
-    if (nest->gather == WORDS || nest->gather == WINDOWS) {
-        (nest->gather == WORDS ? join_words_of : split_windows_of)(job, &tile);
-        return;
-    }
     if (nest->gather == COPY) {
         copy_tile(job, &tile, (char *)scratch.lanes);
         return;

@@ -6,7 +6,6 @@
 #define runs_to_rows PER_ISA(runs_to_rows)
 #define transpose_runs PER_ISA(transpose_runs)
 #define stream_transposed PER_ISA(stream_transposed)
-#define split_windows PER_ISA(split_windows)
 #define read_bits PER_ISA(read_bits)
 #define write_bits PER_ISA(write_bits)
 #define convert_runs PER_ISA(convert_runs)
@@ -53,15 +52,29 @@ INLINE void read_runs(int32_t *lanes, int64_t pitch, const struct runs *runs) {
     runs_to_rows(&(struct rows){.base = lanes, .stride = pitch}, runs);
 }
 
+/* `height` elements of each of VL runs, as rows. */
+INLINE void load_transposed(int type, int height, vi v[VL], const char *const *from, int64_t i) {
+#ifndef ISA_portable
+    if (size_of(type) == 4 || height < VL) { /* the loads put each half in place, which saves a round of shuffles */
+        UNROLLED (int r = 0; r < VL / 2; r++)
+            UNROLLED (int k = 0; k < height; k += VL / 2)
+                v[r + k] = widen(load_two(element(from[r], i + k, type), element(from[r + VL / 2], i + k, type),
+                                          VL / 2 * size_of(type)),
+                                 type);
+        UNROLLED (int k = 0; k < height; k += VL / 2) transpose_halves(v + k);
+        return;
+    }
+#endif
+    UNROLLED (int r = 0; r < height; r++) v[r] = load_lanes(element(from[r], i, type), type, VL);
+    transpose(v);
+}
+
 /* Row i's lane r = run r's element i, or 0 past the last run. A run is at most LONGEST_RUN long if any is 0. */
 enum { LINE = 16, LONGEST_RUN = 8192 };
 void transpose_runs(const struct rows *rows, const struct runs *runs);
 
 /* The same, streamed into rows that start anywhere in a line. The runs have no offsets, and fill the rows. */
 void stream_transposed(const struct rows *rows, const struct runs *runs);
-
-/* Each run is VL adjacent 3x3 windows of lanes. Each tap of those goes to one vector of its row, `step` apart. */
-void split_windows(const struct rows *rows, int64_t step, const struct runs *runs);
 
 /* Walks over runs that will be read soon, so that loops that only compute can keep the memory busy. */
 struct prefetcher {

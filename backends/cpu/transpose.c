@@ -7,23 +7,6 @@ struct strip {
     bool stream;
 };
 
-/* `height` elements of each of VL runs, as rows. */
-INLINE void load_transposed(int type, int height, vi v[VL], const char *const *from, int64_t i) {
-#ifndef ISA_portable
-    if (size_of(type) == 4 || height < VL) { /* the loads put each half in place, which saves a round of shuffles */
-        UNROLLED (int r = 0; r < VL / 2; r++)
-            UNROLLED (int k = 0; k < height; k += VL / 2)
-                v[r + k] = widen(load_two(element(from[r], i + k, type), element(from[r + VL / 2], i + k, type),
-                                          VL / 2 * size_of(type)),
-                                 type);
-        UNROLLED (int k = 0; k < height; k += VL / 2) transpose_halves(v + k);
-        return;
-    }
-#endif
-    UNROLLED (int r = 0; r < height; r++) v[r] = load_lanes(element(from[r], i, type), type, VL);
-    transpose(v);
-}
-
 /* Both halves of a line are stored together: rows a power of two apart push each other out of the cache. */
 INLINE void transpose_block(struct strip strip, bool converts, bool is_cached, int32_t *to, const int64_t *offsets,
                             const char *const from[LINE], int64_t i) {
@@ -267,34 +250,5 @@ void stream_transposed(const struct rows *rows, const struct runs *runs) {
                 if (!is_last) memcpy(held[r], from + PIECE - LINE, 4 * LINE);
             }
         }
-    }
-}
-
-/* `v` with lane `r` of `other`. */
-INLINE vi with_lane(vi v, int r, vi other) {
-#ifdef ISA_avx2 /* the blend by a constant is one step, where the other is up to three */
-#define BLEND(r) \
-    case r: return (vi)_mm256_blend_epi32(M(v), M(other), 1 << r);
-    switch (r) { BLEND(1) BLEND(2) BLEND(3) BLEND(4) BLEND(5) BLEND(6) BLEND(7) }
-#endif
-    return vi_select(vi_equal(lane_numbers(), vi_splat(r)), other, v);
-}
-
-void split_windows(const struct rows *rows, int64_t step, const struct runs *runs) {
-    enum { TAPS = 9, HEIGHT = VL < 8 ? VL : 8 };
-    const struct rows to = *rows;
-    const struct runs from = *runs;
-    for (int64_t i = 0; i < from.count; i++) {
-        const int32_t *first = (const int32_t *)from.base + from.offsets[i];
-        const char *windows[VL], *row = (const char *)(to.base + to.offsets[i]);
-        UNROLLED (int r = 0; r < VL; r++) windows[r] = (const char *)(first + r * TAPS);
-        vi v[VL];
-        UNROLLED (int tap = 0; tap < TAPS - 1; tap++, row = opaque(row + 4 * step)) {
-            if (tap % HEIGHT == 0) load_transposed(S32, HEIGHT, v, windows, tap);
-            vi_store((void *)row, v[tap % HEIGHT]);
-        }
-        vi last = vi_load(first + TAPS - 1); /* window r's last tap is lane r of a load that starts r before it */
-        UNROLLED (int r = 1; r < VL; r++) last = with_lane(last, r, vi_load(first + (r + 1) * (TAPS - 1)));
-        vi_store((void *)row, last);
     }
 }

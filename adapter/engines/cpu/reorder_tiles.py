@@ -1,0 +1,216 @@
+"""Cuts a nest of loops into tiles that are long in both the source and the destination."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+from adapter.engines.cpu.library import Kernel, constant
+from adapter.engines.cpu.tiling import ceil_div, even_piece
+from adapter.layout import DataType
+from adapter.layout.loops import Loop, Nest
+
+TILE = 8192  # elements; as 32-bit lanes they fill a first-level cache
+_ROW = 128  # elements in a row of a transpose
+
+
+class Move(NamedTuple):
+    """What all the nests of a reorder share."""
+
+    src: DataType
+    dst: DataType
+    quantized: bool
+    stream: bool
+    lanes: int
+
+
+@dataclass
+class Side:
+    """The loops inside one side of a tile, innermost first."""
+
+    name: str
+    loops: list[Loop] = field(default_factory=list)
+    steps: list[dict[str, Any]] = field(default_factory=list)  # the loop from tile to tile, if the last one is cut
+
+    @property
+    def size(self) -> int:
+        return prod(loop.extent for loop in self.loops)
+
+    def take(self, loop: Loop, most: int) -> None:
+        room = max(most // self.size, 1)
+        piece = loop.extent if loop.extent <= room * 1.5 else even_piece(loop.extent, room, 16 if room >= 32 else 1)
+        if piece < loop.extent:
+            step = (ceil_div(loop.extent, piece), *(stride * piece for stride in loop[1:]))
+            last = ((loop.extent - 1) % piece + 1) * self.size
+            self.steps.append({"step": step, "cuts": constant(self.name), "last": last})
+        self.loops.append(loop._replace(extent=piece))
+
+    def grow(self, free: list[Loop], most: int, stride: str = "", unit: int = 1) -> None:
+        """Take loops from `free`: those that keep one `stride` contiguous, or without one, any."""
+        while not self.steps and self.size * 2 <= most:
+            loop = next((each for each in free if not stride or getattr(each, stride) == self.size * unit), None)
+            if loop is None:
+                return
+            free.remove(loop)
+            self.take(loop, most)
+
+    def step(self, stride: str) -> int:
+        """From each offset to the next, or 0 if that varies."""
+        return getattr(self.loops[0], stride) if len(self.loops) == 1 else 0
+
+    def offsets(self, stride: str) -> list[int]:
+        offsets = [0]
+        for loop in self.loops:
+            offsets = [i * getattr(loop, stride) + offset for i in range(loop.extent) for offset in offsets]
+        return offsets
+
+
+def _contiguous(loops: list[Loop]) -> int:
+    side = Side("rows")
+    side.grow(list(loops), TILE, "src")
+    return side.size
+
+
+def _rows_needed(free: list[Loop], run: int, pitch: int, tile: int) -> int:
+    """For a tile of runs to be long in the source too. One will do if the columns go on where each run ends."""
+    columns = Side("columns")
+    columns.grow(list(free), tile // pitch, "dst", pitch)
+    if any(loop.src == run and loop.extent > 1 for loop in columns.loops):
+        return 1
+    return min(next((loop.extent for loop in free if loop.src == run), 16), 16)
+
+
+def _in_source_order(loops: list[Loop]) -> list[Loop]:
+    return sorted(loops, key=lambda loop: abs(loop.src))
+
+
+class Tile:
+    """Each way to cut one takes loops from `free` into its sides and names its `enum gather`, or takes none."""
+
+    def __init__(self, nest: Nest, move: Move) -> None:
+        self.nest, self.move = nest, move
+        self.first, self.free = nest.loops[0], _in_source_order(list(nest.loops[1:]))
+        self.run, self.columns, self.rows = Side("run"), Side("columns"), Side("rows")
+        only_moves = not (move.quantized or move.stream or nest.padding or nest.zeros) and self.first.dst == 1
+        in_registers = only_moves and (self._cut_words() or self._cut_windows() or self._cut_slabs())
+        self.gather = in_registers or self._cut_transpose() or self._cut_runs()
+
+    def _cut_words(self) -> str | None:
+        """A few runs of whole vectors that are interleaved into 32-bit words, as in packed weights."""
+        src, dst, word, run = self.move.src, self.move.dst, self.first, self.nest.loops[:2][-1]
+        is_narrowed = src is dst or (src is DataType.f32 and dst is not DataType.s16)
+        is_word = dst.bits in (8, 16) and word.extent * dst.bits == 32 and run.dst == word.extent
+        if not (is_narrowed and is_word and run.src == 1) or run.extent % self.move.lanes or run.extent > TILE // 4:
+            return None
+        self.free.remove(run)
+        self.columns.take(word, word.extent)
+        self.run.take(run, run.extent)
+        self.rows.grow(self.free, 2 * TILE // (word.extent * run.extent))
+        return "words"
+
+    def _cut_windows(self) -> str | None:
+        """Adjacent 3x3 windows of 32-bit weights that go to whole vectors, tap by tap."""
+        first, lanes = self.first, self.move.lanes
+        taps = next((loop for loop in self.free if (loop.extent, loop.src) == (9, 1)), None)
+        if not (taps and first.src == 9 and self.move.src is self.move.dst is DataType.s32) or first.extent % lanes:
+            return None
+        self.free.remove(taps)
+        self.free = _in_source_order([Loop(first.extent // lanes, 9 * lanes, lanes), *self.free])
+        self.run.take(taps, 9)
+        self.rows.grow(self.free, TILE // (9 * lanes))
+        return "windows"
+
+    def _cut_slabs(self) -> str | None:
+        """Planes of 32-bit elements, to or from blocks of 8 or 16."""
+        first, other = self.first, next((loop for loop in self.free if loop.src == 1), None)
+        if not (other and self.move.src is self.move.dst is DataType.s32):
+            return None
+        for gather, channels, pixels, step, across, along in (
+            ("to_blocks", first, other, other.dst, self.columns, self.rows),
+            ("from_blocks", other, first, first.src, self.rows, self.columns),
+        ):
+            if channels.extent == step in (8, 16) and min(step, pixels.extent) >= self.move.lanes:
+                self.free.remove(other)
+                across.take(channels, step)
+                along.take(pixels, TILE // step)
+                if self.free and not along.steps:
+                    self.run.take(self.free.pop(0), TILE // (step * along.size))
+                return gather
+        return None
+
+    def _cut_transpose(self) -> str | None:
+        (src, dst, quantized, stream, _), padding = self.move, self.nest.padding
+        columns, rows, along_source = self.columns, self.rows, _contiguous(self.free)
+        if self.first.dst != 1 or self.first.src == 1 or along_source == 1 or src is DataType.bin:
+            return None
+        # The ends of a streamed row share their lines with other tiles, and are slow, so such rows are longer.
+        is_ragged = stream and any(loop.dst > 64 and loop.dst * dst.bits % 512 for loop in self.free)
+        tile = TILE * (2 if is_ragged else 1)
+        most = max(_ROW * (4 if is_ragged else 1) * 32 // max(dst.bits, 16), TILE // along_source)
+        columns.take(self.first, TILE if padding else most)
+        if not padding:
+            beyond = [loop for loop in self.free if not 0 < loop.src < min(along_source, _ROW)]
+            for_rows = [loop for loop in self.free if loop not in beyond]
+            columns.grow(beyond, most, "dst")
+            self.free = _in_source_order(for_rows + beyond)
+        row = columns.size + padding
+        is_joined = src is dst and not quantized and not padding  # in narrowing.c, with no stop in lanes
+        rows.grow(self.free, max(tile * (32 // src.bits if is_joined else 1) // max(row, 4), 16), "src")
+        if 2 <= row <= 4 and not padding and not columns.steps:
+            return "interleave"
+        is_few = rows.size <= 4 and not padding and not rows.steps and columns.step("src") == rows.size
+        return "deinterleave" if is_few else "transpose"
+
+    def _cut_runs(self) -> str:
+        (src, dst, quantized, stream, _), nest, first, run = self.move, self.nest, self.first, self.run
+        is_copy = src is dst is not DataType.bin and first.src == first.dst == 1 and not quantized and not nest.padding
+        gather = "zeros" if nest.zeros else "copy" if is_copy else "runs"
+        tile = TILE * 32 // src.bits if gather == "copy" else TILE
+        has_many_tiles = is_copy and prod(loop.extent for loop in nest.loops) >= 32 * tile
+        if (stream or has_many_tiles) and first.extent <= 16 and not quantized:
+            tile *= 4  # the ends of a streamed row are slow, and the processor only fetches ahead in a long one
+        run.take(first, tile)
+        pitch = run.size + nest.padding
+        if first.dst == 1 and not run.steps:
+            most = tile // _rows_needed(self.free, run.size, pitch, tile) // pitch
+            self.columns.grow(self.free, max(most, 16 if pitch * 16 <= tile else 1), "dst", pitch)
+        if not run.steps:
+            self.rows.grow(self.free, tile // (self.columns.size * pitch))
+        return gather
+
+    def struct(self, kernel: Kernel) -> dict[str, Any]:
+        """Its `struct reorder_nest`."""
+        nest, run, columns, rows = self.nest, self.run, self.columns, self.rows
+        row = columns.size * (run.size + nest.padding) if run.loops else columns.size + nest.padding
+        row_dst, row_scale = rows.offsets("dst"), rows.offsets("scale")
+        whole_rows = not run.steps and not columns.steps and self.first.dst == 1
+        dense = whole_rows and row_dst == list(range(0, row * rows.size, row))
+        outer = [
+            *run.steps,
+            *columns.steps,
+            *rows.steps,
+            *({"step": loop, "cuts": constant("whole")} for loop in self.free),
+        ]
+        outer.sort(key=lambda loop: abs(loop["step"][2 if nest.zeros else 1]))
+        inner = run.loops[0] if run.loops else Loop(1, 1, 1)
+        tables = {"column_src": columns.offsets("src"), "column_scale": columns.offsets("scale")}
+        tables |= {"row_src": rows.offsets("src"), "row_dst": row_dst, "row_scale": row_scale}
+        return {
+            "gather": constant(self.gather),
+            "dense": dense,
+            "rows_on_lines": not any(offset % 16 for offset in row_dst),
+            "scale_varies": bool(inner.scale or any(tables["column_scale"]) or (dense and any(row_scale))),
+            "one_scale": not (inner.scale or any(tables["column_scale"]) or any(row_scale)),
+            "start": (0, nest.src, nest.dst, nest.scale),
+            "run": inner,
+            "padding": nest.padding,
+            "columns": columns.size,
+            "rows": rows.size,
+            "column_step": columns.step("src"),
+            "row_step": rows.step("dst"),
+            "depth": len(outer),
+            "tiles": prod(loop["step"][0] for loop in outer),
+            "loops": kernel.table("struct tile_loop", outer),
+            **{name: kernel.table("int64_t", offsets) for name, offsets in tables.items()},
+        }

@@ -1,0 +1,121 @@
+#include "blocks.h"
+
+/* `v` with lane `r` of `other`. */
+INLINE vi with_lane(vi v, int r, vi other) {
+#ifdef ISA_avx2 /* the blend by a constant is one step, where the other is up to three */
+#define BLEND(r) \
+    case r: return (vi)_mm256_blend_epi32(M(v), M(other), 1 << r);
+    switch (r) { BLEND(1) BLEND(2) BLEND(3) BLEND(4) BLEND(5) BLEND(6) BLEND(7) }
+#endif
+    return vi_select(vi_equal(lane_numbers(), vi_splat(r)), other, v);
+}
+
+void split_windows(const struct rows *rows, int64_t step, const struct runs *runs) {
+    enum { TAPS = 9, HEIGHT = VL < 8 ? VL : 8 };
+    const struct rows to = *rows;
+    const struct runs from = *runs;
+    for (int64_t i = 0; i < from.count; i++) {
+        const int32_t *first = (const int32_t *)from.base + from.offsets[i];
+        const char *windows[VL], *row = (const char *)(to.base + to.offsets[i]);
+        UNROLLED (int r = 0; r < VL; r++) windows[r] = (const char *)(first + r * TAPS);
+        vi v[VL];
+        UNROLLED (int tap = 0; tap < TAPS - 1; tap++, row = opaque(row + 4 * step)) {
+            if (tap % HEIGHT == 0) load_transposed(S32, HEIGHT, v, windows, tap);
+            vi_store((void *)row, v[tap % HEIGHT]);
+        }
+        vi last = vi_load(first + TAPS - 1); /* window r's last tap is lane r of a load that starts r before it */
+        UNROLLED (int r = 1; r < VL; r++) last = with_lane(last, r, vi_load(first + (r + 1) * (TAPS - 1)));
+        vi_store((void *)row, last);
+    }
+}
+
+/* Planes in fours, whose addresses are a pointer for each four plus one of three steps, and so take no instructions. */
+struct planes {
+    const char *fours[LINE / 4];
+    int64_t steps[4];
+};
+
+INLINE struct planes find_planes(int block, const int32_t *first, int64_t plane) {
+    struct planes p;
+    UNROLLED (int k = 0; k < 4; k++) p.steps[k] = k ? (int64_t)opaque((const void *)(4 * k * plane)) : 0;
+    UNROLLED (int k = 0; k < block / 4; k++) p.fours[k] = (const char *)(first + 4 * k * plane);
+    return p;
+}
+
+/* Hidden each time, or the compiler would work the sum out for its next use. */
+INLINE char *plane_at(struct planes *p, int r) {
+    return (char *)(p->fours[r / 4] = opaque(p->fours[r / 4])) + p->steps[r % 4];
+}
+
+/* `vectors` of each plane are read together, as planes a power of two apart push each other out of the cache. */
+INLINE void planes_to_blocks(int block, int vectors, struct planes *p, int32_t *to) {
+    UNROLLED (int top = 0; top < block; top += VL)
+        UNROLLED (int i = 0; i < vectors * VL; i += VL) {
+            vi v[VL];
+#ifdef ISA_portable
+            UNROLLED (int r = 0; r < VL; r++) v[r] = vi_load(plane_at(p, top + r) + 4 * i);
+            transpose(v);
+#else
+            UNROLLED (int k = 0; k < VL; k += VL / 2) {
+                UNROLLED (int r = 0; r < VL / 2; r++)
+                    v[k + r] = load_two(plane_at(p, top + r) + 4 * (i + k), plane_at(p, top + r + VL / 2) + 4 * (i + k),
+                                        2 * VL);
+                transpose_halves(v + k);
+            }
+#endif
+            UNROLLED (int r = 0; r < VL; r++) vi_store(to + (i + r) * block + top, v[r]);
+        }
+}
+
+/* Half a vector's planes at a time, which leaves the registers to store `vectors` of each together. */
+INLINE void blocks_to_planes(int block, int vectors, struct planes *p, const int32_t *from) {
+    enum { HEIGHT = VL == 4 ? 4 : VL / 2 };
+    UNROLLED (int top = 0; top < block; top += HEIGHT) {
+        vi v[LINE / VL][VL];
+        UNROLLED (int g = 0; g < vectors; g++) {
+            const char *pixels[VL];
+            UNROLLED (int r = 0; r < VL; r++) pixels[r] = (const char *)(from + (g * VL + r) * block);
+            load_transposed(S32, HEIGHT, v[g], pixels, top);
+        }
+        UNROLLED (int r = 0; r < HEIGHT; r++)
+            UNROLLED (int g = 0; g < vectors; g++) vi_store(plane_at(p, top + r) + 4 * g * VL, v[g][r]);
+    }
+}
+
+/* The last vector of pixels overlaps the one before. One pixel over, as with 7x7, is not worth a vector. */
+INLINE void transpose_slab(int block, bool to_blocks, const int32_t *planes, int32_t *blocks, int64_t pixels,
+                           int64_t plane) {
+    struct planes p = find_planes(block, planes, plane);
+    int32_t *const end = blocks + pixels * block;
+#define MOVE_ON(count) \
+    blocks += (count) * block; \
+    UNROLLED (int k = 0; k < block / 4; k++) p.fours[k] += 4 * (count)
+    for (int64_t lines = VL != 8 ? 0 : pixels / LINE; lines > 0; lines--) {
+        to_blocks ? planes_to_blocks(block, LINE / VL, &p, blocks) : blocks_to_planes(block, LINE / VL, &p, blocks);
+        MOVE_ON(LINE);
+    }
+    for (;;) {
+        while (blocks <= end - VL * block) {
+            to_blocks ? planes_to_blocks(block, 1, &p, blocks) : blocks_to_planes(block, 1, &p, blocks);
+            MOVE_ON(VL);
+        }
+        const int64_t left = (end - blocks) / block;
+        if (left <= 1) break;
+        MOVE_ON(left - VL);
+    }
+    if (blocks == end) return;
+    UNROLLED (int r = 0; r < block; r++)
+        to_blocks ? memcpy(blocks + r, plane_at(&p, r), 4) : memcpy(plane_at(&p, r), blocks + r, 4);
+}
+
+INLINE void transpose_each(int block, bool to_blocks, const struct slabs s) {
+    for (int64_t i = 0; i < s.repeat.extent; i++) {
+        int32_t *const from = (int32_t *)s.from + i * s.repeat.src, *const to = s.to + i * s.repeat.dst;
+        transpose_slab(block, to_blocks, to_blocks ? from : to, to_blocks ? to : from, s.pixels, s.plane);
+    }
+}
+
+void transpose_slabs(const struct slabs *s) {
+    if (VL <= 8 && s->block == 8) s->to_blocks ? transpose_each(8, true, *s) : transpose_each(8, false, *s);
+    else s->to_blocks ? transpose_each(16, true, *s) : transpose_each(16, false, *s);
+}

@@ -27,8 +27,10 @@ def across_channels(problem: LRN, direction: Direction, isa: Isa) -> Plan:
     shortest, room = 4 * isa.lanes, _RING_LINE if direction.is_forward else _RING_LINE // 4
     if block == 1:  # each channel is a line
         is_direct = is_usual and pixels >= shortest and sum(reach) < _MOST_PLANES
+        has_ring = not (is_direct and direction.is_forward)
+        room = room if has_ring else _LINE
         piece = _long_pieces(pixels, room, shortest) if is_direct else even_piece(pixels, room, 16)
-        lines = _lines(channels, pixels, batch * ceil_div(pixels, piece), reach)
+        lines = _lines(channels, pixels, batch * ceil_div(pixels, piece), reach if has_ring else (0, 0))
         shape = {"images": (batch, channels * pixels, 1), "lines": lines, "segments": _ONE, "lanes": (pixels, 0, piece)}
         fields = {"block": piece, "tail": pixels, "pitch": piece, "across": reach}
         return _plan(problem, direction, isa, "plane_lines" if is_direct else "staged", **shape, **fields)
@@ -97,7 +99,7 @@ def _block(problem: LRN, isa: Isa) -> int:
 
 def _lines(count: int, stride: int, tasks: int, reach: tuple[int, int]) -> tuple[int, int, int]:
     """Bands repeat the lines at their edges, so cut only where there would be too few tasks."""
-    return count, stride, even_piece(count, max(count * tasks // few_tasks(), 16 * sum(reach), 1))
+    return count, stride, even_piece(count, max(count * tasks // few_tasks(), 16 * sum(reach), 8))
 
 
 def _plan(problem: LRN, direction: Direction, isa: Isa, direct: str, **shape: Any) -> Plan:

@@ -155,8 +155,11 @@ class Tile:
             columns.grow(beyond, most, "dst")
             self.free = _in_source_order(for_rows + beyond)
         row = columns.size + padding
-        is_joined = src is dst and not quantized and not padding  # in narrowing.c, with no stop in lanes
-        rows.grow(self.free, max(tile * (32 // src.bits if is_joined else 1) // max(row, 4), 16), "src")
+        has_one_scale = not any(loop.scale for loop in self.nest.loops)
+        is_narrowed = (src is dst and not quantized) or (src is DataType.f32 and has_one_scale and dst.bits > 1)
+        if is_narrowed and not padding:  # in narrowing.c, with no stop in lanes
+            tile *= 32 // dst.bits
+        rows.grow(self.free, max(tile // max(row, 4), 16), "src")
         if 2 <= row <= 4 and not padding and not columns.steps:
             return "interleave"
         is_few = rows.size <= 4 and not padding and not rows.steps and columns.step("src") == rows.size

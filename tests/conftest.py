@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -18,6 +19,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+if "ONLY_ISA" in os.environ:  # an emulator spends long on collections that find nothing
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture

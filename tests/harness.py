@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import os
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import product
 from unittest import mock
 
@@ -91,9 +91,14 @@ def implementations(problem, direction):
     """The kernels that take a problem. There must be one for each instruction set under test."""
     on_gpu = gpu.takes(problem)
     wanted = {*ISAS, "cuda"} if on_gpu else set(ISAS) - {"cuda"}
-    answers = adapter.explain(problem, direction) + (adapter.explain(problem, direction, "cuda") if on_gpu else [])
-    kernels = [name for name, refusal in answers if refusal is None and name.partition(":")[2] in wanted]
-    assert {name.partition(":")[2] for name in kernels} == wanted, answers
+    way, kernels = adapter.Direction(direction), []
+    for kind in ("cpu", "cuda")[: 1 + on_gpu]:
+        for each in registry.implementations(problem, way, kind):
+            if each.name.partition(":")[2] in wanted:  # `explain` would plan the others too, which is slow to emulate
+                with suppress(adapter.Unimplemented):
+                    each.plan(problem, way)
+                    kernels.append(each.name)
+    assert {name.partition(":")[2] for name in kernels} == wanted, adapter.explain(problem, direction)
     return kernels
 
 

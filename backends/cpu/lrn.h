@@ -1,4 +1,4 @@
-/* What lrn.c, which cuts the work into tiles and takes any of them, shares with the usual ones of lrn_direct.c. */
+/* What lrn.c, which cuts the work into tiles and takes any of them, shares with the files for the usual ones. */
 #pragma once
 #include "rows.h"
 #include "simd/functions.h"
@@ -40,16 +40,18 @@ INLINE void add_terms(bool squares, int64_t count, const float *const *terms, in
 /* base ** 1/2. AVX-512's exact root is slow, but its estimates are good enough to use twice. */
 INLINE vf half_power(vf base) { return VL < 16 ? vf_sqrt(base) : base * vf_rough_rsqrt(base); }
 
-/* Cube an estimate of base ** -1/4, and correct that to the first order, which leaves 1e-6 at most. Step by step across
- * the vectors, since one vector's steps wait on each other. */
+/* Cube `root`, an estimate of base ** -1/4, and correct that to the first order, which leaves 1e-6 at most. */
+INLINE vf three_quarter_factor(vf base, vf half, vf root) {
+    const vf square = root * root, cube = square * root, error = 1.0f - (VL == 16 ? base * square : half) * square;
+#ifdef ISA_avx512 /* an infinite base has a factor of 0, and an error of NaN */
+    return _mm512_maskz_mul_ps(vf_not_at_most(vf_splat(INFINITY), base), cube, 1.0f + 0.75f * error);
+#else
+    return cube * vf_max(1.0f + 1.5f * error, (vf){0});
+#endif
+}
+
+/* Step by step across the vectors, since one vector's steps wait on each other. */
 INLINE void three_quarter_factors(const vf base[TOGETHER], const vf half[TOGETHER], vf factor[TOGETHER]) {
-    vf root[TOGETHER], error[TOGETHER];
-    EACH (u) root[u] = vf_rough_rsqrt(half[u]);
-    EACH (u) factor[u] = root[u] * root[u];
-    EACH (u) error[u] = 1.0f - (VL == 16 ? base[u] * factor[u] : half[u]) * factor[u];
-    EACH (u) { /* an infinite base has a factor of 0, and an error of NaN */
-        const vf cube = factor[u] * root[u];
-        factor[u] = VL < 16 ? cube * vf_max(1.0f + 1.5f * error[u], (vf){0})
-                            : vf_where(vf_not_at_most(vf_splat(INFINITY), base[u]), cube * (1.0f + 0.75f * error[u]));
-    }
+    EACH (u) factor[u] = vf_rough_rsqrt(half[u]);
+    EACH (u) factor[u] = three_quarter_factor(base[u], half[u], factor[u]);
 }

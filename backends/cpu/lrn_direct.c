@@ -1,32 +1,11 @@
 /* The usual problem: f32 across channels with beta 3/4. Lines are read where they lie, and written in their place. */
-#include "lrn.h"
-
-/* The lanes of `low` from `count` on, and then those of `high`. */
-#if defined(ISA_avx512)
-#define SHIFTED(low, high, count) ((vf)_mm512_alignr_epi32((__m512i)(high), (__m512i)(low), count))
-#elif defined(ISA_avx2)
-#define MIDDLE(low, high) ((__m256i)_mm256_permute2f128_ps(low, high, 0x21))
-#define SHIFTED(low, high, count) \
-    ((vf)(count < 4 ? _mm256_alignr_epi8(MIDDLE(low, high), (__m256i)(low), count % 4 * 4) \
-                    : _mm256_alignr_epi8((__m256i)(high), MIDDLE(low, high), count % 4 * 4)))
-#else
-#define LANE(low, high, i) ((i) < VL ? low : high)[(i) % VL]
-#define SHIFTED(low, high, count) \
-    ((vf){LANE(low, high, count), LANE(low, high, count + 1), LANE(low, high, count + 2), LANE(low, high, count + 3)})
-#endif
-
-/* Constants, of which each combination has its own loop. `taps` of 0 is known only at run time. */
-struct shape {
-    int lines, taps;
-};
-
-enum { MOST_REACH = VL < 8 ? VL - 1 : 7 }; /* of a window whose lanes are shifted */
+#include "lrn_lanes.h"
 
 /* At least STRIDE floats. Its windows lie in `terms`: all their planes, or a block and its neighbours, or the line. */
 struct line {
     const float *const *terms;
     int64_t term_count, length, reach;
-    const vmask *inside; /* for each vector of packed pixels, and each tap: the lanes where it stays in the pixel */
+    const vmask *inside;
     const float *x, *gradient;
     float *scaled, *spread, *out; /* as in lrn.c */
     int64_t ahead;                /* in bytes, from `x` to what is read soon */
@@ -51,25 +30,11 @@ INLINE void sum_shifted(struct shape shape, bool squares, const struct line *lin
         EACH (u) v[u + 1] = vf_load(line->terms[0] + i + u * VL);
         v[TOGETHER + 1] = i + STRIDE < line->length ? vf_load(line->terms[0] + i + STRIDE) : (vf){0};
     }
-    const int64_t reach = shape.taps ? shape.taps / 2 : line->reach;
-    const vmask *inside = line->inside + (shape.lines == PACKED_LINES ? (uint64_t)i / VL * 2 * reach : 0);
-#define KEPT(tap, lanes) (shape.lines == PACKED_LINES ? vf_where(inside[u * 2 * reach + tap], lanes) : lanes)
-#define ADD_TAPS(t) \
-    if (t <= MOST_REACH && t <= reach) \
-        sum[u] += KEPT(2 * t - 2, SHIFTED(own[-1], *own, (VL - t % VL) % VL)) + \
-                  KEPT(2 * t - 1, SHIFTED(*own, own[1], t % VL));
     EACH (u) {
         vf *own = v + step * u + 1;
         UNROLLED (int k = -1; k <= 1; k++)
             if (squares && (k == 1 || u == 0 || step > 1)) own[k] = held(own[k] * own[k]);
-        sum[u] = *own;
-        ADD_TAPS(1)
-        ADD_TAPS(2)
-        ADD_TAPS(3)
-        ADD_TAPS(4)
-        ADD_TAPS(5)
-        ADD_TAPS(6)
-        ADD_TAPS(7)
+        sum[u] = sum_neighbours(shape, line->reach, line->inside, (uint64_t)i / VL + u, own[-1], *own, own[1]);
     }
 }
 
@@ -210,7 +175,7 @@ struct work direct_work(struct job *job) {
 static void run_tile(const struct job *job, const struct scratch *scratch, const struct tile *tile, int64_t first,
                      int64_t end) {
     const struct lrn_plan *plan = job->plan;
-    const int64_t blocks = tile->lanes / VL, taps = plan->direct == PLANE_LINES ? job->ring : 2 * plan->along[0] + 1;
+    const int64_t taps = plan->direct == PLANE_LINES ? job->ring : 2 * plan->along[0] + 1;
 #define RUN_TAPS(kind, taps, ...) \
     (plan->backward ? run_lines((struct shape){kind, taps}, true, job, scratch, tile, (struct lines){__VA_ARGS__}) \
                     : run_lines((struct shape){kind, taps}, false, job, scratch, tile, (struct lines){__VA_ARGS__}))
@@ -223,9 +188,13 @@ static void run_tile(const struct job *job, const struct scratch *scratch, const
     switch (plan->direct) {
         RUN(PLANE_LINES, first, end, plan->lines.extent, plan->lines.stride, tile->lanes, plan->across[0],
             plan->across[1])
-        RUN(BLOCK_LINES, 0, blocks, blocks, plan->lanes.stride, tile->segments * VL, 1, 1)
+#ifdef ISA_avx512
+    default: normalise_chains(job, scratch->inside, tile->offset, plan->direct == PACKED_LINES ? end : tile->segments);
+#else
+        RUN(BLOCK_LINES, 0, tile->lanes / VL, tile->lanes / VL, plan->lanes.stride, tile->segments * VL, 1, 1)
         RUN(PIXEL_LINES, 0, tile->segments, tile->segments, plan->pitch, plan->pitch, 0, 0)
         RUN(PACKED_LINES, 0, end, end, plan->pitch, plan->pitch, 0, 0)
+#endif
     }
 }
 

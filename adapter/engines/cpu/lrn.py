@@ -81,7 +81,7 @@ def _is_three_quarters(problem: LRN) -> bool:
 
 def _line_of_pixels(channels: int, lanes: int) -> int:
     """Floats: whole pixels that are whole vectors, and if that takes few, whole groups of four. 0 if there is none."""
-    if channels % lanes == 0 and channels >= 12 * lanes:
+    if channels % lanes == 0 and (lanes == 16 or channels >= 12 * lanes):  # only AVX-512 starts a line for nothing
         return channels
     unit = next((unit for unit in (lcm(channels, 4 * lanes), lcm(channels, lanes)) if unit <= _LINE), 0)
     return unit and round_up(32 * lanes, unit)

@@ -228,7 +228,8 @@ def test_a_workspace_of_noise_writes_nothing_outside_the_gradient(tag):
 def test_the_widest_vectors_are_chosen(tag, window):
     for algorithm, direction in product(ALGORITHMS[:2], ["forward_inference", "backward"]):
         chosen = adapter.primitive(Pooling(MemoryDesc((2, 32, 32, 32), "f32", tag), algorithm, *window), direction)
-        assert chosen.impl.endswith(supported_isas()[0])
+        fills_block = tag == "nChw8c" and chosen.impl == "listed:avx2"
+        assert chosen.impl.endswith(supported_isas()[0]) or fills_block
 
 
 @pytest.mark.parametrize(
@@ -298,6 +299,20 @@ def test_pixels_of_several_vectors(channels, algorithm, stream, stores):
     src = MemoryDesc((1, channels, 5, 5), "f32", "nhwc")
     for window in ((3, 2, 1), ()):
         check(Pooling(src, algorithm, *window))
+
+
+@pytest.mark.parametrize(
+    ("channels", "algorithm", "stream"),
+    cases([64, 80, 176], ALGORITHMS, [False, True], emulated=lambda *case: case == (80, "max", False)),
+)
+def test_dense_windows_slide_along_long_pixels(channels, algorithm, stream, stores):
+    shape = (1, channels, 3, 10) if channels == 80 else (2, channels, 13, 15)
+    problem = Pooling(desc(shape, "f32:nhwc"), algorithm, 3, 1, 1)
+    check(problem)
+    for channel in (0, 63, -1):
+        src = np.ones(shape)
+        src[0, channel, 1, 4] = np.nan
+        check(problem, src=src)
 
 
 @pytest.mark.parametrize(

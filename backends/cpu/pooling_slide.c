@@ -10,14 +10,14 @@ struct shape {
     int op, record_type, side, stride, lines, vectors;
 };
 
-/* One or two vectors of each pixel of a row. It moves on by a stride in the wide tensor, and by one in the narrow. */
+/* A few vectors of each pixel of a row. It moves on by a stride in the wide tensor, and by one in the narrow. */
 struct pass {
     const float *source;
     const char *record;
     float *target;
     int64_t wide, narrow, pixel, line_count, ahead;
     const struct line *lines;
-    vf open[WIDEST][PAIR], all[PAIR];
+    vf open[WIDEST][VL == LINE ? TOGETHER : PAIR], all[PAIR];
     vf divisor; /* of a window that has no padding along the row */
     vu code;
 };
@@ -40,12 +40,12 @@ INLINE vf reduce_column(struct shape shape, struct pass *pass, int64_t tap, int 
     vf best = start_of(MAX), sum = {0};
     EACH_LINE (l) {
         const vf value = load_tap(shape.op, source + pass->lines[l].offset);
-        if (is_new(shape, l) && !v && tap < (shape.vectors * VL >= LINE ? shape.stride : 1))
+        if (is_new(shape, l) && v * VL % LINE == 0 && tap < (shape.vectors * VL >= LINE ? shape.stride : 1))
             prefetch(source + pass->lines[l].offset, pass->ahead);
         const bool is_first = shape.lines && !l;
         best = is_first ? value : vf_max(value, best), sum = is_first ? value : sum + value;
     }
-    pass->all[v] += sum;
+    pass->all[v % PAIR] += sum;
     return shape.op == MAX ? best : sum;
 }
 
@@ -105,7 +105,9 @@ INLINE void step_backward(struct shape shape, bool checks, bool stream, const st
             }
         }
     }
-    if (!stream) prefetch(pass->target, pass->ahead);
+    /* Every line: asking for only some puts Intel's own prefetcher off the others. */
+    UNROLLED (int k = 0; k < stride; k += shape.vectors * VL >= LINE ? 1 : 2)
+        if (!stream) prefetch(element(pass->target, k * pass->pixel, F32), pass->ahead);
     UNROLLED (int k = 0; k < stride; k++)
         if (!checks || is_within(pass->wide + k, row->columns))
             EACH_VECTOR (v)
@@ -144,7 +146,7 @@ INLINE void step(struct shape shape, bool checks, bool stream, const struct row 
     else step_backward(shape, checks, stream, row, pass);
 }
 
-INLINE bool slide_lanes(struct shape shape, const struct row *restrict row) {
+INLINE bool slide_lanes(struct shape shape, const struct row *restrict row, int64_t first_lane) {
     const struct course course = plot(shape, row);
     const bool forward = shape.op < MAX_BACKWARD;
     const int64_t prefetches = ceil_div(row->prefetches * shape.vectors * row->columns, TOGETHER);
@@ -152,11 +154,12 @@ INLINE bool slide_lanes(struct shape shape, const struct row *restrict row) {
     UNROLLED (int l = 0; l < shape.lines; l++) lines[l] = row->lines[l];
     const int64_t ahead = forward ? row->ahead : 4 * max(256, row->columns * row->pixel);
     bool is_right = true;
-    const int64_t passes = row->lanes / (shape.vectors * VL);
+    const int64_t passes = (row->lanes - first_lane) / (shape.vectors * VL);
     const bool descends = shape.stride == 1; /* so that the rows which it shares are still in the first cache */
     for (int64_t outer = 0; outer < (descends ? passes : row->repeats); outer++)
         for (int64_t inner = 0; inner < (descends ? row->repeats : passes); inner++) {
-            const int64_t i = descends ? inner : outer, lane = (descends ? outer : inner) * shape.vectors * VL;
+            const int64_t i = descends ? inner : outer,
+                          lane = first_lane + (descends ? outer : inner) * shape.vectors * VL;
             const int64_t from = i * row->repeat.source + lane + (forward ? course.wide : course.narrow) * row->pixel;
             float *first = element(row->target, row->target_offset + i * row->repeat.target + lane, F32);
             const uint32_t code =
@@ -190,8 +193,13 @@ INLINE bool slide_lanes(struct shape shape, const struct row *restrict row) {
 }
 
 INLINE bool slide_window(int op, int record_type, int side, int stride, const struct row *restrict row) {
-#define SLIDE(lines, vectors) slide_lanes((struct shape){op, record_type, side, stride, lines, vectors}, row)
+#define SLIDE(lines, vectors) slide_lanes((struct shape){op, record_type, side, stride, lines, vectors}, row, done)
 #define WITH_LINES(lines) (PAIR == 1 || row->lanes % (PAIR * VL) ? SLIDE(lines, 1) : SLIDE(lines, PAIR))
+    int64_t done = 0; /* lanes */
+    if (VL == LINE && op < MAX_BACKWARD && side == 3 && stride == 1 && row->lanes >= TOGETHER * VL) {
+        if (!(row->line_count == side ? SLIDE(side, TOGETHER) : SLIDE(0, TOGETHER))) return false;
+        if ((done = row->lanes & -(TOGETHER * VL)) == row->lanes) return true;
+    }
     if (VL == 4 || record_type == S32) return SLIDE(0, 1); /* not worth the time that the others take to compile */
     const int usual = op < MAX_BACKWARD ? side : (side + stride - 1) / stride;
     if (row->line_count == usual) return WITH_LINES(usual);

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from math import prod
 
+from adapter.core.config import current
 from adapter.core.problem import FORWARD, Descs, Direction
 from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, type_code
 from adapter.engines.cpu.pooling_tiles import Gather, joined_axes
-from adapter.engines.cpu.tiling import ceil_div, channel_block, is_streamed, outgrows_cache
+from adapter.engines.cpu.tiling import cache_bytes, ceil_div, channel_block, is_streamed, outgrows_cache
 from adapter.layout import DataType, FormatTag
 from adapter.layout.tag import plain_tag
 from adapter.primitives.pooling import Pooling
@@ -93,6 +94,8 @@ def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
         return "by_windows"
     is_regular = problem.output_size is None and width.dilation == 1
     is_thick = method == "channels" and block > max(gather.vector, 16) and (is_whole or block > 4 * gather.vector)
+    if slides_in_fours(gather, method, block):
+        return "sliding"
     if gather.is_forward and is_thick and (not is_regular or width.kernel <= max(3, 3 * width.stride - 1)):
         return "by_pixels"
     if not is_regular:
@@ -114,6 +117,17 @@ def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
     is_far = gather.is_forward and method == "channels" and width.out > 1
     is_far = is_far and outgrows_cache(problem.src.replace(format=plain_tag(problem.src.ndim)))
     return "by_pixels" if is_far else "by_windows"
+
+
+def slides_in_fours(gather: Gather, method: str, block: int) -> bool:
+    """Whether windows share so many taps that four vectors of each pixel, side by side, beat the order of memory."""
+    (depth, height, width), src = gather.axes, gather.problem.src
+    is_dense = (width.kernel, width.stride, width.dilation) == (3, 1, 1) and depth.kernel * height.kernel <= 4
+    is_thick = method == "channels" and gather.vector == 16 and block >= 64 and block % 16 == 0
+    if not (gather.is_forward and is_dense and is_thick and width.out >= 10 and gather.problem.output_size is None):
+        return False
+    nbytes = 8 * src.size  # the last cache is read fastest in order
+    return nbytes <= current().threads << 20 or nbytes > cache_bytes()
 
 
 def is_disjoint(problem: Pooling) -> bool:
@@ -152,6 +166,8 @@ def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str
     else:
         tile = gather.tile_in_place(block, stream and not streams_rows)
         tile = tile._replace(lanes=block) if walk == "separable" else tile
+        if walk == "sliding" and slides_in_fours(gather, method, block):
+            tile = gather.deepened(tile)
     outer_steps = problem._code[0][: len(joined_axes(problem)) - 1] if record else ()
     lines = [min(axis.kernel, axis.size) for axis in axes] if direction.is_forward else gather.box(1, 1)
     taps = prod(problem.src.shape[:2]) * prod(axis.out * axis.kernel for axis in axes)

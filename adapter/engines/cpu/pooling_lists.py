@@ -13,7 +13,7 @@ import numpy as np
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, in_turn, type_code
-from adapter.engines.cpu.pooling import descs_in, is_disjoint, operation_of, walk_of
+from adapter.engines.cpu.pooling import descs_in, is_disjoint, operation_of, slides_in_fours, walk_of
 from adapter.engines.cpu.pooling_tiles import Gather
 from adapter.engines.cpu.reorder import zero_padding
 from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, is_streamed, outgrows_cache
@@ -117,7 +117,9 @@ def _require_lead(problem: Pooling, direction: Direction, block: int, tensors: l
     if direction.is_forward and block >= _TOGETHER * lanes:
         is_global = prod(axis.out for axis in problem._axes) == 1
         require(not is_global and not outgrows_cache(*tensors), "bands and channels read long pixels faster")
-    walk = walk_of(Gather(problem, direction.is_forward, lanes), operation, "channels", block)
+    gather = Gather(problem, direction.is_forward, lanes)
+    walk = walk_of(gather, operation, "channels", block)
+    require(walk != "sliding" or not slides_in_fours(gather, "channels", block), "its windows share most taps")
     require(walk != "sliding" or not is_streamed(*tensors), "channels streams these windows past the cache")
     shared = taps // width.kernel * (width.kernel - width.stride) * (width.out - 1)
     row_cost = 72 if walk == "sliding" else 200 if direction.is_forward else 400  # in taps

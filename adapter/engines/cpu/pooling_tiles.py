@@ -79,6 +79,12 @@ class Gather:
         blocks = max(min(budget // pixels, most), 1)
         return Tile(round_up(blocks, 4 if lanes < 4 * self.vector and height < 6 else 1), lanes, height, width)
 
+    def deepened(self, tile: Tile) -> Tile:
+        """With a few rows, to share the source's between them, if that leaves the threads enough tasks."""
+        depth, height, width = self.target
+        rows = min(4, ceil_div(2 * self.problem.src.shape[0] * depth * height, few_tasks()))
+        return tile._replace(rows=max(tile.rows, even_piece(height, rows))) if tile.columns == width else tile
+
     def tile_of_strips(self) -> Tile:
         """Strips run down the rows of one plane, or if those are few, down the same row of many."""
         (depth, height, width), (_, high, wide) = self.target, self.axes

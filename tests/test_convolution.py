@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from harness import (
@@ -21,8 +23,10 @@ from hypothesis import strategies as st
 
 import adapter
 from adapter import Convolution, Deconvolution, InnerProduct, MemoryDesc, Quant, ops, post
+from adapter.core import registry
 from adapter.engines.cpu import winograd
 from adapter.engines.cpu.library import supported_isas
+from adapter.engines.cpu.weighted import panel_width
 from adapter.primitives.algorithms import DEFAULTS
 
 ONE_EACH = ["forward_inference", "backward_data", "backward_weights"]
@@ -381,6 +385,24 @@ def test_bad_input_quotes_the_shapes_and_writes_nothing(weights, options, messag
 @pytest.mark.parametrize("groups", [1, 8])
 def test_huge_steps_need_no_huge_scratch(options, groups):
     check_all(convolution((1, 8, 5, 5), 8, 3, groups=groups, **options))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("outputs", [3, 20])
+def test_winograd_weights_saved_in_whole_panels_still_run(outputs, monkeypatch, fresh_plans):
+    problem, rng = convolution((1, 5, 6, 6), outputs, 3, bias=None, algorithm="winograd"), np.random.default_rng(0)
+    x, w = random_values(problem.src, rng), random_values(problem.weights, rng)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(winograd, "fitted_width", lambda isa, dot, outputs: panel_width(isa))
+        packed = adapter.reorder(w, out=adapter.empty(adapter.primitive(problem, engine="cpu").descs["weights"]))
+    registry._forget()
+    with adapter.config(impl="ref"):
+        expected = ops.conv(x, w)
+    assert_close(ops.conv(x, packed), expected, tolerance=1e-4)
+    for algorithm in ("winograd", "auto"):
+        step = adapter.primitive(replace(problem, algorithm=algorithm), engine="cpu")
+        assert_close(step(src=x, weights=packed)["dst"].numpy(), expected, tolerance=1e-4)
+    assert_close(ops.conv(x, w, algorithm="winograd"), expected, tolerance=1e-4)
 
 
 def test_asking_for_wino_fmt_gives_its_full_descriptor():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -138,6 +139,11 @@ class Primitive:
         _log(f"{note}{type(self.problem).__name__.lower()} {self.direction} {self.impl}; {layouts}", start)
 
     def _execute_bridged(self, tensors: dict[str, Tensor], note: str) -> None:
+        given = tensors["weights"]._desc if "weights" in self.inputs else None
+        if given and given._packing and given != self._wanted["weights"] and not self._declared["weights"]._packing:
+            # Nothing unpacks them, and saved ones may come from a release that chose another packing.
+            problem: Any = self.problem
+            return primitive(replace(problem, weights=given), self.direction, self.engine)._execute(tensors, note)
         stand_ins, to_copy_back = {}, []
         for name, wanted in self._wanted.items():
             tensor = tensors[name]

@@ -132,7 +132,7 @@ INLINE void restore_tile(int m, int type, const struct task *task, const struct 
 static void multiply_points(const struct task *task, const struct scratch *s, int64_t tiles, int64_t start,
                             int64_t end) {
     const struct convolution_plan *plan = task->plan;
-    const int64_t points = (plan->winograd + 2) * (plan->winograd + 2), run = plan->patch.words * PANEL;
+    const int64_t points = (plan->winograd + 2) * (plan->winograd + 2), run = plan->patch.words * plan->width;
     const int64_t chunk = ceil_div(end - start, ceil_div(end - start, CHUNK_WORDS));
     struct segment segment = {0};
     struct product p = {.dot = plan->patch.dot,
@@ -141,6 +141,7 @@ static void multiply_points(const struct task *task, const struct scratch *s, in
                         .segments = &segment,
                         .segment_count = 1,
                         .step = 1,
+                        .width = plan->width,
                         .dense = true,
                         .next_bytes = 4};
     const int32_t *weights = (const int32_t *)task->weights + task->panel * points * run;
@@ -150,12 +151,12 @@ static void multiply_points(const struct task *task, const struct scratch *s, in
                 segment = (struct segment){first, 0, min(chunk, end - first)};
                 p.lanes = (int)round_up(min(PANEL, task->channels - panel * PANEL), VL), p.continues = first > start;
                 p.a = s->sources + point * s->source_point,
-                p.b = weights + (panel * points + point) * run + first * PANEL;
+                p.b = weights + (panel * points + point) * run + first * plan->width;
                 p.partial = s->products + point * s->product_point + panel * PANEL;
                 p.next = first + chunk < end
-                             ? p.b + chunk * PANEL
+                             ? p.b + chunk * plan->width
                              : weights + (panel + 1 < task->panels ? (panel + 1) * points + point : point + 1) * run +
-                                   start * PANEL;
+                                   start * plan->width;
                 multiply(&p);
             }
 }

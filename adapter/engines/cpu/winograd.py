@@ -15,10 +15,10 @@ from adapter.core.protocols import Outranked, Plan, require
 from adapter.core.reorder import Reorder
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu.convolution import dot_of
-from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, type_code
+from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, has, implements, type_code
 from adapter.engines.cpu.patch import Patch, Sweep, choose_tile, share_evenly, sweeps
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
-from adapter.engines.cpu.weighted import FORWARD_OR_DATA, Pass, image_of, in_panels
+from adapter.engines.cpu.weighted import FORWARD_OR_DATA, Pass, fitted_width, image_of, in_panels
 from adapter.layout import DataType, MemoryDesc
 from adapter.layout.desc import Packing
 from adapter.primitives import post
@@ -32,12 +32,14 @@ _INTEGER_MATRICES = {  # that transform the weights; winograd.c has the other tw
 _TRANSFORMED = 65536  # words of the source in one task, for the second-level cache
 _FEWEST, _MOST = 24, 60  # tiles in one task
 _TILE_CHANNELS = 64
+_WIDTHS = (4, 8, 16, 32, 48, 64)  # of a panel of weights
 
 # The cost model, in cycles of one core: for a vector of products, a vector of one tile's transform, and a vector of
 # weights to pack; and the bytes of weights that arrive in a cycle, from the last cache and from memory.
 _PRODUCT = {"floats": 0.55, "pairs": 0.3, "quads": 0.15}
 _TRANSFORM = {2: 70, 4: 220}
 _PACK, _CACHED, _BANDWIDTH = 6, 14, 6
+_MESH_BANDWIDTH = 5
 _CACHE = 12 << 20  # bytes; not the real size, since the choice changes how results are rounded
 
 
@@ -73,7 +75,7 @@ def _cost(work: Pass, m: int) -> float:
     weights = work.inputs * vectors * ((m + 2) ** 2 if m else 9)
     packing = 0 if problem.weights.format in ("any", "wino_fmt") else _PACK * weights * (1.5 if m else 1)
     size = weights * lanes * (4 if dot == "floats" else 2 if m else 1)
-    fetch = size / (_CACHED if size <= _CACHE else _BANDWIDTH)
+    fetch = size / (_CACHED if size <= _CACHE else _MESH_BANDWIDTH if has("mesh") else _BANDWIDTH)
     if not m:
         inside = prod(max(1 - (a.before + a.after) / (3 * a.out), 0.3) for a in work.axes) if dot != "quads" else 1
         return packing + max(work.descs[work.target].size / work.outputs * weights * inside * _PRODUCT[dot], fetch)
@@ -97,20 +99,22 @@ def winograd(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     )
     m = given._packing.stored[1] - 2 if given._packing else min((4, 2), key=lambda m: _cost(work, m))
     zero_point: Any = problem._quants.weights.zero_point
-    packed = _packed(given.shape, DataType.f32 if floats else DataType.s16, m, int(work.widen), work.width, zero_point)
+    is_padded = given._packing and given._packing.parameters[2:3] == (work.width,)  # as some saved weights are
+    width = work.width if is_padded else fitted_width(isa, "floats", work.outputs)
+    packed = _packed(given.shape, DataType.f32 if floats else DataType.s16, m, int(work.widen), width, zero_point)
     require(
         not given._packing or (m in _POINTS and given == packed),
         "the weights are packed for another problem or processor",
     )
     work.descs["weights"] = packed
-    plan = _plan(work, m, "floats" if floats else "pairs")
+    plan = _plan(work, m, width, "floats" if floats else "pairs")
     widest = Pass(problem, direction, chosen_isa())  # or narrower vectors would be next in line
     if problem.algorithm == "auto" and given.format != "wino_fmt" and _cost(work, m) >= _cost(widest, 0):
         raise Outranked("the direct algorithm is estimated to be faster", plan)
     return plan
 
 
-def _plan(work: Pass, m: int, dot: str) -> Plan:
+def _plan(work: Pass, m: int, width: int, dot: str) -> Plan:
     problem, words = work.problem, work.inputs if dot == "floats" else ceil_div(work.inputs, 2)
     (axes, cycles), panels = _tiles(work, m), ceil_div(work.outputs, work.width)
     tile_panels = even_piece(panels, _TILE_CHANNELS // work.width)
@@ -126,6 +130,7 @@ def _plan(work: Pass, m: int, dot: str) -> Plan:
         "groups": 1,
         "outputs": work.outputs,
         "tile_panels": tile_panels,
+        "width": width,
         "winograd": m,
         "chunk_words": _round_words(work, m),
     }
@@ -139,9 +144,7 @@ def pack(problem: Reorder, direction: Direction, isa: Isa) -> Plan:
     require(not problem.quantized, "quantise the weights before packing them")
     assert dst._packing
     integers, parameters = dst.dtype is DataType.s16, dst._packing.parameters
-    known = (
-        len(parameters) == 4 and parameters[0] in _POINTS and parameters[2] in (8, 16, 64) and dst.shape[2:] == (3, 3)
-    )
+    known = len(parameters) == 4 and parameters[0] in _POINTS and parameters[2] in _WIDTHS and dst.shape[2:] == (3, 3)
     require(
         known and dst.dtype in ("f32", "s16") and dst == _packed(dst.shape, dst.dtype, *parameters),
         "the packing is unknown",

@@ -297,6 +297,24 @@ def test_extreme_integers_stay_exact(isa, algorithm):
         assert (ops.conv(x, w, algorithm=algorithm) == -128 * 255 * 1800 * 9).all()
 
 
+@pytest.mark.parametrize(
+    ("outputs", "window", "dtype"),
+    cases(
+        [5, 16, 20, 24, 27, 32, 72, 96],
+        [(32, 1, 1), (6, 2, 2), (18, 3, 2), (34, 1, 1), (412, 1, 1)],
+        ["f32", "bf16"],
+        emulated=lambda *case: case in [(outputs, (32, 1, 1), "f32") for outputs in (5, 20, 27)],
+    ),
+)
+def test_few_outputs_take_their_words_in_twins(outputs, window, dtype):
+    inputs, kernel, stride = window
+    shape = (1, inputs, 7 * stride + 1, 9 * stride)
+    problem = convolution(shape, outputs, kernel, f"{dtype}:nhwc", weights=dtype, stride=stride, padding=kernel // 3)
+    src = np.random.default_rng(0).normal(size=shape)
+    src[0, -1, 1, 1] = np.inf
+    check(problem, directions=["forward_inference"], src=src)
+
+
 def test_winograd_stays_accurate_on_many_positive_channels():
     rng = np.random.default_rng(0)
     x, w = rng.random((1, 1024, 16, 16), np.float32), rng.normal(size=(16, 1024, 3, 3)).astype(np.float32)

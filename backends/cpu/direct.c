@@ -165,7 +165,8 @@ void convolve_direct(const struct task *task) {
         if (task->new_shape || plan->phase_count > 1) list_rows(task, phase, counts, rows);
         const int64_t count = counts[N] * counts[D] * counts[H] * counts[W];
         /* With few weights, take few enough rows for the later panels to find them in the first-level cache. */
-        const int64_t most = plan->prefetch && task->panels > 1 ? BLOCK_ROWS * max(4, 512 / plan->patch.words) : count;
+        const int64_t most =
+            plan->prefetch && task->panels > 1 ? BLOCK_ROWS * max(VL == 16 ? 16 : 4, 512 / plan->patch.words) : count;
         for (int64_t first = 0; first < count; first += most) {
             const struct batch batch = {rows + first, min(most, count - first), counts, rows + tile_size(&plan->patch)};
             p.next_bytes =

@@ -1,23 +1,4 @@
-#include "product.h"
-
-#include "simd/functions.h"
-
-enum { UNROLL = 4, MOST_VECTORS = 4, MOST_LISTED = 768 };
-
-INLINE vi add_words(int dot, vi a, vi b) { return dot <= DEPTHWISE ? (vi)((vf)a + (vf)b) : (vi)((vu)a + (vu)b); }
-
-INLINE vi add_product(int dot, vi sum, vi a, vi b) {
-#ifdef ISA_avx512
-    if (dot == QUADS) return add_dot_quads(sum, a, b);
-#endif
-    if (dot > DEPTHWISE) return add_in_place(sum, dot == PAIRS ? dot_pairs(a, b) : count_nibbles(a ^ b));
-#ifdef ISA_portable
-    return (vi)((vf)sum + (vf)a * (vf)b);
-#else /* add_times, less the casts, for which the compiler would copy the sums and spill some */
-    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-#endif
-}
+#include "product_block.h"
 
 INLINE void add_word(int dot, int rows, int vectors, vi sums[][MOST_VECTORS], const int32_t *const a[], int64_t at,
                      const int32_t *b, int64_t beside) {
@@ -73,34 +54,6 @@ INLINE void add_segment(int rows, vi sums[][MOST_VECTORS], vi others[][MOST_VECT
     }
 }
 
-#define EACH_SUM(r, v) \
-    UNROLLED (int r = 0; r < rows; r++) \
-        UNROLLED (int v = 0; v < vectors; v++)
-
-#define BYTES(v) (v == vectors - 1 ? last_bytes : 4 * VL)
-
-/* Everything between the sums and their store. */
-INLINE void adjust(int dot, int rows, int vectors, int last_bytes, vi sums[][MOST_VECTORS], const struct product *p,
-                   const struct row_place *places) {
-    if (dot == NIBBLES) {
-        EACH_SUM (r, v)
-            sums[r][v] = dot_pairs((sums[r][v] & 0xff00ff) + (sums[r][v] >> 8 & 0xff00ff), vi_splat(0x10001));
-    }
-    if (p->continues) {
-        EACH_SUM (r, v)
-            sums[r][v] = add_words(dot, sums[r][v], load_bytes(p->partial + places[r].partial + v * VL, BYTES(v)));
-    }
-    const bool final = dot <= DEPTHWISE && p->out;
-    if (final && p->residual) {
-        EACH_SUM (r, v)
-            sums[r][v] =
-                (vi)((vf)sums[r][v] + p->scale * (vf)load_bytes(p->residual + places[r].out + v * VL, BYTES(v)));
-    }
-    if (final && (p->low > -INFINITY || p->high < INFINITY)) {
-        EACH_SUM (r, v) sums[r][v] = (vi)vf_clamp((vf)sums[r][v], vf_splat(p->low), vf_splat(p->high));
-    }
-}
-
 INLINE void finish(int dot, int rows, int vectors, int last_bytes, vi sums[][MOST_VECTORS], const struct product *p,
                    const struct row_place *places) {
     const bool final = dot <= DEPTHWISE && p->out;
@@ -128,19 +81,8 @@ static __attribute__((noinline)) void finish_ragged(int rows, int vectors, vi su
     }
 }
 
-/* A panel and one more vector leave registers for fewer rows. */
-INLINE int block_rows(int vectors) { return vectors > BLOCK_VECTORS ? 4 : BLOCK_ROWS; }
-
-INLINE int64_t panel_width(int vectors, const struct product *p) {
-    return vectors < BLOCK_VECTORS && p->width ? p->width : PANEL;
-}
-
 /* AVX-512 masks the last vector for nothing. */
 INLINE bool finishes_inline(int vectors, const struct product *p) { return VL == 16 || p->lanes == vectors * VL; }
-
-INLINE int last_bytes(int vectors, const struct product *p) {
-    return VL == 16 ? 4 * (p->lanes - (vectors - 1) * VL) : 4 * VL;
-}
 
 INLINE bool unrolls(int dot, int vectors) {
     return dot != DEPTHWISE && (dot == FLOATS || dot == QUADS || vectors == BLOCK_VECTORS);
@@ -151,19 +93,6 @@ INLINE bool has_two_banks(int dot, int rows, int vectors) { return unrolls(dot, 
 
 /* Asking for so many lines of the result at once would stall the sums. */
 INLINE bool paces(int dot, int vectors) { return unrolls(dot, vectors) && vectors * VL > 2 * 16; }
-
-/* Rows of the result are far apart, and often not in the cache yet. */
-INLINE void fetch_row(int vectors, const int32_t *row) {
-    UNROLLED (int line = 0; line < vectors * VL; line += 16) __builtin_prefetch(row + line, 1);
-}
-
-INLINE void load_bias(int vectors, vi bias[], const struct product *p) {
-    const int rest = p->lanes - (vectors - 1) * VL;
-    UNROLLED (int v = 0; v < vectors; v++)
-        bias[v] = !p->bias                        ? (vi){0}
-                  : v < vectors - 1 || rest == VL ? vi_load(p->bias + v * VL)
-                                                  : load_bytes(p->bias + v * VL, 4 * rest);
-}
 
 INLINE void multiply_block(int dot, int rows, int vectors, const struct product *p, const struct row_place *places,
                            const struct row_place *soon, uintptr_t next, int64_t next_step) {
@@ -211,21 +140,6 @@ INLINE void multiply_block(int dot, int rows, int vectors, const struct product 
 
 enum walk { ONE_SEGMENT, LISTED, MOVING };
 
-/* A product's options, worked out once. Each block reads them afresh, which leaves the registers to its sums. */
-struct usual {
-    vi bias[MOST_VECTORS];
-    struct product p;
-    const struct row_place *last; /* the rows of the last block */
-    int32_t *result;
-    int64_t field, words, unrolled_words, next_step; /* `field` is the offset in a row_place of the result's place */
-    bool only_stores;
-    int64_t listed[MOST_LISTED];
-};
-
-INLINE int64_t field_of(const struct row_place *place, int64_t field) {
-    return *(const int64_t *)((const char *)place + field);
-}
-
 /* Returns where the prefetching of the next weights has got to. */
 INLINE uintptr_t multiply_usual_block(int dot, int vectors, int walk, int64_t width, const struct usual *usual,
                                       const struct row_place *places, uintptr_t next) {
@@ -264,33 +178,16 @@ INLINE uintptr_t multiply_usual_block(int dot, int vectors, int walk, int64_t wi
     if (two_banks) {
         EACH_SUM (r, v) sums[r][v] = add_words(dot, sums[r][v], others[r][v]);
     }
-    places = (const struct row_place *)opaque(places), usual = (const struct usual *)opaque(usual);
-    const int bytes = vectors < BLOCK_VECTORS ? last_bytes(vectors, &usual->p) : 4 * VL;
-    if (!usual->only_stores) adjust(dot, rows, vectors, bytes, sums, &usual->p, places);
-    int32_t *result[MOST_VECTORS];
-    const int64_t field = usual->field;
-    UNROLLED (int v = 0; v < vectors; v++) result[v] = (int32_t *)opaque(usual->result + v * VL);
-    UNROLLED (int r = 0; r < rows; r++) {
-        const int64_t place = field_of(places + r, field);
-        UNROLLED (int v = 0; v < vectors; v++)
-            store_bytes(result[v] + place, sums[r][v], v == vectors - 1 ? bytes : 4 * VL);
-    }
+    store_usual(dot, vectors, sums, usual, places);
     return next;
 }
 
 /* A short product spends as long on its options and segments as on its sums, so the usual case has a loop without. */
 INLINE void multiply_usual(int dot, int vectors, int walk, int64_t width, const struct product *p, int64_t words,
                            int64_t blocks, int64_t next_step) {
-    const bool final = dot <= DEPTHWISE && p->out;
     struct usual usual; /* not zeroed, for its list's sake */
-    load_bias(vectors, usual.bias, p);
-    usual.p = *p, usual.last = p->rows + p->row_count - block_rows(vectors);
-    usual.words = words, usual.unrolled_words = words & -UNROLL, usual.next_step = next_step;
-    usual.result = final ? p->out : p->partial;
-    usual.field = final ? offsetof(struct row_place, out) : offsetof(struct row_place, partial);
-    usual.only_stores = !p->continues && !(final && (p->residual || p->low > -INFINITY || p->high < INFINITY));
+    prepare_usual(dot, vectors, width, p, words, next_step, &usual);
     if (walk == ONE_SEGMENT) usual.p.a += p->segments->patch;
-    if (!p->dense) usual.p.b += p->segments->panel * width;
     int64_t *end = usual.listed;
     for (const struct segment *segment = p->segments; walk == LISTED && end < usual.listed + words; segment++)
         for (int64_t i = 0; i < segment->length; i++) *end++ = segment->patch + i * p->step;
@@ -306,7 +203,7 @@ INLINE void multiply_rows(int dot, int vectors, const struct product *p) {
     const int64_t fewer = short_by <= blocks ? height - 1 : p->row_count / blocks,
                   larger = p->row_count - fewer * blocks;
     const int64_t width = panel_width(vectors, p);
-    const int64_t next_step = p->next ? min(64, ceil_div(UNROLL * width * p->next_bytes, blocks)) : 0;
+    const int64_t next_step = fetch_step(p, width, blocks);
     int64_t words = 0, block = 0;
     bool adjoin = true; /* in B */
     for (int64_t i = 0; i < p->segment_count; words += p->segments[i++].length)
@@ -365,6 +262,11 @@ PRODUCT(multiply_quads, QUADS)
 #endif
 
 void multiply(const struct product *product) {
+#ifdef ISA_avx512
+    struct product rest;
+    const int64_t done = product->dot == FLOATS && product->lanes <= 2 * VL ? multiply_thin(product) : 0;
+    if (done) rest = *product, rest.rows += done, rest.row_count -= done, rest.next = NULL, product = &rest;
+#endif
     if (!product->row_count) return;
     switch (product->dot) {
     case FLOATS: BLOCK_VECTORS == 2 && product->beside ? multiply_three(product) : multiply_floats(product); break;

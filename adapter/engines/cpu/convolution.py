@@ -159,7 +159,9 @@ def _tile(stage: Stage, in_place: bool) -> _Tile:
         cycles = choose_tile(axes, _FEWEST, min(share, most), PATCH // stage.pitch(panels))
     elif is_few:
         panels = stage.tile_panels(_TILE_CHANNELS if is_depthwise else work.width)
-    return share_evenly(axes, cycles, ceil_div(stage.panels, panels), current().threads), panels
+    repeats = round_up(stage.outputs, work.isa.lanes) / (panels * stage.width)
+    repeats = max(repeats, 1) if stage.groups == 1 else ceil_div(stage.panels, panels)
+    return share_evenly(axes, cycles, repeats, current().threads), panels
 
 
 def _plan_fused(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from heapq import heapreplace
 from itertools import product
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 from adapter.core.protocols import require
@@ -84,17 +84,23 @@ def choose_tile(axes: Sequence[Sweep], fewest: int, most: int, pixels: int) -> l
     return cycles
 
 
-def share_evenly(axes: Sequence[Sweep], cycles: list[int], repeats: int, threads: int) -> list[int]:
-    """Resize a tile that is done `repeats` times, where the tasks are so few that threads would wait for each other."""
+def share_evenly(axes: Sequence[Sweep], cycles: list[int], repeats: float, threads: int) -> list[int]:
+    """Resize a tile where the tasks are so few that threads would wait for each other.
+
+    It is done `repeats` times. The last of those may be a fraction, for fewer channels.
+    """
     i = next((i for i, count in enumerate(cycles) if count > 1), None)
-    if i is None or repeats * prod(ceil_div(a.cycles, n) for a, n in zip(axes, cycles, strict=True)) > 6 * threads:
+    if (
+        i is None
+        or ceil(repeats) * prod(ceil_div(a.cycles, n) for a, n in zip(axes, cycles, strict=True)) > 6 * threads
+    ):
         return cycles
 
-    def duration(tile: list[int]) -> int:
-        loads = [0] * threads
+    def duration(tile: list[int]) -> float:
+        loads = [0.0] * threads
         cuts = ([min(n, a.cycles - at) for at in range(0, a.cycles, n)] for a, n in zip(axes, tile, strict=True))
-        for sizes in list(product(*cuts)) * repeats:
-            heapreplace(loads, loads[0] + prod(sizes) + _TASK_POSITIONS)
+        for done, sizes in product(range(ceil(repeats)), product(*cuts)):
+            heapreplace(loads, loads[0] + min(repeats - done, 1) * (prod(sizes) + _TASK_POSITIONS))
         return max(loads)
 
     sizes = dict.fromkeys(even_piece(axes[i].cycles, cycles[i] * eighths // 8) for eighths in (8, 6, 11, 4, 16))

@@ -57,7 +57,12 @@ if(ADAPTER_QUICK_BUILD)
   target_compile_options(kernels PRIVATE "-D__builtin_cpu_supports(feature)=0") # So no missing kernel is chosen.
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_isa(avx2 -mavx2 -mfma -mf16c -mpopcnt)
-  add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mpopcnt)
+  if(ADAPTER_SANITIZE) # Such a build runs only here.
+    file(STRINGS /proc/cpuinfo has_avx512 REGEX avx512vl LIMIT_COUNT 1)
+  endif()
+  if(has_avx512 OR NOT ADAPTER_SANITIZE)
+    add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mpopcnt)
+  endif()
 endif()
 
 install(TARGETS kernels LIBRARY DESTINATION adapter/engines/cpu)

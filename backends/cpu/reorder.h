@@ -1,0 +1,51 @@
+/* What reorder.c and reorder_staged.c share. */
+#pragma once
+#include "few_channels.h"
+
+#define transpose_tile PER_ISA(transpose_tile)
+#define reorder_in_scratch PER_ISA(reorder_in_scratch)
+
+struct job {
+    const struct reorder_plan *plan;
+    const struct reorder_nest *nest;
+    const void *src;
+    void *dst;
+    const float *scale;
+    const int32_t *zero_point;
+};
+
+struct tile {
+    int64_t src, dst, scale; /* where it starts */
+    int64_t size[WHOLE + 1]; /* by enum tile_side */
+    int64_t run_pitch, row_pitch, ahead;
+};
+
+struct scratch {
+    int64_t *scales_from, *scales_count; /* which scales are laid out below */
+    int32_t *lanes, *zero_points;
+    float *scales;
+};
+
+INLINE struct runs columns_of(const struct job *job, const struct tile *tile) {
+    const int type = job->plan->src_type;
+    return (struct runs){element(job->src, tile->src, type),
+                         job->nest->column_src,
+                         0,
+                         tile->size[COLUMNS],
+                         tile->size[ROWS],
+                         type,
+                         tile->ahead};
+}
+
+INLINE struct runs runs_of_row(const struct job *job, const struct tile *tile, int64_t row) {
+    struct runs runs = columns_of(job, tile);
+    runs.base = element(runs.base, job->nest->row_src[row], runs.type), runs.length = tile->size[RUN];
+    return runs;
+}
+
+static const struct channel_scales UNSCALED = {{1, 1, 1, 1}, {0}};
+
+/* Only few channels can be scaled on the way. */
+void transpose_tile(const struct job *job, const struct tile *tile, struct rows rows,
+                    const struct channel_scales *scales);
+void reorder_in_scratch(const struct job *job, const struct tile *tile, const struct scratch *scratch);

@@ -308,7 +308,7 @@ def test_extreme_integers_stay_exact(isa, algorithm):
 )
 def test_few_outputs_take_their_words_in_twins(outputs, window, dtype):
     inputs, kernel, stride = window
-    shape = (1, inputs, 7 * stride + 1, 9 * stride)
+    shape = (1, inputs, 10 * stride + 1, 11 * stride)  # rows enough for each of two threads
     problem = convolution(shape, outputs, kernel, f"{dtype}:nhwc", weights=dtype, stride=stride, padding=kernel // 3)
     src = np.random.default_rng(0).normal(size=shape)
     src[0, -1, 1, 1] = np.inf

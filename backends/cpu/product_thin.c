@@ -1,6 +1,5 @@
 /* The micro-kernel for 32 lanes of f32 or fewer on AVX-512, where loading A would take longer than multiplying it.
- * Words go in twins: one load spreads both, a vector holds eight lanes' sums of each, and those are added in the end.
- */
+ * Words go in twins: one load spreads both, a vector holds eight lanes' sums of each, and those are added last. */
 #include "product_block.h"
 
 #ifdef ISA_avx512

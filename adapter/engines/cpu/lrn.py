@@ -42,7 +42,8 @@ def across_channels(problem: LRN, direction: Direction, isa: Isa) -> Plan:
     if is_usual and padded == channels and 0 < reach[0] == reach[1] < min(isa.lanes, 8):
         if block == channels and (line := _line_of_pixels(channels, isa.lanes)):
             direct, pitch = "pixel_lines" if line == channels else "packed_lines", line
-            piece = even_piece(count, 2 * _LINE // channels, line // channels)
+            side_by_side = 2 if isa.lanes == 16 else 1  # see lrn_chains.c
+            piece = even_piece(count, 2 * _LINE // channels, side_by_side * line // channels)
         elif block == isa.lanes < channels and pixels >= 4:
             direct, piece = "block_lines", _long_pieces(pixels * block, min(room, 1024), shortest) // block
     shape = {"images": (images, padded * pixels, 1), "lines": _ONE, "lanes": (padded, pixels * block, padded)}

@@ -341,6 +341,14 @@ def test_auto_follows_the_cost_model():
     assert adapter.primitive(wide).descs["weights"].format == "wino_fmt"
 
 
+@pytest.mark.parametrize("isa", sorted({"avx512", "avx2"} & set(ISAS)))
+def test_auto_weighs_weights_from_memory_against_products(isa):
+    src, weights = MemoryDesc((1, 512, 7, 7), "f32", "any"), MemoryDesc((512, 512, 3, 3), "f32", "any")
+    with adapter.config(isa=isa):
+        chosen = adapter.primitive(Convolution(src, weights, padding=1), engine="cpu").impl
+    assert chosen == {"avx512": "direct:avx512", "avx2": "winograd:avx2"}[isa]
+
+
 @pytest.mark.parametrize(("inputs", "size", "outputs"), [(512, 4, 512), (256, 5, 24), (256, 4, 256), (64, 9, 64)])
 def test_winograd_on_narrower_vectors_does_not_outrank_direct(inputs, size, outputs):
     problem = convolution((1, inputs, size, size), outputs, 3, padding=1)

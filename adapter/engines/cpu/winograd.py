@@ -15,7 +15,7 @@ from adapter.core.protocols import Outranked, Plan, require
 from adapter.core.reorder import Reorder
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu.convolution import dot_of
-from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, has, implements, type_code
+from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, type_code
 from adapter.engines.cpu.patch import Patch, Sweep, choose_tile, share_evenly, sweeps
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
 from adapter.engines.cpu.weighted import FORWARD_OR_DATA, Pass, fitted_width, image_of, in_panels
@@ -38,8 +38,7 @@ _WIDTHS = (4, 8, 16, 32, 48, 64)  # of a panel of weights
 # weights to pack; and the bytes of weights that arrive in a cycle, from the last cache and from memory.
 _PRODUCT = {"floats": 0.55, "pairs": 0.3, "quads": 0.15}
 _TRANSFORM = {2: 70, 4: 220}
-_PACK, _CACHED, _BANDWIDTH = 6, 14, 6
-_MESH_BANDWIDTH = 5
+_PACK, _CACHED, _BANDWIDTH = 6, 14, 5
 _CACHE = 12 << 20  # bytes; not the real size, since the choice changes how results are rounded
 
 
@@ -75,7 +74,7 @@ def _cost(work: Pass, m: int) -> float:
     weights = work.inputs * vectors * ((m + 2) ** 2 if m else 9)
     packing = 0 if problem.weights.format in ("any", "wino_fmt") else _PACK * weights * (1.5 if m else 1)
     size = weights * lanes * (4 if dot == "floats" else 2 if m else 1)
-    fetch = size / (_CACHED if size <= _CACHE else _MESH_BANDWIDTH if has("mesh") else _BANDWIDTH)
+    fetch = size / (_CACHED if size <= _CACHE else _BANDWIDTH)
     if not m:
         inside = prod(max(1 - (a.before + a.after) / (3 * a.out), 0.3) for a in work.axes) if dot != "quads" else 1
         return packing + max(work.descs[work.target].size / work.outputs * weights * inside * _PRODUCT[dot], fetch)

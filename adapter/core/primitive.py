@@ -98,7 +98,8 @@ class Primitive:
                 continue
             if expected is None:
                 raise InvalidArgument(f"unknown argument {name!r}: this primitive takes {', '.join(self._descs)}")
-            if desc.shape != expected.shape and desc.shape != self._declared[name].shape:
+            is_known = desc.shape in (expected.shape, self._declared[name].shape)
+            if not is_known and desc.shape != self.problem._split_shape(name):
                 raise InvalidArgument(f"{name} has shape {desc.shape}, but must have shape {expected.shape}")
             if desc.dtype != expected.dtype and desc.dtype != self._declared[name].dtype:
                 raise InvalidArgument(f"{name} is {desc.dtype}, but must be {expected.dtype}")

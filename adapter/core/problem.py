@@ -48,6 +48,10 @@ class Problem:
         """What it reads and what it writes, by name. The gradient of `x` is `diff_x`."""
         raise NotImplementedError
 
+    def _split_shape(self, name: str) -> tuple[int, ...] | None:
+        """An argument's shape in groups. It may have been packed that way, for another implementation."""
+        return None
+
     def in_place(self, output: str) -> Collection[str]:
         """The inputs whose memory this output may be."""
         return ()

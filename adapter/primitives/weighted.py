@@ -110,6 +110,10 @@ class Weighted(Problem):
         quants: Quants = self.quant or Quants()
         return quants if self._dst.dtype.is_integer and self._dst.dtype.bits < 32 else quants._replace(dst=UNIT)
 
+    def _split_shape(self, name: str) -> tuple[int, ...] | None:
+        narrow, *rest = self._weights_shape
+        return (self.groups, narrow // self.groups, *rest) if name == "weights" and self.groups > 1 else None
+
     @property
     def _largest_sum(self) -> int:
         """That an integer convolution can reach."""

@@ -87,8 +87,8 @@ def reorder(src: adapter.Tensor, dst: MemoryDesc) -> Op:
 
 
 def _window(problem: Any) -> list[list[int]]:
-    """Dilations, and the padding before and after."""
-    return [[0] * len(problem.stride), *map(list, zip(*problem.padding, strict=True))]
+    """The gaps between taps, and the padding before and after."""
+    return [[each - 1 for each in problem.dilation], *map(list, zip(*problem.padding, strict=True))]
 
 
 def pooling_or_lrn(problem: Any, tensors: dict[str, adapter.Tensor]) -> Op:

@@ -109,17 +109,18 @@ def lrn() -> Iterator[Case]:
 def convolution() -> Iterator[Case]:
     """Inference with a bias. Each library picks its layouts and packs its weights; oneDNN also tries blocks."""
     for case in CASES["convolution"]:
-        dims, channels, kernel, stride, pad, groups = (case | {"groups": case.get("groups", 1)}).values()
+        groups, dilation, dims, channels, kernel, stride, pad = ({"groups": 1, "dilation": 1} | case).values()
         given = [torch.randn(shape) for shape in (dims, (channels, dims[1] // groups, kernel, kernel), (channels,))]
         src, weights = (MemoryDesc(each.shape, "f32", "any") for each in given[:2])
         problem = adapter.Convolution(
-            src, weights, MemoryDesc((channels,), "f32"), stride=stride, padding=pad, groups=groups
+            src, weights, MemoryDesc((channels,), "f32"), stride=stride, padding=pad, dilation=dilation, groups=groups
         )
-        planned, name = adapter.primitive(problem), f"{_label(dims)} > {channels} k{kernel}s{stride}g{groups}"
+        planned = adapter.primitive(problem)
+        name = f"{_label(dims)} > {channels} k{kernel}s{stride}g{groups}" + f"d{dilation}" * (dilation > 1)
         arguments = {each: adapter.empty(desc) for each, desc in planned.descs.items()}
         for each, values in zip(("src", "weights", "bias"), given, strict=True):
             adapter.reorder(values.reshape(arguments[each].shape), out=arguments[each])
-        _require_close(name, planned(**arguments)["dst"], F.conv2d(*given, stride, pad, 1, groups).numpy(), 1e-4)
+        _require_close(name, planned(**arguments)["dst"], F.conv2d(*given, stride, pad, dilation, groups).numpy(), 1e-4)
         rivals = {tag: onednn.convolution(problem, tag) for tag in ("any", _layouts(4)[2])}
         usable: dict[str, Call] = {tag: op for tag, op in rivals.items() if tag == "any" or not op.is_fallback}
         yield name, partial(planned, **arguments), {"oneDNN": usable}

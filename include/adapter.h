@@ -282,11 +282,23 @@ struct chunk {
     int64_t first[4], end[4];
 };
 
-/* The targets that share their taps. The first chunk and the last take all of them. */
+enum { MOST_TOGETHER = 5 };
+enum { FEW_TAPS = 32 };    /* with more, each vector of channels takes a whole tile in turn, to reuse its weights */
+enum { EXACT_TAPS = 258 }; /* f32 holds the sum of so many products of bytes */
+
+/* On one axis of a depthwise window: where a tap lies in the weights, in the source and in the patch. It starts a set
+ * of `together`, which follow it a stride apart; those have 0. */
+struct tap {
+    int64_t word, offset, place, together;
+};
+
+/* The targets that share their taps: in chunks, of which the first and the last take all the targets, or by axis. */
 struct phase {
     int64_t first[4], chunk_count, segment_count;
     const struct chunk *chunks;
     const struct segment *segments;
+    int64_t tap_counts[4];
+    const struct tap *taps[4];
 };
 
 struct convolution_plan {
@@ -297,10 +309,10 @@ struct convolution_plan {
     int64_t phase_count;
     const struct phase *phases;
     int32_t winograd;                          /* the side of its output tiles, or 0 */
-    int32_t sliding, flip, integers, prefetch; /* for depthwise.c; a sliding window has its taps in reverse if `flip` */
+    int32_t sliding, flip, integers, prefetch; /* a sliding depthwise window has no phases, and is reversed if `flip` */
     int32_t vnni;                              /* the processor has it */
     int32_t group_size; /* if more than 1, each lane of a sliding window sums over that many neighbours */
-    int32_t by_planes;  /* the source is blocked, for depthwise_planes.c */
+    int32_t by_planes;  /* the source is blocked, and read where it lies */
     int32_t weights, bias, weights_type, weights_zero_point;
     int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */
     struct chain chain;

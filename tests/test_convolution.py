@@ -506,7 +506,7 @@ def test_small_depthwise_planes(spec, kernel, stride):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "stride"), cases([2, 3, 4, 5, 7], [1, 2, 3], emulated=lambda *window: window in [(3, 1), (5, 3)])
+    ("kernel", "stride"), cases([2, 3, 4, 5, 7, 9], [1, 2, 3], emulated=lambda *window: window in [(3, 1), (5, 3)])
 )
 def test_depthwise_rows_of_every_length_add_to_their_own_result(kernel, stride):
     """Runs of outputs overlap, and none may take the residual twice."""
@@ -527,6 +527,47 @@ def test_depthwise_rows_of_every_length_add_to_their_own_result(kernel, stride):
             np.testing.assert_array_equal(result["dst"].numpy(), 2 * expected)
 
 
+@given(st.data())
+def test_depthwise_windows_of_any_shape(data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    channels, dtype = pick(16, 19, 96), pick("f32", "f32", "bf16", "u8", "s8")
+    shape = (pick(1, 2), channels, *pick((3,), (), ()), pick(1, 9, 40), pick(2, 7, 33, 50))
+    kernel, stride, dilation = ([pick(*each) for _ in shape[2:]] for each in [(1, 3, 6, 11), (1, 2, 4), (1, 1, 2, 4)])
+    padding = [(pick(0, 2, 13), reach // 2) for reach in np.multiply(kernel, dilation)]
+    options = {"groups": channels, "stride": stride, "dilation": dilation, "padding": padding}
+    if dtype in ("u8", "s8"):
+        options |= {"quant": {"src": Quant(1, 101), "weights": Quant(1, -3)}, "weights": "s8:any", "bias": "s32"}
+    else:
+        options["post_ops"] = pick([], [], [post.Sum(scale=0.5), post.Eltwise("relu")], [post.Eltwise("hardswish")])
+    layout = pick("any", "ndhwc" if len(shape) == 5 else "nhwc")
+    check_all(valid(convolution, shape, channels, kernel, f"{dtype}:{layout}", **options), rounded=True)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("spec", ["f32:any", "f32:nhwc", "f32:nchw"])
+@pytest.mark.parametrize(("kernel", "stride", "dilation"), [(9, 1, 1), (7, 4, 1), (3, 1, 3), (4, 2, 2)])
+def test_depthwise_windows_without_a_loop_of_their_own(spec, kernel, stride, dilation):
+    options = {"groups": 16, "stride": stride, "dilation": dilation, "padding": kernel // 2 * dilation}
+    check(convolution((1, 16, 4, 29), 16, kernel, spec, **options), directions=["forward_inference", "backward_data"])
+
+
+@pytest.mark.parametrize("layout", ["any", "nhwc"])
+def test_a_depthwise_row_of_several_strips(layout):
+    options = {"groups": 16, "dilation": 2, "padding": 9, "post_ops": [post.Sum()]}
+    check(convolution((1, 16, 2, 4001), 16, (3, 8), f"f32:{layout}", **options), directions=["forward_inference"])
+
+
+@pytest.mark.parametrize("channels", [16, 3])
+@pytest.mark.parametrize("kernel", [(31, 31), (70, 5), (1, 300), (300, 1), (9, 9, 7)])
+def test_depthwise_bytes_sum_exactly_past_what_f32_holds(channels, kernel):
+    x = np.full((1, *kernel[:-1], kernel[-1] + 8, channels), 255, np.uint8)
+    w = np.full((channels, 1, *kernel), 127, np.int8)
+    y = ops.conv(np.moveaxis(x, -1, 1), w, groups=channels, quant={"weights": Quant(1, -128)}, dtype="s32")
+    assert (y == 255 * 255 * np.prod(kernel)).all()
+
+
 @pytest.mark.parametrize("outputs", [5, 20])
 def test_groups_add_to_their_own_result(outputs):
     x, w = np.ones((1, 7, 6), np.float32).transpose(0, 2, 1), np.ones((3 * outputs, 2, 1), np.float32)
@@ -540,6 +581,15 @@ def test_depthwise_bytes_without_vnni(monkeypatch):
     monkeypatch.setattr("adapter.engines.cpu.stage.has", lambda feature: False)
     problem = convolution((1, 17, 3, 7), 17, 3, "u8:any", groups=17, weights="s8:any", padding=1, bias=None)
     check(problem, directions=["forward_inference"])
+
+
+def test_depthwise_weights_packed_in_groups_suit_the_depthwise_kernel():
+    problem = convolution((1, 4, 31, 31), 4, 31, "u8:nhwc", groups=4, weights="s8:any", bias=None, dtype="s32")
+    w = np.arange(4 * 31 * 31).astype(np.int8).reshape(4, 1, 1, 31, 31)
+    packed = adapter.reorder(w, adapter.primitive(problem, engine="cpu", impl="direct").descs["weights"])
+    depthwise = adapter.primitive(problem, engine="cpu", impl="depthwise")
+    result = depthwise(src=np.ones(problem.src.shape, np.uint8), weights=packed)["dst"]
+    np.testing.assert_array_equal(result.numpy().ravel(), w.sum((1, 2, 3, 4)))
 
 
 def test_weights_packed_by_one_kernel_suit_another():

@@ -23,6 +23,20 @@ struct job {
     const uintptr_t *args;
 };
 
+struct algorithm {
+    size_t (*scratch_bytes)(const struct convolution_plan *plan);
+    void (*sum)(const struct task *task);
+};
+
+INLINE struct algorithm algorithm_of(const struct convolution_plan *plan) {
+    if (plan->winograd) return (struct algorithm){winograd_bytes, convolve_winograd};
+    if (plan->patch.dot != DEPTHWISE) return (struct algorithm){direct_bytes, convolve_direct};
+    if (!plan->sliding) return (struct algorithm){taps_bytes, convolve_taps};
+    if (!plan->by_planes) return (struct algorithm){depthwise_bytes, convolve_depthwise};
+    if (plan->integers) return (struct algorithm){pairs_bytes, convolve_pairs};
+    return (struct algorithm){planes_bytes, convolve_planes};
+}
+
 static int64_t sums_pitch(const struct convolution_plan *plan) {
     return round_up(plan->tile_panels * min(PANEL, plan->outputs), VL);
 }
@@ -32,10 +46,7 @@ static struct scratch carve(const struct convolution_plan *plan, struct arena *a
     scratch.patch = take(arena, patch_bytes(&plan->patch));
     scratch.sums = take(arena, 4 * tile_size(&plan->patch) * sums_pitch(plan));
     scratch.operand = take(arena, 4 * max(PIECE, sums_pitch(plan)));
-    scratch.algorithm = take(arena, plan->winograd                 ? winograd_bytes(plan)
-                                    : plan->by_planes              ? (plan->integers ? pairs_bytes : planes_bytes)(plan)
-                                    : plan->patch.dot == DEPTHWISE ? depthwise_bytes(plan)
-                                                                   : direct_bytes(plan));
+    scratch.algorithm = take(arena, algorithm_of(plan).scratch_bytes(plan));
     return scratch;
 }
 
@@ -143,7 +154,7 @@ static void convolve(struct task *task, const uintptr_t *args, struct staged *st
         task->new_shape |= staged->count[axis] != task->tile.count[axis], staged->count[axis] = task->tile.count[axis];
     staged->tile = number + 1, staged->first = first, staged->end = end, staged->pitch = task->pitch;
     task->patch = scratch.patch;
-    if (!plan->by_planes && (task->new_patch || patch->in_place)) {
+    if (task->new_patch || patch->in_place) {
         struct source source = whole_source(patch, args[0]);
         if (plan->producer) {
             struct task made = {.plan = plan->producer, .tile = produced_box(patch, &task->tile), .panel = task->panel};
@@ -154,10 +165,7 @@ static void convolve(struct task *task, const uintptr_t *args, struct staged *st
         task->patch = stage_patch(patch, &source, &task->tile, first, end - first, scratch.patch);
     }
 
-    (plan->winograd    ? convolve_winograd
-     : plan->by_planes ? (plan->integers ? convolve_pairs : convolve_planes)
-     : depthwise       ? convolve_depthwise
-                       : convolve_direct)(task);
+    algorithm_of(plan).sum(task);
     if (patch->dot == NIBBLES) count_agreement(task);
     if (!plan->in_kernel) finish_tile(task, args, scratch.operand, target);
 }

@@ -9,6 +9,8 @@
 #define convolve_depthwise PER_ISA(convolve_depthwise)
 #define planes_bytes PER_ISA(planes_bytes)
 #define convolve_planes PER_ISA(convolve_planes)
+#define taps_bytes PER_ISA(taps_bytes)
+#define convolve_taps PER_ISA(convolve_taps)
 #define pairs_bytes PER_ISA(pairs_bytes)
 #define convolve_pairs PER_ISA(convolve_pairs)
 #define winograd_bytes PER_ISA(winograd_bytes)
@@ -45,6 +47,8 @@ size_t depthwise_bytes(const struct convolution_plan *plan);
 void convolve_depthwise(const struct task *task);
 size_t planes_bytes(const struct convolution_plan *plan);
 void convolve_planes(const struct task *task);
+size_t taps_bytes(const struct convolution_plan *plan);
+void convolve_taps(const struct task *task);
 size_t pairs_bytes(const struct convolution_plan *plan);
 void convolve_pairs(const struct task *task);
 size_t winograd_bytes(const struct convolution_plan *plan);

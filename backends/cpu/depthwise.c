@@ -1,4 +1,4 @@
-/* Depthwise convolution, a run of outputs at a time. With the usual widths and strides the window slides: outputs
+/* Depthwise convolution, a run of outputs at a time. A window of the usual widths and strides slides: outputs
  * share the columns that they load, and skip the padding, so a tensor can be read where it lies.
  * Groups that fit a vector go the same way: a row of taps is repeated for its inputs, spread over its lanes.
  * Integers are summed as f32, which is exact for the few taps that the planner allows. */
@@ -9,7 +9,6 @@ enum { SUMS = 8 }; /* held at once: outputs along the width, times vectors of ch
 
 enum { INPUTS = VL == 16 ? 4 : 1 }; /* of a group, whose weights are held at once */
 
-/* A row of taps that slides, or else one tap. */
 struct tap_row {
     int64_t patch, weights;
     int32_t input; /* the first that it takes of each group */
@@ -19,11 +18,10 @@ struct tap_row {
 struct shape {
     int type, width, stride, vectors;
     enum { ALONE, GROUPS, ONE_GROUP } lanes;
-    bool has_singles; /* taps that follow the rows of `width` */
 };
 
 struct outputs {
-    const struct tap_row *rows, *end, *singles_end;
+    const struct tap_row *rows, *end;
     const void *patch;
     int32_t *to;
     const float *residual;
@@ -58,7 +56,7 @@ INLINE void add_row(struct shape shape, bool whole, const struct convolution_pla
     const vi spread = (lane_numbers() & -group_size) + row->input;
     UNROLLED (int column = 0; column < (outputs - 1) * stride + width;
               column++, from = opaque(from + size_of(type) * run->step)) {
-        if (!whole && (width == 1 ? column >= run->count : !(run->inside >> column & 1))) continue;
+        if (!whole && !(run->inside >> column & 1)) continue;
         UNROLLED (int i = 0; i < vectors * inputs; i++) {
             const int v = i % vectors;
             const vi lanes = /* one group is read a word at a time: a vector could pass the tensor's end */
@@ -104,8 +102,6 @@ INLINE void convolve_run(struct shape shape, bool whole, bool full, const struct
         EACH (u, v) sums[u][v] = integers ? (vf){0} : (vf)first[v];
         for (const struct tap_row *row = run.rows; row < run.end; row++)
             add_row(shape, whole, plan, &run, row, panel, c, sums);
-        for (const struct tap_row *row = run.end; shape.has_singles && row < run.singles_end; row++)
-            add_row((struct shape){type, 1, stride, vectors, ALONE, false}, whole, plan, &run, row, panel, c, sums);
         if (integers)
             EACH (u, v) sums[u][v] = (vf)((vu) __builtin_convertvector(sums[u][v], vi) + (vu)first[v]);
         if (run.residual)
@@ -136,8 +132,7 @@ INLINE void convolve_row(struct shape shape, const struct task *task, struct out
     const int type = shape.type, width = shape.width, stride = shape.stride, outputs = SUMS / shape.vectors;
     const struct patch_axis *w = &task->plan->patch.axes[W];
     const int64_t first = finish->out ? target_offset(task, at) + task->channel : sums_offset(task, at);
-    run.step = w->pitch * w->stride / stride,
-    run.pitch = w->period * (finish->out ? task->plan->target.block : task->pitch);
+    run.step = w->pitch, run.pitch = finish->out ? task->plan->target.block : task->pitch;
     for (int64_t x = 0; x < count; x += outputs, run.patch = element(run.patch, outputs * stride * run.step, type)) {
         run.to = (finish->out ? finish->out : task->sums) + first + x * run.pitch;
         run.residual = finish->residual ? finish->residual + first + x * run.pitch : NULL;
@@ -179,51 +174,17 @@ INLINE void slide(struct shape shape, const struct task *task) {
     } while (next_position(at, task->tile.count, W));
 }
 
-/* Whether three taps are evenly spaced in the weights, and as far apart in the patch as the outputs are. */
-INLINE bool slide_together(const struct segment *tap, int64_t step, int64_t tap_step) {
-    for (int i = 1; i < 3; i++)
-        if (tap[i].patch != tap->patch + i * step || tap[i].panel != tap->panel + i * tap_step) return false;
-    return true;
-}
-
-/* Any window, over a staged patch. Each segment is one tap. Those that can, slide in threes. */
-static void tap_by_tap(const struct task *task, const struct phase *phase) {
-    const struct patch_axis *axes = task->plan->patch.axes;
-    const struct segment *taps = phase->segments;
-    const int64_t tap_count = phase->segment_count, tap_step = tap_count > 1 ? taps[1].panel - taps[0].panel : 0;
-    struct tap_row *const rows = task->scratch, *end = rows, *singles = rows + tap_count;
-    for (int64_t i = 0; i < tap_count;) {
-        const bool slides = i + 3 <= tap_count && slide_together(taps + i, axes[W].pitch * axes[W].stride, tap_step);
-        *(slides ? end++ : --singles) = (struct tap_row){taps[i].patch, taps[i].panel * PANEL, 0};
-        i += slides ? 3 : 1;
-    }
-    const int64_t single_count = rows + tap_count - singles;
-    memmove(end, singles, single_count * sizeof *end);
-    int64_t count[AXES], cycle[AXES] = {0}, at[AXES];
-    if (!phase_counts(task, phase, count)) return;
-    do {
-        const int32_t *patch = task->patch + locate_cycle(axes, phase, cycle, at);
-        convolve_row((struct shape){F32, 3, 1, 1, ALONE, true}, task,
-                     (struct outputs){.rows = rows,
-                                      .end = end,
-                                      .singles_end = end + single_count,
-                                      .patch = patch,
-                                      .tap_step = tap_step * PANEL},
-                     at, count[W]);
-    } while (next_position(cycle, count, W));
-}
-
 /* A function each: the compiler's time grows faster than a function's length. */
 #define WINDOW_FUNCTION(name, width, vectors, lanes) \
     static __attribute__((noinline)) void name(const struct task *task) { \
         const struct patch *patch = &task->plan->patch; \
         const bool is_strided = patch->axes[W].stride > 1; \
         if (lanes == ALONE && patch->in_place && patch->image.type == U8) \
-            is_strided ? slide((struct shape){U8, width, 2, vectors, lanes, false}, task) \
-                       : slide((struct shape){U8, width, 1, vectors, lanes, false}, task); \
+            is_strided ? slide((struct shape){U8, width, 2, vectors, lanes}, task) \
+                       : slide((struct shape){U8, width, 1, vectors, lanes}, task); \
         else \
-            is_strided ? slide((struct shape){F32, width, 2, vectors, lanes, false}, task) \
-                       : slide((struct shape){F32, width, 1, vectors, lanes, false}, task); \
+            is_strided ? slide((struct shape){F32, width, 2, vectors, lanes}, task) \
+                       : slide((struct shape){F32, width, 1, vectors, lanes}, task); \
     }
 WINDOW_FUNCTION(slide_one_group, 3, 1, ONE_GROUP)
 WINDOW_FUNCTION(slide_groups, 3, 1, GROUPS)
@@ -237,9 +198,7 @@ void convolve_depthwise(const struct task *task) {
     const struct patch_axis *w = &plan->patch.axes[W];
     /* Where a run's columns share few cache sets, use up each line while it is there. */
     const bool takes_lines = VL == LINE / 2 && task->channels % LINE == 0 && w->pitch % 256 == 0;
-    if (!plan->sliding)
-        for (int64_t i = 0; i < plan->phase_count; i++) tap_by_tap(task, &plan->phases[i]);
-    else if (plan->group_size > 1) plan->group_size == VL ? slide_one_group(task) : slide_groups(task);
+    if (plan->group_size > 1) plan->group_size == VL ? slide_one_group(task) : slide_groups(task);
     else if (w->kernel == 3) takes_lines ? slide_lines(task) : slide_three(task);
     else w->kernel == 5 ? slide_five(task) : slide_seven(task);
 }

@@ -84,15 +84,16 @@ static void read_copies(int32_t copies, int32_t *to, const struct piece *piece, 
 const int32_t *stage_patch(const struct patch *patch, const struct source *source, const struct box *tile,
                            int64_t channel, int64_t channels, int32_t *scratch) {
     const struct patch_axis *axes = patch->axes;
-    int64_t origin[AXES], length[AXES], count[AXES], at[AXES] = {0}, offset = channel;
+    int64_t origin[AXES], length[AXES], count[AXES], at[AXES] = {0}, offset = 0;
     for (int axis = N; axis < AXES; axis++) {
         const struct patch_axis *a = &axes[axis];
         origin[axis] = tile->first[axis] / a->period * a->stride;
         length[axis] = a->length - (ceil_div(a->tile, a->period) - ceil_div(tile->count[axis], a->period)) * a->stride;
         count[axis] = a->pieces * (axis == W ? 1 : length[axis]);
-        offset += (origin[axis] + a->starts[0]) * a->pitch;
+        if (axis != N) offset += (origin[axis] + a->starts[0]) * a->pitch;
     }
-    if (patch->in_place) return element(source->data, offset, source->image.type);
+    if (patch->in_place)
+        return element(source->data, image_offset(&source->image, origin[N], channel, 0) + offset, source->image.type);
     int32_t *lanes = scratch + round_up(axes[N].length * axes[N].pitch, LINE);
     const int64_t pitch = axes[W].pitch, *size = source->box.count;
     do {

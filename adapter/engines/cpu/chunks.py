@@ -74,7 +74,7 @@ def phases_of(kernel: Kernel, patch: Patch, dot: str, words: int, most: int) -> 
     skips = pads_with_zeros and not all(axis.stays_inside for axis in patch.axes)
     for firsts in product(*(range(len(axis.phases)) for axis in patch.axes)):
         taps = patch.taps(firsts)
-        segments = _segments(taps, words, most, dot not in ("nibbles", "depthwise"))
+        segments = _segments(taps, words, most, dot != "nibbles")
         chunks = _chunks(segments, most)
         if skips and len(chunks) > 2:
             along = ([offset for _, offset in axis.phases[i]] for axis, i in zip(patch.axes, firsts, strict=True))

@@ -9,7 +9,7 @@ from adapter.core.config import current
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.chain import Chain
-from adapter.engines.cpu.library import Isa, chosen_isa, has, implements
+from adapter.engines.cpu.library import Isa, chosen_isa, constant, has, implements
 from adapter.engines.cpu.patch import choose_tile, share_evenly, sweeps
 from adapter.engines.cpu.stage import CHUNK, PATCH, Stage
 from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up
@@ -27,18 +27,16 @@ _Tile = tuple[list[int], int]  # cycles on each axis, and panels
 
 
 def is_depthwise(problem: Weighted) -> bool:
-    is_exact = problem.src.dtype.is_float or (
-        problem.src.dtype.is_integer and problem._largest_sum < 2**24
-    )  # summed in f32
-    return is_exact and problem._weights_shape[:2] == (problem.groups, 1) and problem.groups > 1
+    has_numbers = problem.src.dtype is not DataType.bin
+    return has_numbers and problem._weights_shape[:2] == (problem.groups, 1) and problem.groups > 1
 
 
 def dot_of(problem: Weighted, isa: Isa) -> str:
     """How the micro-kernel multiplies: see `enum dot` in adapter.h."""
     if problem.src.dtype is DataType.bin:
         return "nibbles"
-    if is_depthwise(problem) or problem.src.dtype.is_float:
-        return "depthwise" if is_depthwise(problem) else "floats"
+    if problem.src.dtype.is_float:
+        return "floats"
     is_symmetric = problem.weights.dtype is DataType.s8 and not problem._quants.weights.zero_point
     sums_fit = prod(problem._weights_shape[1:]) < 2**17  # times -128, in s32
     return "quads" if isa.name == "avx512" and has("vnni") and is_symmetric and sums_fit else "pairs"
@@ -46,10 +44,7 @@ def dot_of(problem: Weighted, isa: Isa) -> str:
 
 @implements(Weighted, "depthwise", 70, FORWARD_OR_DATA)
 def depthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
-    require(
-        is_depthwise(problem),
-        "it needs one input and one output channel in each group, and for int8 sums that f32 holds exactly",
-    )
+    require(is_depthwise(problem), "it needs one input and one output channel in each group")
     return _plan(Pass(problem, direction, isa), "depthwise")
 
 
@@ -80,7 +75,6 @@ def multiplied(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
 
 @implements(Weighted, "direct", 50, FORWARD_OR_DATA)
 def direct(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
-    require(not is_depthwise(problem), "the convolution is depthwise")
     return _plan(Pass(problem, direction, isa), dot_of(problem, isa))
 
 
@@ -127,19 +121,48 @@ def _plan(work: Pass, dot: str) -> Plan:
 
 def _tile_of_planes(stage: Stage, in_kernel: bool) -> _Tile:
     """Whole planes, or a band of one panel's. Their sums, if they wait for the post-ops, stay in the cache."""
-    room, (_, _, height, width), panel = PATCH // 2 if in_kernel else CHUNK, stage.axes, stage.work.width
+    room, (batch, depth, height, width), panel = PATCH // 2 if in_kernel else CHUNK, stage.axes, stage.work.width
     panels = stage.tile_panels(min(room // (height.target * width.target), stage.outputs // 8))
-    rows = even_piece(height.target, room // (width.target * panels * panel), 2)
-    return [1, 1, rows, even_piece(width.target, PATCH // panel)], panels
+    rows = even_piece(height.cycles, room // (height.period * width.target * panels * panel), 2)
+    tasks, threads = batch.cycles * depth.cycles * ceil_div(stage.panels, panels), current().threads
+    if tasks < 2 * threads and (tasks % threads or stage.outputs % (panels * panel)):  # some would stand idle
+        rows = even_piece(height.cycles, min(rows, ceil_div(height.cycles, threads)))
+    return [1, 1, rows, even_piece(width.cycles, PATCH // panel // width.period)], panels
+
+
+def _tile_of_outputs(stage: Stage) -> _Tile:
+    """For depthwise kernels on channels-last data. Nothing is staged, so only outputs count."""
+    axes, room = stage.axes, CHUNK * (2 if stage.work.problem.src.dtype.is_float else 1)
+    if stage.slides:
+        panels = stage.tile_panels(4 * _TILE_CHANNELS)
+        most = max(room // stage.pitch(panels), min(axes[3].target, _MOST))
+        return choose_tile(axes, most, most, 0), panels
+    # Each task copies its weights and lists its taps, for every phase.
+    panels = 1 if stage.taps > constant("few_taps") else stage.tile_panels(4 * _TILE_CHANNELS)
+    most = min(_share(stage, panels), 4 * room // stage.pitch(panels) // prod(axis.period for axis in axes))
+    most = max(most, min(axes[3].cycles, 8))
+    return choose_tile(axes, most, most, 0), panels
+
+
+def _tile_of_overlaps(stage: Stage) -> _Tile:
+    """For a depthwise window whose rows overlap. Few channels leave room for many rows, so few are staged twice."""
+    panels = stage.tile_panels(_TILE_CHANNELS)
+    room = PATCH // stage.pitch(panels)
+    most = min(_share(stage, panels), room // prod(axis.period for axis in stage.axes))
+    return choose_tile(stage.axes, 6, max(most, 6), 2 * room), panels
+
+
+def _share(stage: Stage, panels: int) -> int:
+    """The cycles in a tile that leave two tasks for each thread."""
+    return prod(axis.cycles for axis in stage.axes) * ceil_div(stage.panels, panels) // (2 * current().threads)
 
 
 def _tile(stage: Stage, in_place: bool) -> _Tile:
     axes, work, is_depthwise = stage.axes, stage.work, stage.dot == "depthwise"
-    if in_place and stage.slides:  # nothing is staged, so only outputs count
-        panels = stage.tile_panels(4 * _TILE_CHANNELS)
-        room = CHUNK * (2 if work.problem.src.dtype.is_float else 1)
-        most = max(room // stage.pitch(panels), min(axes[3].target, _MOST))
-        return choose_tile(axes, most, most, 0), panels
+    if in_place and is_depthwise:
+        return _tile_of_outputs(stage)
+    if is_depthwise and axes[2].period == 1 and axes[2].axis.reach > axes[2].stride:
+        return _tile_of_overlaps(stage)
     if in_place and stage.is_light and (most := work.batch * axes[3].target // (2 * few_tasks())) >= _FEWEST:
         # Each task reads whole rows of the source and writes whole rows of the target.
         *cycles, rows = choose_tile(axes, min(most, 2 * _MOST), min(most, 2 * _MOST), 0)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from heapq import heapreplace
-from itertools import product
+from itertools import product, starmap
 from math import ceil, prod
 from typing import Any
 
@@ -121,26 +121,33 @@ class Patch:
         return [axis.pieces(count, self.in_place) for axis, count in zip(self.axes, self.cycles, strict=True)]
 
     @cached_property
-    def _pitches(self) -> list[int]:
+    def pitches(self) -> list[int]:
         staged = [len(starts) * length for starts, length in self._pieces]
         extents = [axis.source for axis in self.axes] if self.in_place else staged
         return [self.pitch * prod(extents[i + 1 :]) for i in range(len(extents))]
 
+    def taps_along(self, i: int, phase: int) -> list[tuple[int, int, int]]:
+        """A phase's taps on one axis, as (index in the weights, offset in the source, offset in the patch)."""
+        (starts, length), words = self._pieces[i], prod(axis.axis.kernel for axis in self.axes[i + 1 :])
+        places = {start: piece * length for piece, start in enumerate(starts)}
+        return [
+            (tap * words, offset, places.get(offset, offset - starts[0]) * self.pitches[i])
+            for tap, offset in self.axes[i].phases[phase]
+        ]
+
     def taps(self, phases: Sequence[int]) -> list[tuple[int, int]]:
         """A phase's taps, as (index in the weights, offset in the patch)."""
         found = [(0, 0)]
-        for axis, phase, (starts, length), pitch in zip(self.axes, phases, self._pieces, self._pitches, strict=True):
-            places = {start: i * length for i, start in enumerate(starts)}
-            along = [(tap, places.get(offset, offset - starts[0]) * pitch) for tap, offset in axis.phases[phase]]
-            found = [(index * axis.axis.kernel + tap, at + place) for index, at in found for tap, place in along]
+        for along in starmap(self.taps_along, enumerate(phases)):
+            found = [(index + word, at + place) for index, at in found for word, _, place in along]
         return found
 
     def struct(self, kernel: Kernel, **fields: Any) -> dict[str, Any]:
-        staged = 0 if self.in_place else self._pitches[0] * self._pieces[0][1]
+        staged = 0 if self.in_place else self.pitches[0] * self._pieces[0][1]
         require(staged < 1 << 30, "one window reaches over too much of the source")
         axes = []
         for sweep, count, (starts, length), pitch in zip(
-            self.axes, self.cycles, self._pieces, self._pitches, strict=True
+            self.axes, self.cycles, self._pieces, self.pitches, strict=True
         ):
             tile = count * min(sweep.period, max(sweep.target, 4))  # a stride may be far longer than the target
             sizes = (sweep.source, sweep.target, tile, sweep.period, sweep.stride)

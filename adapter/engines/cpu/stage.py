@@ -7,9 +7,10 @@ from math import prod
 from typing import Any
 
 from adapter.engines.cpu.chunks import phases_of
+from adapter.engines.cpu.depthwise_taps import phases_by_axis
 from adapter.engines.cpu.library import constant, has, type_code
 from adapter.engines.cpu.patch import Patch, Sweep
-from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
+from adapter.engines.cpu.tiling import ceil_div, even_piece, outgrows_cache, round_up
 from adapter.engines.cpu.weighted import PER_WORD, Pass, fitted_width
 from adapter.layout import DataType
 from adapter.primitives import post
@@ -36,11 +37,27 @@ class Stage:
         self.width = fitted_width(work.isa, dot, self.outputs)
         self.per_group = ceil_div(self.outputs, self.width)
         self.panels = self.groups * self.per_group
+        self._on_floats = work.problem.src.dtype.is_float or weights != "weights"
+        self.taps = prod(axis.axis.kernel for axis in axes)
 
     @property
     def slides(self) -> bool:
-        """Whether the depthwise kernel has a loop for this window."""
-        return self._is_regular_depthwise and self.axes[3].axis.kernel in (3, 5, 7) and self.axes[3].stride < 3
+        """Whether the kernel for channels-last data has a loop for this window."""
+        is_exact = self._on_floats or self.taps <= constant("exact_taps")
+        width = self.axes[3]
+        return self._is_regular_depthwise and is_exact and width.axis.kernel in (3, 5, 7) and width.stride < 3
+
+    @property
+    def _slides_on_planes(self) -> bool:
+        """Whether a kernel for blocked channels has a loop for this window."""
+        _, depth, height, width = self.axes
+        is_square = (height.axis.kernel, height.stride) == (width.axis.kernel, width.stride)
+        has_loop, side = self.slides, width.axis.kernel
+        if self._on_floats:
+            padding = max(-width.offsets[0], (width.target - 1) * width.stride + width.offsets[-1] + 1 - width.source)
+            has_loop = self._is_regular_depthwise and side in (2, 3, 4, 5, 7) and padding <= side // 2
+            has_loop &= width.stride <= min(side, 3)
+        return has_loop and is_square and depth.axis == Axis(1, 1, 1)
 
     @property
     def _is_regular_depthwise(self) -> bool:
@@ -60,17 +77,10 @@ class Stage:
 
     @property
     def takes_planes(self) -> bool:
-        """Whether the kernel for blocked channels has a loop for this window."""
-        _, depth, height, width = self.axes
-        is_square = (height.axis.kernel, height.stride) == (width.axis.kernel, width.stride)
+        """Whether it can read blocked channels where they lie."""
         is_alone = not any(isinstance(each, post.DepthwiseConv) for each in self.work.problem.post_ops)
-        has_loop, side = self.slides, width.axis.kernel
-        if self.work.problem.src.dtype.is_float:
-            padding = max(-width.offsets[0], (width.target - 1) * width.stride + width.offsets[-1] + 1 - width.source)
-            has_loop = self._is_regular_depthwise and side in (2, 3, 4, 5, 7) and padding <= side // 2
-            has_loop &= width.stride <= min(side, 3)
-        is_flat = depth.axis == Axis(1, 1, 1)
-        return has_loop and is_square and is_flat and is_alone and self.group_size == self.copies == 1
+        is_plain = self.dot == "depthwise" and self.group_size == self.copies == 1
+        return is_plain and is_alone and (self._on_floats or self._slides_on_planes)
 
     def by_planes(self, source: dict[str, int] | None) -> bool:
         fits = source and source["block"] == self.work.isa.lanes and source["type"] in (constant("f32"), constant("u8"))
@@ -81,7 +91,7 @@ class Stage:
             return True
         if not source or source["block"] != source["channels"] or self.copies > 1:
             return False
-        if self.slides:
+        if self.dot == "depthwise":
             return source["type"] in (constant("f32"), constant("u8")) and source["channels"] % self.work.isa.lanes == 0
         return (
             self.dot == "floats" and source["type"] == constant("f32") and all(axis.stays_inside for axis in self.axes)
@@ -99,20 +109,26 @@ class Stage:
             return round_up(min(tile_panels * self.width, self.outputs), self.work.isa.lanes)
         return self.words * ceil_div(tile_panels, self.per_group)
 
+    def _prefetches(self, tile_panels: int, sliding: bool) -> bool:
+        """Whether fetching the next part of a source that is read in place repays its instructions."""
+        source, target = self.work.descs[self.work.source], self.work.descs[self.work.target]
+        if self.dot == "depthwise" and not sliding:
+            return outgrows_cache(source, target) and self.axes[3].stride <= 2 * self.axes[3].axis.kernel
+        return tile_panels == self.panels and (self.is_light or (sliding and source.nbytes > 4 * PATCH * 4))
+
     def fields(self, cycles: Sequence[int], tile_panels: int, source: dict[str, int] | None) -> dict[str, Any]:
         """`source` is None where another stage produces it."""
         work, dot, kernel, in_place = self.work, self.dot, self.work.kernel, self.reads_in_place(source)
-        patch = Patch(
-            self.axes, cycles, source["channels"] if source and in_place else self.pitch(tile_panels), in_place
-        )
+        patch = Patch(self.axes, cycles, source["block"] if source and in_place else self.pitch(tile_panels), in_place)
         most = _MOST_NIBBLE_WORDS if dot == "nibbles" else CHUNK // self.width
-        phases = phases_of(kernel, patch, dot, self.words, most)
+        sliding = self._slides_on_planes if self.by_planes(source) else self.slides
         if dot == "depthwise":
+            phases = [] if sliding else phases_by_axis(kernel, patch)
             work.descs[self.weights] = work.descs[self.weights].replace(dtype=DataType.f32)
+        else:
+            phases = phases_of(kernel, patch, dot, self.words, most)
         weights = work.descs[self.weights]
-        is_large = work.descs[work.source].nbytes > 4 * PATCH * 4
-        on_floats = work.problem.src.dtype.is_float or self.weights != "weights"
-        integers = {} if on_floats else _integer_fields(work.problem, dot)
+        integers = {} if self._on_floats else _integer_fields(work.problem, dot)
         return {
             "patch": patch.struct(
                 kernel,
@@ -127,21 +143,19 @@ class Stage:
             "outputs": self.outputs,
             "tile_panels": tile_panels,
             "width": self.width,
-            "panel_words": self.words * self.group_size * prod(axis.axis.kernel for axis in self.axes),
+            "panel_words": self.words * self.group_size * self.taps,
             "chunk_words": most,
-            "sliding": self.slides,
+            "sliding": sliding,
             "group_size": self.group_size,
             "by_planes": self.by_planes(source),
-            "prefetch": (
-                in_place and tile_panels == self.panels and (self.is_light or (dot == "depthwise" and is_large))
-            ),
-            "flip": (self.slides or self.by_planes(source)) and work.widen and self.weights == "weights",
+            "prefetch": in_place and self._prefetches(tile_panels, sliding),
+            "flip": sliding and work.widen and self.weights == "weights",
             "phase_count": len(phases),
             "phases": kernel.table("struct phase", phases),
             "weights_type": type_code(weights.dtype),
-            "integers": not on_floats,
+            "integers": not self._on_floats,
             "vnni": has("vnni"),
-            "weights_zero_point": 0 if on_floats else work.problem._quants.weights.zero_point,
+            "weights_zero_point": 0 if self._on_floats else work.problem._quants.weights.zero_point,
             "bit_block": weights.format._blocks[0][1],
             "sums_offset": weights._sums_offset,
         }

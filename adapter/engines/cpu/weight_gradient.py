@@ -11,7 +11,7 @@ from adapter.core.protocols import Plan
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu import pieces
 from adapter.engines.cpu.chain import Chain, native_descs
-from adapter.engines.cpu.convolution import dot_of
+from adapter.engines.cpu.convolution import is_depthwise
 from adapter.engines.cpu.library import Isa, Kernel, constant, implements
 from adapter.engines.cpu.patch import Patch, choose_tile, sweeps
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
@@ -27,7 +27,8 @@ _FEW_TASKS = 16
 
 @implements(Weighted, "direct", 50, [Direction.backward_weights])
 def weight_gradient(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
-    descs, dot, shape = native_descs(problem, direction), dot_of(problem, isa), problem._weights_shape
+    descs, shape = native_descs(problem, direction), problem._weights_shape
+    dot = "depthwise" if is_depthwise(problem) else "floats"
     wide, narrow = ("diff_dst", "src") if problem._transposed else ("src", "diff_dst")
     groups = 1 if dot == "depthwise" else problem.groups
     inputs, outputs, taps = shape[1], shape[0] // groups, prod(shape[2:])

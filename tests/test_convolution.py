@@ -568,6 +568,26 @@ def test_depthwise_bytes_sum_exactly_past_what_f32_holds(channels, kernel):
     assert (y == 255 * 255 * np.prod(kernel)).all()
 
 
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "groups"),
+    cases(range(1, 8), [45, 64], [1, 3], emulated=lambda _, inputs, groups: (inputs, groups) == (45, 1)),
+)
+def test_few_outputs_sum_along_their_inputs(outputs, inputs, groups):
+    post_ops = [post.Sum(scale=0.5), post.Eltwise("relu")] if outputs % 2 else []
+    options = {"groups": groups, "padding": (2, 1), "post_ops": post_ops}
+    problem = convolution((1, inputs * groups, 3, 7), outputs * groups, (5, 3), "f32:nhwc", **options)
+    assert outputs > 2 or adapter.primitive(problem, engine="cpu").impl.startswith("lengthwise")
+    check(problem, directions=["forward_inference"])
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (7, 2), (4, 4), (2, 3)])
+@pytest.mark.parametrize("spec", ["f32:nhwc", "bf16:nchw"])
+@pytest.mark.parametrize(("channels", "outputs"), [(1, 70), (3, 600)])
+def test_the_data_gradient_of_a_first_layer(kernel, stride, spec, channels, outputs):
+    problem = convolution((2, channels, 9, 11), outputs, kernel, spec, stride=stride, padding=kernel // 2)
+    check(problem, directions=["backward_data"])
+
+
 @pytest.mark.parametrize("outputs", [5, 20])
 def test_groups_add_to_their_own_result(outputs):
     x, w = np.ones((1, 7, 6), np.float32).transpose(0, 2, 1), np.ones((3 * outputs, 2, 1), np.float32)

@@ -1,8 +1,12 @@
 /* The direct algorithm: the micro-kernel's rows are target positions, and its segments the taps. */
 #include "convolution.h"
 
+INLINE int64_t widened_words(const struct convolution_plan *plan) {
+    return plan->lengthwise ? 0 : (plan->chunk_words + 1) * plan->width;
+}
+
 size_t direct_bytes(const struct convolution_plan *plan) {
-    return 4 * (plan->chunk_words + 1) * plan->width + 2 * tile_size(&plan->patch) * sizeof(struct row_place);
+    return 4 * widened_words(plan) + 2 * tile_size(&plan->patch) * sizeof(struct row_place);
 }
 
 /* Places are counted from the tile's first, so tiles of one shape can share them. */
@@ -120,7 +124,8 @@ static int multiply_panel(const struct task *task, const struct phase *phase, co
     p->beside = takes_last ? plan->panel_words * PANEL : 0;
     p->lanes = (int)(takes_last ? left : min(PANEL, left));
     /* A whole vector is quicker to store. The next group overwrites its extra lanes. */
-    if (VL < 16 && round_up(p->lanes, VL) <= in_task && !task->finish.residual) p->lanes = (int)round_up(p->lanes, VL);
+    if (VL < 16 && round_up(p->lanes, VL) <= in_task && !task->finish.residual && !p->lengthwise)
+        p->lanes = (int)round_up(p->lanes, VL);
     p->a = task->patch + (group ? (group - task->channel / plan->outputs) * plan->patch.words : 0);
     p->b = p->dense ? widened : (const int32_t *)weights_at(task, panel, 0);
     p->bias = task->bias ? task->bias + channel : NULL;
@@ -142,7 +147,7 @@ static int multiply_panel(const struct task *task, const struct phase *phase, co
                               F32);
         else if (p->segment_count && p->dot != NIBBLES)
             p->next = weights_at(task, panel + last * (1 + takes_last), phase->segments[next->segment].panel);
-        multiply(p);
+        (p->lengthwise ? multiply_lengthwise : multiply)(p);
     }
     return 1 + takes_last;
 }
@@ -150,10 +155,11 @@ static int multiply_panel(const struct task *task, const struct phase *phase, co
 void convolve_direct(const struct task *task) {
     const struct convolution_plan *plan = task->plan;
     const struct finish *finish = &task->finish;
-    struct row_place *rows = (struct row_place *)((int32_t *)task->scratch + (plan->chunk_words + 1) * plan->width);
+    struct row_place *rows = (struct row_place *)((int32_t *)task->scratch + widened_words(plan));
     struct product p = {.dot = plan->patch.dot,
                         .step = 1,
                         .width = plan->width,
+                        .lengthwise = plan->lengthwise ? plan->panel_words : 0,
                         .dense = word_bytes(plan) != 4,
                         .scale = finish->scale,
                         .low = finish->low,

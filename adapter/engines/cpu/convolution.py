@@ -22,6 +22,7 @@ _FEWEST, _MOST = 48, 256  # positions in a tile: enough to repay fetching the we
 _TILE_CHANNELS = 64
 _FEW_TASKS = 24
 _SHORT = 48  # words in a sum
+_ADDING_LANES = 3  # of one sum takes as long as this many products
 _BLOCK_ROWS = 6  # of the micro-kernel
 _Tile = tuple[list[int], int]  # cycles on each axis, and panels
 
@@ -73,6 +74,19 @@ def multiplied(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     return _plan(work, "depthwise")
 
 
+@implements(Weighted, "lengthwise", 62, FORWARD_OR_DATA)
+def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
+    """Too few outputs to fill a vector, so each one sums a vector of its inputs at a time."""
+    work = Pass(problem, direction, isa)
+    require(problem.src.dtype.is_float, "it takes floats")
+    require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
+    taps = prod(axis.kernel / (axis.stride if work.widen else 1) for axis in work.axes)
+    cost = work.outputs * (taps * ceil_div(work.inputs, isa.lanes) + _ADDING_LANES)
+    rival = taps * work.inputs * (0.75 if problem._winograd_refusal or problem.algorithm == "direct" else 0.45)
+    require(work.outputs < isa.lanes and cost < rival, "it needs few outputs in a group, and many inputs")
+    return _plan(work, "lengthwise")
+
+
 @implements(Weighted, "direct", 50, FORWARD_OR_DATA)
 def direct(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     return _plan(Pass(problem, direction, isa), dot_of(problem, isa))
@@ -98,7 +112,9 @@ def _plan(work: Pass, dot: str) -> Plan:
     first = Stage(
         work, sweeps(work.batch, work.axes, work.widen), dot, "weights", problem.groups, work.inputs, work.outputs
     )
-    if dot == "nibbles":
+    if dot == "lengthwise":
+        descs["weights"] = in_panels(problem._weights_shape, problem.groups, DataType.f32, 1, work.widen, "floats")
+    elif dot == "nibbles":
         descs["weights"] = _bit_weights(weights, first.width)
     else:
         descs["weights"] = in_panels(

@@ -28,6 +28,8 @@ class Stage:
     def __init__(
         self, work: Pass, axes: list[Sweep], dot: str, weights: str, groups: int, inputs: int, outputs: int
     ) -> None:
+        self.is_lengthwise = dot == "lengthwise"  # only its micro-kernel differs from that of floats
+        dot = "floats" if self.is_lengthwise else dot
         self.work, self.axes, self.dot, self.weights = work, axes, dot, weights
         self.group_size = inputs if dot == "depthwise" else 1
         self.copies = outputs // inputs if dot == "depthwise" else 1  # of each channel, as it is staged
@@ -120,7 +122,8 @@ class Stage:
         """`source` is None where another stage produces it."""
         work, dot, kernel, in_place = self.work, self.dot, self.work.kernel, self.reads_in_place(source)
         patch = Patch(self.axes, cycles, source["block"] if source and in_place else self.pitch(tile_panels), in_place)
-        most = _MOST_NIBBLE_WORDS if dot == "nibbles" else CHUNK // self.width
+        width = self.outputs if self.is_lengthwise else self.width
+        most = _MOST_NIBBLE_WORDS if dot == "nibbles" else CHUNK // width
         sliding = self._slides_on_planes if self.by_planes(source) else self.slides
         if dot == "depthwise":
             phases = [] if sliding else phases_by_axis(kernel, patch)
@@ -142,7 +145,8 @@ class Stage:
             "groups": self.groups,
             "outputs": self.outputs,
             "tile_panels": tile_panels,
-            "width": self.width,
+            "width": width,
+            "lengthwise": self.is_lengthwise,
             "panel_words": self.words * self.group_size * self.taps,
             "chunk_words": most,
             "sliding": sliding,
@@ -156,7 +160,7 @@ class Stage:
             "integers": not self._on_floats,
             "vnni": has("vnni"),
             "weights_zero_point": 0 if self._on_floats else work.problem._quants.weights.zero_point,
-            "bit_block": weights.format._blocks[0][1],
+            "bit_block": weights.format._blocks[0][1] if dot == "nibbles" else 0,
             "sums_offset": weights._sums_offset,
         }
 

@@ -58,14 +58,17 @@ INLINE void multiply_twins(int eights, const struct product *p, int64_t words) {
 }
 
 int64_t multiply_thin(const struct product *p) {
-    const int64_t eights = max(ceil_div(p->lanes, 8), 2), blocks = p->row_count / BLOCK_ROWS;
+    const int64_t eights = ceil_div(p->lanes, 8), blocks = p->row_count / BLOCK_ROWS;
     /* Pairing B takes rows to repay, and adding the twins takes words. Both are more where there is less to gain. */
     if (p->step != 1 || blocks < (eights == 4 ? 9 : 3)) return 0;
     int64_t words = 0;
     for (int64_t i = 0; i < p->segment_count; words += p->segments[i++].length)
         if (p->segments[i].length % 2 || (!p->dense && p->segments[i].panel != p->segments->panel + words)) return 0;
     if (words % UNROLL || words < (eights == 4 ? 32 : 16) || words / 2 * eights > MOST_TWINS) return 0;
-    eights == 4 ? multiply_twins(4, p, words) : eights == 3 ? multiply_twins(3, p, words) : multiply_twins(2, p, words);
+    eights == 4   ? multiply_twins(4, p, words)
+    : eights == 3 ? multiply_twins(3, p, words)
+    : eights == 2 ? multiply_twins(2, p, words)
+                  : multiply_twins(1, p, words);
     return blocks * BLOCK_ROWS;
 }
 #endif

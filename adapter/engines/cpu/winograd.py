@@ -81,7 +81,8 @@ def _cost(work: Pass, m: int) -> float:
     axes, cycles = _tiles(work, m)
     tiles = prod(axis.cycles for axis in axes)
     fetches = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, cycles, strict=True))
-    products = tiles * weights * _PRODUCT["floats" if dot == "floats" else "pairs"]
+    idle = max(0.75 * lanes / max(work.inputs, 1), 1)  # a shorter sum takes no less time to start and store
+    products = tiles * weights * idle * _PRODUCT["floats" if dot == "floats" else "pairs"]
     words = work.inputs if dot == "floats" else ceil_div(work.inputs, 2)
     transforms = tiles * (ceil_div(words, lanes) + vectors * ceil_div(words, _round_words(work, m))) * _TRANSFORM[m]
     is_one_task = tiles < _FEWEST // 2 and work.outputs <= _TILE_CHANNELS

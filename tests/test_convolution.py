@@ -553,6 +553,23 @@ def test_depthwise_windows_without_a_loop_of_their_own(spec, kernel, stride, dil
     check(convolution((1, 16, 4, 29), 16, kernel, spec, **options), directions=["forward_inference", "backward_data"])
 
 
+@pytest.mark.parametrize(
+    ("size", "groups", "window"),
+    cases(
+        [2, 4, 8],
+        [8, 11],
+        [(1, 1, 1), (3, 2, 1), (3, 1, 2), (6, 1, 1)],
+        emulated=lambda size, groups, window: (size, groups) == (4, 8),
+    ),
+)
+def test_small_groups_with_any_window(size, groups, window):
+    (kernel, stride, dilation), channels = window, size * groups
+    options = {"groups": groups, "stride": stride, "dilation": dilation, "padding": kernel // 2}
+    problem = convolution((2, channels, 4, 3 + 3 * size), channels, kernel, "f32:nhwc", **options)
+    assert size > 2 or adapter.primitive(problem, engine="cpu").impl.startswith("grouped")
+    check(problem, directions=["forward_inference", "backward_data"])
+
+
 @pytest.mark.parametrize("layout", ["any", "nhwc"])
 def test_a_depthwise_row_of_several_strips(layout):
     options = {"groups": 16, "dilation": 2, "padding": 9, "post_ops": [post.Sum()]}

@@ -19,17 +19,20 @@ struct shape {
 
 INLINE void add_set(struct shape shape, int taps, bool at_edge, const struct set *set, const struct line *line,
                     const struct line *end, const char *source, const char *all_weights, int64_t step, vi offset,
-                    vf sums[]) {
+                    vi groups, vf sums[]) {
     source += set->source, all_weights += set->weights;
     do {
         const char *from = source + line->source;
         const uintptr_t inside = at_edge ? (uintptr_t)opaque((const void *)(uintptr_t)set->inside) : 0;
+        const vi inputs = groups + line->input;
         vf weights[MOST_TOGETHER];
         UNROLLED (int k = 0; k < taps; k++) weights[k] = vf_load(all_weights + line->weights + k * 4 * VL);
         UNROLLED (int column = 0; column < shape.outputs + taps - 1;
                   column++, from = shape.reading == DENSE ? from + 4 * VL : opaque(from + step)) {
             if (at_edge && __builtin_expect(!(inside >> column & 1), 0)) continue;
-            const vf value = shape.reading == BYTES ? to_float(load_lanes(from, U8, VL) + offset) : vf_load(from);
+            const vf value = shape.reading == BYTES    ? to_float(load_lanes(from, U8, VL) + offset)
+                             : shape.reading == GROUPS ? (vf)vi_permute(vi_load(from), inputs)
+                                                       : vf_load(from);
             UNROLLED (int k = 0; k < taps; k++) {
                 const int u = column - k;
                 if (taps == 1) sums[u] += value * weights[k]; /* one instruction, with the load */
@@ -73,6 +76,7 @@ INLINE const struct set *sum_run(struct shape shape, const struct row *row, cons
     const vi bias = !row->bias ? (vi){0} : lanes == VL ? vi_load(row->bias + c) : load_bytes(row->bias + c, 4 * lanes);
     const int64_t pitch = row->pitch, at = x * pitch + 4 * c, step = row->step;
     int32_t *const totals = (int32_t *)((char *)row->to + at);
+    const vi offset = vi_splat(row->offset), groups = lane_numbers() & -row->group_size;
     vf sums[LONGEST];
     EACH_OUTPUT(u) sums[u] = integers ? (vf){0} : (vf)bias;
     if (integers) {
@@ -88,7 +92,7 @@ INLINE const struct set *sum_run(struct shape shape, const struct row *row, cons
                 add_to_totals(shape, sums, totals, pitch), terms = (end - line) * (set->loop / 2);
 #define LOOP(taps, at_edge) \
     case 2 * taps + at_edge: \
-        add_set(shape, taps, at_edge, set, line, end, source, weights, step, vi_splat(row->offset), sums); \
+        add_set(shape, taps, at_edge, set, line, end, source, weights, step, offset, groups, sums); \
         break;
 #define LOOPS(taps) LOOP(taps, false) LOOP(taps, true)
             switch (set->loop) {
@@ -122,8 +126,9 @@ INLINE void sum_row(struct shape shape, const struct row *row) {
 /* A function each: the compiler's time grows faster than a function's length. */
 #define DENSE_SHAPES(X) X(DENSE, LONGEST) X(DENSE, LONG) X(DENSE, 7)
 #define SPACED_SHAPES(X) X(SPACED, 8) X(SPACED, 7) X(SPACED, 4) X(SPACED, 1)
+#define GROUP_SHAPES(X) X(GROUPS, 7) X(GROUPS, 4) X(GROUPS, 1)
 #define INTEGER_SHAPES(X) X(STAGED_INTEGERS, 7) X(STAGED_INTEGERS, 1) X(BYTES, 7) X(BYTES, 1)
-#define EACH_SHAPE(X) DENSE_SHAPES(X) SPACED_SHAPES(X) INTEGER_SHAPES(X)
+#define EACH_SHAPE(X) DENSE_SHAPES(X) SPACED_SHAPES(X) GROUP_SHAPES(X) INTEGER_SHAPES(X)
 #define FUNCTION(reading, outputs) \
     static void sum_##reading##_##outputs(const struct row *row) { sum_row((struct shape){reading, outputs}, row); }
 #define ENTRY(reading, outputs) {reading, outputs, sum_##reading##_##outputs},

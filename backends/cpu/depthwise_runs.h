@@ -4,12 +4,14 @@
 
 #define choose_row_loop PER_ISA(choose_row_loop)
 
-/* DENSE is f32 whose outputs read adjacent vectors. Integers are staged as f32, or are u8 where they lie. */
-enum reading { DENSE, SPACED, STAGED_INTEGERS, BYTES };
+/* DENSE is f32 whose outputs read adjacent vectors. With GROUPS, each lane takes one input of its group at a time.
+ * Integers are staged as f32, or are u8 where they lie. */
+enum reading { DENSE, SPACED, GROUPS, STAGED_INTEGERS, BYTES };
 
 /* A row of taps that is not padding. */
 struct line {
     int64_t source, weights;
+    int32_t input; /* of each group */
 };
 
 /* Taps along the width that are a stride apart, for one run. A run's sets end with one that has nothing `inside`. */
@@ -33,8 +35,9 @@ struct row {
     int64_t step, pitch;             /* from one output to the next: in the source, and in `to` */
     int64_t below, column;           /* in the source: to the next row's, and between the vectors to prefetch */
     int64_t fetched_lines;           /* the last so many, whose successors `below` have not been read yet */
-    int32_t offset;                  /* added to each byte */
-    bool zeroes;                     /* the lanes past the last channel */
+    int32_t group_size;
+    int32_t offset; /* added to each byte */
+    bool zeroes;    /* the lanes past the last channel */
 };
 
 /* It sums runs of `outputs`. The tile's last run overlaps the one before. */

@@ -1,5 +1,5 @@
-/* Depthwise convolution with any window: long, dilated, widely strided, or one phase of a gradient. The taps that are
- * not padding are listed, so the source may be a staged patch, or lie channels-last or in blocks. */
+/* Depthwise convolution with any window: long, dilated, widely strided, or one phase of a gradient; small groups too.
+ * The taps that are not padding are listed, so the source may be a staged patch, or lie channels-last or in blocks. */
 #include "depthwise_runs.h"
 
 enum { STRIP = 32 }; /* runs whose sets are listed at a time */
@@ -17,13 +17,16 @@ size_t taps_bytes(const struct convolution_plan *plan) {
 static void copy_weights(const struct task *task, const struct phase *phase, uint64_t channel, int64_t channels,
                          float *to) {
     const struct convolution_plan *plan = task->plan;
+    const int64_t group_size = plan->group_size;
     const float zero_point = (float)plan->weights_zero_point;
     for (uint64_t c = channel; c < channel + channels; c += VL) {
         const float *panel = (const float *)task->weights + c / PANEL * plan->panel_words * PANEL + c % PANEL;
         for (const struct tap *z = phase->taps[D]; z < phase->taps[D] + phase->tap_counts[D]; z++)
             for (const struct tap *y = phase->taps[H]; y < phase->taps[H] + phase->tap_counts[H]; y++)
-                for (const struct tap *x = phase->taps[W]; x < phase->taps[W] + phase->tap_counts[W]; x++, to += VL)
-                    vf_store(to, vf_load(panel + (z->word + y->word + x->word) * PANEL) - zero_point);
+                for (int64_t input = 0; input < group_size; input++)
+                    for (const struct tap *x = phase->taps[W]; x < phase->taps[W] + phase->tap_counts[W]; x++, to += VL)
+                        vf_store(to, vf_load(panel + ((z->word + y->word + x->word) * group_size + input) * PANEL) -
+                                         zero_point);
     }
 }
 
@@ -56,8 +59,11 @@ INLINE int64_t list_lines(const struct patch_axis *axes, const struct phase *pha
         for (const struct tap *y = phase->taps[H]; y < phase->taps[H] + phase->tap_counts[H]; y++) {
             const int64_t at = origin[H] + y->offset;
             if (at < axes[H].source) to_edge = min(to_edge, at < 0 ? -at : axes[H].source - at);
-            *to = (struct line){(z->place + y->place) * size, weights}, weights += phase->tap_counts[W] * 4 * VL;
-            to += (uint64_t)(origin[D] + z->offset) < (uint64_t)axes[D].source && at >= 0 && at < axes[H].source;
+            const bool is_inside =
+                (uint64_t)(origin[D] + z->offset) < (uint64_t)axes[D].source && at >= 0 && at < axes[H].source;
+            for (int32_t input = 0; input < row->group_size; input++, to += is_inside)
+                *to = (struct line){(z->place + y->place) * size, weights, input},
+                weights += phase->tap_counts[W] * 4 * VL;
         }
     row->lines_end = to;
     return steps_within(to_edge, axes[H].stride, axes[H].target);
@@ -106,22 +112,25 @@ void convolve_taps(const struct task *task) {
                       .finish = task->finish.out && plan->chain.count ? &task->finish : NULL,
                       .step = size * w->stride * w->pitch,
                       .pitch = 4 * w->period * (task->finish.out ? plan->target.block : task->pitch),
-                      .fetched_lines = plan->prefetch ? axes[H].stride : 0,
+                      .fetched_lines = plan->prefetch && plan->group_size == 1 ? axes[H].stride : 0,
                       .below = size * axes[H].stride * axes[H].pitch,
                       .column = max(64, size * w->pitch),
+                      .group_size = plan->group_size,
                       .offset = plan->patch.offset,
                       .zeroes = plan->by_planes};
-    const enum reading reading = size == 1            ? BYTES
-                                 : plan->integers     ? STAGED_INTEGERS
-                                 : row.step == 4 * VL ? DENSE
-                                                      : SPACED;
+    const enum reading reading = size == 1              ? BYTES
+                                 : plan->integers       ? STAGED_INTEGERS
+                                 : plan->group_size > 1 ? GROUPS
+                                 : row.step == 4 * VL   ? DENSE
+                                                        : SPACED;
     int64_t first[AXES], count[AXES];
     for (int axis = D; axis < AXES; axis++)
         first[axis] = axes[axis].period == 1 ? task->tile.first[axis] : task->tile.first[axis] / axes[axis].period;
     for (const struct phase *phase = plan->phases; phase < plan->phases + plan->phase_count; phase++) {
         if (!phase_counts(task, phase, count)) continue;
         const struct row_loop *loop = choose_row_loop(reading, row.count = count[W]);
-        row.weights_pitch = phase->tap_counts[D] * phase->tap_counts[H] * phase->tap_counts[W] * 4 * VL;
+        row.weights_pitch =
+            plan->group_size * phase->tap_counts[D] * phase->tap_counts[H] * phase->tap_counts[W] * 4 * VL;
         for (row.first = 0; row.first < row.count; row.first = row.end) {
             row.end = min(row.first + STRIP * loop->outputs, row.count);
             list_sets(w, phase, &row, first[W] * w->stride, loop->outputs, size, sets);

@@ -55,11 +55,11 @@ def grouped(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     work = Pass(problem, direction, isa)
     is_small = 1 < work.inputs == work.outputs and isa.lanes % work.outputs == 0
     require(problem.groups > 1 and is_small, "it needs groups of as many inputs as outputs, which divide its vectors")
-    require(work.outputs >= 4 or isa.lanes < 16, "it takes four inputs at a time")
     require(problem.src.dtype.is_float, "it takes floats")
     axes = sweeps(work.batch, work.axes, work.widen)
     is_regular = all(axis.period == 1 == axis.axis.dilation for axis in axes)
-    require(is_regular and axes[3].axis.kernel == 3 > axes[3].stride, "it slides a window 3 wide, by 1 or 2")
+    slides = is_regular and axes[3].axis.kernel == 3 > axes[3].stride
+    require(slides or 2 * work.outputs <= isa.lanes, "a group that fills a vector needs a window that slides, 3 wide")
     return _plan(work, "depthwise")
 
 
@@ -83,7 +83,8 @@ def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     taps = prod(axis.kernel / (axis.stride if work.widen else 1) for axis in work.axes)
     cost = work.outputs * (taps * ceil_div(work.inputs, isa.lanes) + _ADDING_LANES)
     rival = taps * work.inputs * (0.75 if problem._winograd_refusal or problem.algorithm == "direct" else 0.45)
-    require(work.outputs < isa.lanes and cost < rival, "it needs few outputs in a group, and many inputs")
+    has_runs = problem.groups == 1 or work.inputs >= 4  # only without groups do adjacent taps join
+    require(has_runs and work.outputs < isa.lanes and cost < rival, "it needs few outputs in a group, and many inputs")
     return _plan(work, "lengthwise")
 
 
@@ -154,7 +155,7 @@ def _tile_of_outputs(stage: Stage) -> _Tile:
         most = max(room // stage.pitch(panels), min(axes[3].target, _MOST))
         return choose_tile(axes, most, most, 0), panels
     # Each task copies its weights and lists its taps, for every phase.
-    panels = 1 if stage.taps > constant("few_taps") else stage.tile_panels(4 * _TILE_CHANNELS)
+    panels = 1 if stage.taps * stage.group_size > constant("few_taps") else stage.tile_panels(4 * _TILE_CHANNELS)
     most = min(_share(stage, panels), 4 * room // stage.pitch(panels) // prod(axis.period for axis in axes))
     most = max(most, min(axes[3].cycles, 8))
     return choose_tile(axes, most, most, 0), panels

@@ -46,8 +46,9 @@ class Stage:
     def slides(self) -> bool:
         """Whether the kernel for channels-last data has a loop for this window."""
         is_exact = self._on_floats or self.taps <= constant("exact_taps")
+        sides = (3, 5, 7) if self.group_size == 1 else (3,) if self.group_size >= 4 or self.work.isa.lanes < 16 else ()
         width = self.axes[3]
-        return self._is_regular_depthwise and is_exact and width.axis.kernel in (3, 5, 7) and width.stride < 3
+        return self._is_regular_depthwise and is_exact and width.axis.kernel in sides and width.stride < 3
 
     @property
     def _slides_on_planes(self) -> bool:

@@ -25,7 +25,7 @@ import adapter
 from adapter import Convolution, Deconvolution, InnerProduct, MemoryDesc, Quant, ops, post
 from adapter.core import registry
 from adapter.engines.cpu import winograd
-from adapter.engines.cpu.library import supported_isas
+from adapter.engines.cpu.library import chosen_isa, supported_isas
 from adapter.engines.cpu.weighted import panel_width
 from adapter.primitives.algorithms import DEFAULTS
 
@@ -568,6 +568,22 @@ def test_small_groups_with_any_window(size, groups, window):
     problem = convolution((2, channels, 4, 3 + 3 * size), channels, kernel, "f32:nhwc", **options)
     assert size > 2 or adapter.primitive(problem, engine="cpu").impl.startswith("grouped")
     check(problem, directions=["forward_inference", "backward_data"])
+
+
+@pytest.mark.parametrize(
+    ("channels", "width", "zero_point"), cases([1, 3], [15, 16, 37], [0, -3], emulated=lambda _, width, __: width == 37)
+)
+def test_a_first_layer_on_bytes(channels, width, zero_point):
+    options = {"quant": {"src": Quant(1, 201), "weights": Quant(1, zero_point)}, "padding": 1, "bias": "s32"}
+    problem = convolution((2, channels, 3, width), 8, 3, "u8:nhwc", weights="s8:any", **options)
+    check(problem, directions=["forward_inference"])
+
+
+def test_auto_never_falls_to_winograd_on_narrower_vectors():
+    for inputs in range(2, 20):
+        problem = convolution((1, inputs, 64, 64), 8, 3, "f32:any", weights="f32:any", padding=1)
+        name, isa = adapter.primitive(problem, engine="cpu").impl.split(":")
+        assert name != "winograd" or isa == chosen_isa().name
 
 
 @pytest.mark.parametrize("layout", ["any", "nhwc"])

@@ -1,5 +1,7 @@
 #include "patch.h"
 
+#include "simd/interleave.h"
+
 static void fill_pixels(const struct patch *patch, int32_t *to, int64_t pixels) {
     const int64_t pitch = patch->axes[W].pitch, words = pixels * pitch;
     for (int64_t i = 0; i < words; i += VL) store_bytes(to + i, vi_splat(patch->fill), 4 * (int)min(VL, words - i));
@@ -42,11 +44,38 @@ INLINE void read_bytes(int type, int staged, int offset, char *to, const char *f
     }
 }
 
+/* A grey or colour image of u8, a vector of pixels at a time. The last vector overlaps the one before. */
+INLINE void read_image(int channels, int dot, int offset, int32_t *to, const uint8_t *from, int64_t pixels) {
+    for (int64_t next = 0; next < pixels; next += VL) {
+        const int64_t i = min(next, pixels - VL);
+        vi v[4];
+        if (channels == 3) split_bytes(v, 3, from + 3 * i);
+        else v[0] = load_lanes(from + i, U8, VL), v[1] = v[2] = (vi){0};
+        if (dot == QUADS) {
+            vi_store(to + i, v[0] | v[1] << 8 | v[2] << 16);
+        } else if (channels == 1) {
+            vi_store(to + i, (v[0] + offset) & 0xffff);
+        } else {
+            vf words[2] = {(vf)(((v[0] + offset) & 0xffff) | (v[1] + offset) * 0x10000),
+                           (vf)((v[2] + offset) & 0xffff)};
+            alternate_lanes(words);
+            vf_store(to + 2 * i, words[0]), vf_store(to + 2 * i + VL, words[1]);
+        }
+    }
+}
+
 /* Each group starts on a word, and ends in zeros if it does not fill its last. */
 static void read_integers(const struct patch *patch, int32_t *to, const struct piece *piece,
                           const struct source *source, int32_t *lanes) {
     const struct image *image = &source->image;
     const int staged = patch->dot == DEPTHWISE ? F32 : patch->dot == PAIRS ? S16 : U8, per_word = 4 / size_of(staged);
+    const bool is_whole = image->block == image->channels && patch->inputs == image->channels;
+    const bool is_image = is_whole && image->type == U8 && (image->channels == 1 || image->channels == 3);
+    if (is_image && staged != F32 && piece->pitch == patch->words && piece->pixels >= VL) {
+        const uint8_t *from = element(source->data, image_offset(image, piece->image, 0, piece->pixel), U8);
+        return image->channels == 1 ? read_image(1, patch->dot, patch->offset, to, from, piece->pixels)
+                                    : read_image(3, patch->dot, patch->offset, to, from, piece->pixels);
+    }
     const bool is_one_run = staged == F32 || (image->block == image->channels && patch->inputs % per_word == 0);
     const int64_t inputs = is_one_run ? piece->channels : patch->inputs, width = round_up(inputs, per_word);
     for (int64_t channel = 0; channel < piece->channels; channel += inputs, to += patch->words) {

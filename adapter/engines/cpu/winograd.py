@@ -109,7 +109,8 @@ def winograd(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     work.descs["weights"] = packed
     plan = _plan(work, m, width, "floats" if floats else "pairs")
     widest = Pass(problem, direction, chosen_isa())  # or narrower vectors would be next in line
-    if problem.algorithm == "auto" and given.format != "wino_fmt" and _cost(work, m) >= _cost(widest, 0):
+    is_slower = max(_cost(work, m), _cost(widest, m)) >= _cost(widest, 0)
+    if problem.algorithm == "auto" and given.format != "wino_fmt" and is_slower:
         raise Outranked("the direct algorithm is estimated to be faster", plan)
     return plan
 

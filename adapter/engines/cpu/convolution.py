@@ -5,26 +5,20 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
-from adapter.core.config import current
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.chain import Chain
-from adapter.engines.cpu.library import Isa, chosen_isa, constant, has, implements
-from adapter.engines.cpu.patch import choose_tile, share_evenly, sweeps
-from adapter.engines.cpu.stage import CHUNK, PATCH, Stage
-from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up
+from adapter.engines.cpu.convolution_tiles import fused_tile, tile_of_pixels, tile_of_planes
+from adapter.engines.cpu.library import Isa, chosen_isa, has, implements
+from adapter.engines.cpu.patch import sweeps
+from adapter.engines.cpu.stage import Stage
+from adapter.engines.cpu.tiling import ceil_div
 from adapter.engines.cpu.weighted import FORWARD_OR_DATA, Pass, image_of, in_panels
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
 
-_FEWEST, _MOST = 48, 256  # positions in a tile: enough to repay fetching the weights
-_TILE_CHANNELS = 64
-_FEW_TASKS = 24
-_SHORT = 48  # words in a sum
 _ADDING_LANES = 3  # of one sum takes as long as this many products
-_BLOCK_ROWS = 6  # of the micro-kernel
-_Tile = tuple[list[int], int]  # cycles on each axis, and panels
 
 
 def is_depthwise(problem: Weighted) -> bool:
@@ -132,76 +126,9 @@ def _plan(work: Pass, dot: str) -> Plan:
         return _plan_fused(first, source, chain, bias, post_ops[fused:])
     by_planes = first.by_planes(source)
     finish = work.stage(chain, "weights", bias, by_planes=by_planes)
-    tile = _tile_of_planes(first, finish["in_kernel"]) if by_planes else _tile(first, first.reads_in_place(source))
+    in_place = first.reads_in_place(source)
+    tile = tile_of_planes(first, finish["in_kernel"]) if by_planes else tile_of_pixels(first, in_place)
     return work.plan(first.fields(*tile, source) | finish)
-
-
-def _tile_of_planes(stage: Stage, in_kernel: bool) -> _Tile:
-    """Whole planes, or a band of one panel's. Their sums, if they wait for the post-ops, stay in the cache."""
-    room, (batch, depth, height, width), panel = PATCH // 2 if in_kernel else CHUNK, stage.axes, stage.work.width
-    panels = stage.tile_panels(min(room // (height.target * width.target), stage.outputs // 8))
-    rows = even_piece(height.cycles, room // (height.period * width.target * panels * panel), 2)
-    tasks, threads = batch.cycles * depth.cycles * ceil_div(stage.panels, panels), current().threads
-    if tasks < 2 * threads and (tasks % threads or stage.outputs % (panels * panel)):  # some would stand idle
-        rows = even_piece(height.cycles, min(rows, ceil_div(height.cycles, threads)))
-    return [1, 1, rows, even_piece(width.cycles, PATCH // panel // width.period)], panels
-
-
-def _tile_of_outputs(stage: Stage) -> _Tile:
-    """For depthwise kernels on channels-last data. Nothing is staged, so only outputs count."""
-    axes, room = stage.axes, CHUNK * (2 if stage.work.problem.src.dtype.is_float else 1)
-    if stage.slides:
-        panels = stage.tile_panels(4 * _TILE_CHANNELS)
-        most = max(room // stage.pitch(panels), min(axes[3].target, _MOST))
-        return choose_tile(axes, most, most, 0), panels
-    # Each task copies its weights and lists its taps, for every phase.
-    panels = 1 if stage.taps * stage.group_size > constant("few_taps") else stage.tile_panels(4 * _TILE_CHANNELS)
-    most = min(_share(stage, panels), 4 * room // stage.pitch(panels) // prod(axis.period for axis in axes))
-    most = max(most, min(axes[3].cycles, 8))
-    return choose_tile(axes, most, most, 0), panels
-
-
-def _tile_of_overlaps(stage: Stage) -> _Tile:
-    """For a depthwise window whose rows overlap. Few channels leave room for many rows, so few are staged twice."""
-    panels = stage.tile_panels(_TILE_CHANNELS)
-    room = PATCH // stage.pitch(panels)
-    most = min(_share(stage, panels), room // prod(axis.period for axis in stage.axes))
-    return choose_tile(stage.axes, 6, max(most, 6), 2 * room), panels
-
-
-def _share(stage: Stage, panels: int) -> int:
-    """The cycles in a tile that leave two tasks for each thread."""
-    return prod(axis.cycles for axis in stage.axes) * ceil_div(stage.panels, panels) // (2 * current().threads)
-
-
-def _tile(stage: Stage, in_place: bool) -> _Tile:
-    axes, work, is_depthwise = stage.axes, stage.work, stage.dot == "depthwise"
-    if in_place and is_depthwise:
-        return _tile_of_outputs(stage)
-    if is_depthwise and axes[2].period == 1 and axes[2].axis.reach > axes[2].stride:
-        return _tile_of_overlaps(stage)
-    if in_place and stage.is_light and (most := work.batch * axes[3].target // (2 * few_tasks())) >= _FEWEST:
-        # Each task reads whole rows of the source and writes whole rows of the target.
-        *cycles, rows = choose_tile(axes, min(most, 2 * _MOST), min(most, 2 * _MOST), 0)
-        return [*cycles, min(round_up(rows, _BLOCK_ROWS), axes[3].target)], stage.panels
-    panels, phases = stage.tile_panels(_TILE_CHANNELS * (1 + is_depthwise)), prod(len(axis.phases) for axis in axes)
-    words = stage.words * prod(axis.axis.kernel for axis in axes)
-    if in_place and words <= _SHORT:
-        # Stores dominate, and all the weights fit the first-level cache: write whole rows of the target in order.
-        panels = stage.tile_panels(CHUNK // 2 // words)
-    is_slight = not in_place and stage.dot == "floats" and words <= _SHORT  # a tile's set-up and halo would count
-    most = max(_MOST * (3 if is_slight else 1) // phases, _FEWEST if phases <= 16 else 6)
-    cycles = choose_tile(axes, min(_FEWEST, most), most, PATCH // stage.pitch(panels))
-    tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, cycles, strict=True))
-    is_few = tiles * stage.panels < _FEW_TASKS * panels
-    share = prod(axis.cycles for axis in axes) * ceil_div(stage.panels, panels) * 2 // _FEW_TASKS
-    if is_few and stage.joins_last_panel and share >= _FEWEST:
-        cycles = choose_tile(axes, _FEWEST, min(share, most), PATCH // stage.pitch(panels))
-    elif is_few:
-        panels = stage.tile_panels(_TILE_CHANNELS if is_depthwise else work.width)
-    repeats = round_up(stage.outputs, work.isa.lanes) / (panels * stage.width)
-    repeats = max(repeats, 1) if stage.groups == 1 else ceil_div(stage.panels, panels)
-    return share_evenly(axes, cycles, repeats, current().threads), panels
 
 
 def _plan_fused(
@@ -216,10 +143,7 @@ def _plan_fused(
     if post_op.bias:
         descs[names["bias"]] = MemoryDesc((channels,), DataType.f32)
     second = Stage(work, sweeps(work.batch, post_op._axes(made), False), "depthwise", names["weights"], channels, 1, 1)
-    # The second's channels must be whole panels of the first, as they are unless that has groups.
-    panels = [second.tile_panels(_TILE_CHANNELS)] * 2 if first.groups == 1 else [first.panels, second.panels]
-    room = 2 * PATCH // (first.pitch(panels[0]) + 2 * second.pitch(panels[1]))
-    cycles = choose_tile(second.axes, 4 * _FEWEST, 4 * _MOST, room)
+    cycles, panels = fused_tile(first, second)
     reads = [(n - 1) * axis.stride + axis.axis.kernel for axis, n in zip(second.axes, cycles, strict=True)]
     producer = first.fields(reads, panels[0], source) | work.stage(chain, "weights", bias, is_last=False)
     rest = work.add_post_ops(work.new_chain(), post_ops[1:])

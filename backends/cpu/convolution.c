@@ -154,7 +154,8 @@ static void convolve(struct task *task, const uintptr_t *args, struct staged *st
         task->new_shape |= staged->count[axis] != task->tile.count[axis], staged->count[axis] = task->tile.count[axis];
     staged->tile = number + 1, staged->first = first, staged->end = end, staged->pitch = task->pitch;
     task->patch = scratch.patch;
-    if (task->new_patch || patch->in_place) {
+    const bool finds_its_source = plan->by_planes && plan->sliding;
+    if (!finds_its_source && (task->new_patch || patch->in_place)) {
         struct source source = whole_source(patch, args[0]);
         if (plan->producer) {
             struct task made = {.plan = plan->producer, .tile = produced_box(patch, &task->tile), .panel = task->panel};

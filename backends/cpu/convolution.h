@@ -72,6 +72,11 @@ INLINE int64_t target_offset(const struct task *task, const int64_t at[AXES]) {
            target->block;
 }
 
+INLINE int64_t first_cycle(const struct task *task, int axis) {
+    const int64_t period = task->plan->patch.axes[axis].period;
+    return period == 1 ? task->tile.first[axis] : task->tile.first[axis] / period;
+}
+
 /* How many of a phase's targets a tile holds on each axis; false if none. */
 INLINE bool phase_counts(const struct task *task, const struct phase *phase, int64_t count[AXES]) {
     for (int axis = N; axis < AXES; axis++) {

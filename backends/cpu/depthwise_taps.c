@@ -124,8 +124,7 @@ void convolve_taps(const struct task *task) {
                                  : row.step == 4 * VL   ? DENSE
                                                         : SPACED;
     int64_t first[AXES], count[AXES];
-    for (int axis = D; axis < AXES; axis++)
-        first[axis] = axes[axis].period == 1 ? task->tile.first[axis] : task->tile.first[axis] / axes[axis].period;
+    for (int axis = D; axis < AXES; axis++) first[axis] = first_cycle(task, axis);
     for (const struct phase *phase = plan->phases; phase < plan->phases + plan->phase_count; phase++) {
         if (!phase_counts(task, phase, count)) continue;
         const struct row_loop *loop = choose_row_loop(reading, row.count = count[W]);

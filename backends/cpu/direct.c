@@ -97,8 +97,7 @@ static void choose_rows(const struct task *task, const struct chunk *chunk, cons
     p->rows = batch->rows, p->row_count = batch->row_count;
     if (!chunk->skips) return;
     for (int axis = D; axis < AXES; axis++) {
-        const int64_t period = task->plan->patch.axes[axis].period;
-        const int64_t origin = period == 1 ? task->tile.first[axis] : task->tile.first[axis] / period;
+        const int64_t origin = first_cycle(task, axis);
         first[axis] = max(chunk->first[axis] - origin, 0);
         count[axis] = max(min(chunk->end[axis] - origin, all[axis]) - first[axis], 0);
     }

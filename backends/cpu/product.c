@@ -54,17 +54,6 @@ INLINE void add_segment(int rows, vi sums[][MOST_VECTORS], vi others[][MOST_VECT
     }
 }
 
-INLINE void finish(int dot, int rows, int vectors, int last_bytes, vi sums[][MOST_VECTORS], const struct product *p,
-                   const struct row_place *places) {
-    const bool final = dot <= DEPTHWISE && p->out;
-    adjust(dot, rows, vectors, last_bytes, sums, p, places);
-    int32_t *const base = final ? p->out : p->partial;
-    UNROLLED (int r = 0; r < rows; r++) {
-        int32_t *to = base + (final ? places[r].out : places[r].partial);
-        UNROLLED (int v = 0; v < vectors; v++) store_bytes(to + v * VL, sums[r][v], BYTES(v));
-    }
-}
-
 /* Rare enough to be one loop for every shape of block. */
 static __attribute__((noinline)) void finish_ragged(int rows, int vectors, vi sums[][MOST_VECTORS],
                                                     const struct product *p, const struct row_place *places) {

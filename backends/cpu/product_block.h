@@ -48,6 +48,17 @@ INLINE void adjust(int dot, int rows, int vectors, int last_bytes, vi sums[][MOS
     }
 }
 
+INLINE void finish(int dot, int rows, int vectors, int last_bytes, vi sums[][MOST_VECTORS], const struct product *p,
+                   const struct row_place *places) {
+    const bool final = dot <= DEPTHWISE && p->out;
+    adjust(dot, rows, vectors, last_bytes, sums, p, places);
+    int32_t *const base = final ? p->out : p->partial;
+    UNROLLED (int r = 0; r < rows; r++) {
+        int32_t *to = base + (final ? places[r].out : places[r].partial);
+        UNROLLED (int v = 0; v < vectors; v++) store_bytes(to + v * VL, sums[r][v], BYTES(v));
+    }
+}
+
 /* A panel and one more vector leave registers for fewer rows. */
 INLINE int block_rows(int vectors) { return vectors > BLOCK_VECTORS ? 4 : BLOCK_ROWS; }
 

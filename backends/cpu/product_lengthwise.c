@@ -48,9 +48,7 @@ INLINE void multiply_block(int outputs, const struct product *p, vi bias, const 
     UNROLLED (int r = 0; r < rows; r++) {
         if (r >= count) break;
         const vi own = vi_permute((vi)totals[r * padded / VL], (lane_numbers() + r * padded) & (VL - 1));
-        vi row[1][MOST_VECTORS] = {{add_words(FLOATS, own, bias)}};
-        adjust(FLOATS, 1, 1, 4 * outputs, row, p, places + r);
-        store_bytes(p->out ? p->out + places[r].out : p->partial + places[r].partial, row[0][0], 4 * outputs);
+        finish(FLOATS, 1, 1, 4 * outputs, &(vi[MOST_VECTORS]){add_words(FLOATS, own, bias)}, p, places + r);
     }
 }
 

@@ -67,7 +67,7 @@ def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
         *cycles, rows = choose_tile(axes, min(most, 2 * _MOST), min(most, 2 * _MOST), 0)
         return [*cycles, min(round_up(rows, _BLOCK_ROWS), axes[3].target)], stage.panels
     panels, phases = stage.tile_panels(_TILE_CHANNELS * (1 + is_depthwise)), prod(len(axis.phases) for axis in axes)
-    words = stage.words * prod(axis.axis.kernel for axis in axes)
+    words = stage.words * stage.taps
     if in_place and words <= _SHORT:
         # Stores dominate, and all the weights fit the first-level cache: write whole rows of the target in order.
         panels = stage.tile_panels(CHUNK // 2 // words)

@@ -10,8 +10,9 @@
 #define ADAPTER_H
 #include <stdint.h>
 
-/* A mesh joins the many cores of an Intel server to one last cache. */
-enum cpu_feature { HAS_AVX2 = 1, HAS_AVX512 = 2, HAS_VNNI = 4, HAS_MESH = 8 };
+/* A mesh joins the many cores of an Intel server to one last cache. Before Ice Lake, such a core writes more slowly
+ * past the cache than through it. */
+enum cpu_feature { HAS_AVX2 = 1, HAS_AVX512 = 2, HAS_VNNI = 4, HAS_MESH = 8, HAS_SLOW_STREAMS = 16 };
 int adapter_cpu_features(void);
 
 enum type { NONE, F32, BF16, F16, S32, S16, S8, U8, BIN };

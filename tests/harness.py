@@ -140,7 +140,7 @@ def assert_close(actual, expected, dtype="f32", tolerance=None, label=""):
 def storing(stream):
     """Plans made meanwhile stream their stores past the cache, or do not, whatever their size."""
     registry._forget()
-    with mock.patch.object(tiling, "_last_cache_bytes", return_value=0 if stream else 1 << 30):
+    with mock.patch.multiple(tiling, _last_cache_bytes=lambda: 0 if stream else 1 << 30, has=lambda feature: False):
         yield
     registry._forget()
 

@@ -7,7 +7,8 @@ __attribute__((visibility("default"))) int adapter_cpu_features(void) {
     /* Every processor with AVX2 and FMA also has F16C and POPCNT. */
     if (!HAS("avx2") || !HAS("fma")) return 0;
     if (!HAS("avx512f") || !HAS("avx512bw") || !HAS("avx512dq") || !HAS("avx512vl")) return HAS_AVX2;
-    return HAS_AVX2 | HAS_AVX512 | (HAS("avx512vnni") ? HAS_VNNI : 0) | (__builtin_cpu_is("intel") ? HAS_MESH : 0);
+    const int cache = !__builtin_cpu_is("intel") ? 0 : HAS("avx512vbmi") ? HAS_MESH : HAS_MESH | HAS_SLOW_STREAMS;
+    return HAS_AVX2 | HAS_AVX512 | (HAS("avx512vnni") ? HAS_VNNI : 0) | cache;
 #else
     return 0;
 #endif

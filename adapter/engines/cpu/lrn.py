@@ -8,7 +8,7 @@ from typing import Any
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, constant, implements, type_code
-from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, outgrows_cache, round_up
+from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, is_streamed, round_up
 from adapter.primitives.lrn import LRN
 
 _LINE = 4096  # floats in a line that has no ring
@@ -113,7 +113,7 @@ def _plan(problem: LRN, direction: Direction, isa: Isa, direct: str, **shape: An
         backward=not direction.is_forward,
         three_quarters=_is_three_quarters(problem),
         direct=constant(direct),
-        stream=outgrows_cache(descs["src"]),
+        stream=is_streamed(2 * descs["src"].nbytes),
         alpha=problem._scaled_alpha,
         beta=problem.beta,
         k=problem.k,

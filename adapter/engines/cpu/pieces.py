@@ -12,7 +12,7 @@ from adapter.core.arrays import view_array
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu.chain import Chain, Image, Parameter, image
 from adapter.engines.cpu.library import Isa, Kernel, Run, constant
-from adapter.engines.cpu.tiling import ceil_div, even_piece, outgrows_cache, round_up
+from adapter.engines.cpu.tiling import ceil_div, even_piece, is_streamed, round_up
 from adapter.layout import MemoryDesc
 
 _PIECE = 4096  # elements
@@ -57,7 +57,8 @@ def store(isa: Isa, chain: Chain, source: str, target: str, flat: bool = False) 
     descs = chain.descs
     kernel = Kernel("pointwise", isa, descs[source].size * (1 + len(chain.steps)))
     fields, images = _cut(kernel, isa, chain, source, [target, *chain.operands], 0 if flat else _PIECE)
-    return kernel.fill(**fields, dst=images[target] | {"stream": outgrows_cache(descs[target])}).on(*chain.arguments)
+    dst = images[target] | {"stream": is_streamed(2 * descs[target].nbytes)}
+    return kernel.fill(**fields, dst=dst).on(*chain.arguments)
 
 
 def sums(

@@ -155,7 +155,8 @@ def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str
     descs, operation = descs_in(problem, direction, tag), operation_of(problem, direction)
     source, target = ("src", "dst") if direction.is_forward else ("diff_dst", "diff_src")
     record = next((name for name in ("indices", "workspace") if name in descs), None)
-    stream, walk = is_streamed(*descs.values()), walk or walk_of(gather, operation, method, block)
+    stream = is_streamed(sum(each.nbytes for each in descs.values()))
+    walk = walk or walk_of(gather, operation, method, block)
     if walk == "separable" and method != "planes" and operation != "mean_backward":
         stream = False  # a stop in scratch costs it more than streaming saves
     is_paired = block % 16 == 0 and isa.lanes >= 8 and not problem.return_indices  # see slide_window

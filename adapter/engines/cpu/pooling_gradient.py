@@ -8,7 +8,7 @@ from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, implements, type_code
 from adapter.engines.cpu.pooling import SLIDING, block_fields, descs_in, is_disjoint
-from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, outgrows_cache
+from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, is_streamed
 from adapter.layout import DataType
 from adapter.primitives.pooling import Pooling
 from adapter.primitives.window import Axis, in_three_dimensions
@@ -25,7 +25,7 @@ def spread(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     (tag, block), (batch, channels, *plane) = channel_block(problem.src, isa.lanes), problem.src.shape
     fills = block % isa.lanes == 0 or (isa.lanes % block == 0 and block * prod(plane) >= isa.lanes)
     require(fills and channels % block == 0, "the pixels or channels do not fill its vectors")
-    is_large = block > 1 and outgrows_cache(problem.src.replace(format=tag))
+    is_large = block > 1 and is_streamed(2 * problem.src.replace(format=tag).nbytes)
     require(not is_large or (block % isa.lanes == 0 and problem.src.dtype == "f32"), "it streams only f32 vectors")
     kernel = Kernel("spread", isa, problem.src.size / 2).fill(
         type=type_code(problem.src.dtype),
@@ -49,7 +49,7 @@ def scatter(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     require(not _gathers_faster(problem, block), "a few steps for each input cost less than one for each window")
     descs, axes, plane = descs_in(problem, direction, tag), in_three_dimensions(problem._axes), problem.src.shape[2:]
     require(prod(plane) < 1 << 30, "its planes have 2**30 pixels or more")
-    stream = outgrows_cache(descs["diff_src"])
+    stream = is_streamed(2 * descs["diff_src"].nbytes)
     room = _TILE if stream else min(max(descs["diff_src"].size // few_tasks(), _TILE), 4 * _TILE)
     tile = _adjacent_pixels(axes, block, room, _MOST_SUMS // min(block, _LINE))
     lanes = even_piece(block, 4 * room // prod(tile), _LINE)

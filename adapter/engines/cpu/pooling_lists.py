@@ -16,7 +16,7 @@ from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, imple
 from adapter.engines.cpu.pooling import descs_in, is_disjoint, operation_of, slides_in_fours, walk_of
 from adapter.engines.cpu.pooling_tiles import Gather
 from adapter.engines.cpu.reorder import zero_padding
-from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, is_streamed, outgrows_cache
+from adapter.engines.cpu.tiling import cache_bytes, ceil_div, channel_block, even_piece, few_tasks, outgrows_cache
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives.pooling import Pooling
 from adapter.primitives.window import Axis
@@ -120,7 +120,8 @@ def _require_lead(problem: Pooling, direction: Direction, block: int, tensors: l
     gather = Gather(problem, direction.is_forward, lanes)
     walk = walk_of(gather, operation, "channels", block)
     require(walk != "sliding" or not slides_in_fours(gather, "channels", block), "its windows share most taps")
-    require(walk != "sliding" or not is_streamed(*tensors), "channels streams these windows past the cache")
+    fits = sum(each.nbytes for each in tensors) <= cache_bytes()
+    require(walk != "sliding" or fits, "channels is faster on these windows, past the cache")
     shared = taps // width.kernel * (width.kernel - width.stride) * (width.out - 1)
     row_cost = 72 if walk == "sliding" else 200 if direction.is_forward else 400  # in taps
     require(walk == "by_windows" or shared <= row_cost, "its rows are long enough to gain from sharing taps")

@@ -12,7 +12,7 @@ from adapter.core.reorder import Reorder
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu.library import Isa, Kernel, Run, implements, in_turn, type_code
 from adapter.engines.cpu.reorder_tiles import TILE, Move, Side, Tile
-from adapter.engines.cpu.tiling import cache_bytes
+from adapter.engines.cpu.tiling import cache_bytes, is_streamed
 from adapter.layout import DataType, MemoryDesc
 from adapter.layout.loops import Loop, Nest, padding_loops, plan_loops
 
@@ -71,7 +71,7 @@ def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantize
     sizes = [prod(loop.extent for loop in nest.loops) for nest in nests]
     kernel = Kernel("reorder", isa, sum(sizes))
     moved = dst.nbytes + dst.size * src.bits // 8
-    stream = moved > cache_bytes() and not (nests and _cuts_most_lines(nests[sizes.index(max(sizes))], dst.dtype))
+    stream = is_streamed(moved) and not (nests and _cuts_most_lines(nests[sizes.index(max(sizes))], dst.dtype))
     move = Move(source, target, quantized, stream, isa.lanes)
     tiles = [Tile(nest, move).struct(kernel) for nest in _fitting(nests)]
     lays_out_scales = quantized and any(tile["scale_varies"] for tile in tiles)  # which another nest would overwrite

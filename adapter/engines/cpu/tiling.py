@@ -46,9 +46,9 @@ def outgrows_cache(*descs: MemoryDesc) -> bool:
     return sum(desc.nbytes for desc in descs) > cache_bytes() // 2
 
 
-def is_streamed(*descs: MemoryDesc) -> bool:
-    """Whether a call on these would leave little of its result in the cache for the next reader."""
-    return sum(desc.nbytes for desc in descs) > cache_bytes()
+def is_streamed(nbytes: int) -> bool:
+    """Whether a call that moves so many writes past the cache, which would keep little of its result anyway."""
+    return nbytes > cache_bytes() and not has("slow_streams")
 
 
 def channel_block(desc: MemoryDesc, preferred: int) -> tuple[FormatTag, int]:

@@ -76,32 +76,53 @@ INLINE void add_up(const int32_t *v, const int32_t *w, vf centre, int64_t count,
     sums[0] = first[0] + first[1] + (first[2] + first[3]), sums[1] = second[0] + second[1] + (second[2] + second[3]);
 }
 
-/* Add a piece's sums to each channel's, which already cover `before` values. Deviations are taken from the piece's
- * own mean and merged in f64 (Chan, Golub and LeVeque), so that a large mean costs no accuracy. */
+/* How a piece's sums join each channel's. Deviations are taken from the piece's own mean and merged in f64 (Chan, Golub
+ * and LeVeque), so that a large mean costs no accuracy. */
+struct merging {
+    bool deviations;
+    double values, share, earlier_share, weight;
+};
+
+/* `count` channels, whose earlier sums are at `first` and `second`. */
+INLINE void merge_sums(struct merging m, const vf sums[2], vf centres, double *first, double *second, int count) {
+    const vd sum = __builtin_convertvector(sums[0], vd), centre = __builtin_convertvector(centres, vd);
+    vd firsts = {0}, seconds = {0}, more = __builtin_convertvector(sums[1], vd);
+    memcpy(&firsts, first, 8 * count), memcpy(&seconds, second, 8 * count);
+    const vd gap = centre + sum * m.share - firsts * m.earlier_share;
+    if (m.deviations) more += gap * gap * m.weight - sum * sum * m.share;
+    firsts += sum + centre * m.values, seconds += more;
+    memcpy(first, &firsts, 8 * count), memcpy(second, &seconds, 8 * count);
+}
+
+/* The sums of each channel already cover `before` values. */
 static void sum_piece(const struct chain_run *run, struct prefetcher next, const int32_t *v, const int32_t *w,
                       bool deviations, int64_t before, double *first, double *second) {
     const struct piece *piece = &run->piece;
     const bool planar = run->planar;
     const int64_t values = planar ? piece->channels : piece->pixels, count = planar ? ceil_div(values, VL) : values;
     const int64_t step = planar ? VL : piece->pitch, rest = planar ? values - (count - 1) * VL : VL;
-    const double share = 1.0 / values, earlier_share = before ? 1.0 / before : 0,
-                 weight = (double)before * values / (before + values);
-    for (int64_t i = 0; i < (planar ? piece->pixels : piece->channels); i += planar ? 1 : VL) {
-        const int64_t at = planar ? i * piece->pitch : i;
-        vf centre = {0}, sums[2];
+    const struct merging merging = {deviations, (double)values, 1.0 / values, before ? 1.0 / before : 0,
+                                    (double)before * values / (before + values)};
+    for (int64_t c = 0, channels = planar ? piece->pixels : piece->channels; c < channels; c += VL) {
+        const int lanes = (int)min(VL, channels - c);
+        vf centres = {0}, totals[2] = {0};
         if (!planar) prefetch_lines(&next, ceil_div(count * VL, LINE)); /* columns are not the order of memory */
-        if (w) add_up(v + at, w + at, centre, count, step, (int)rest, sums);
-        else add_up(v + at, NULL, centre, count, step, (int)rest, sums);
-        if (deviations) {
-            centre = (planar ? sum_lanes(sums[0]) : sums[0]) / (float)values;
-            add_up(v + at, NULL, centre, count, step, (int)rest, sums);
+        for (int k = 0; k < (planar ? lanes : 1); k++) {                /* each plane gives one lane */
+            const int64_t at = planar ? (c + k) * piece->pitch : c;
+            vf centre = {0}, sums[2];
+            if (w) add_up(v + at, w + at, centre, count, step, (int)rest, sums);
+            else add_up(v + at, NULL, centre, count, step, (int)rest, sums);
+            if (deviations) {
+                centre = (planar ? sum_lanes(sums[0]) : sums[0]) / (float)values;
+                add_up(v + at, NULL, centre, count, step, (int)rest, sums);
+            }
+            const vmask done = first_lanes(k);
+            UNROLLED (int i = 0; i < 2; i++)
+                totals[i] = planar ? vf_select(done, totals[i], sum_lanes(sums[i])) : sums[i];
+            centres = vf_select(done, centres, centre);
         }
-        if (planar) sums[0] = sum_lanes(sums[0]), sums[1] = sum_lanes(sums[1]);
-        for (int k = 0; k < (planar ? 1 : min(VL, piece->channels - i)); k++) {
-            const double sum = sums[0][k], gap = centre[k] + sum * share - first[i + k] * earlier_share;
-            first[i + k] += sum + (double)centre[k] * values;
-            second[i + k] += sums[1][k] + (deviations ? gap * gap * weight - sum * sum * share : 0);
-        }
+        if (lanes == VL) merge_sums(merging, totals, centres, first + c, second + c, VL);
+        else merge_sums(merging, totals, centres, first + c, second + c, lanes);
     }
 }
 

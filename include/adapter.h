@@ -342,6 +342,7 @@ struct weight_gradient_plan {
     struct patch patch;
     struct image gradient;
     int64_t groups, outputs, taps, tile_inputs, tile_panels, splits;
+    int64_t group_size; /* of a DEPTHWISE patch: the lanes that meet the same channels of the gradient */
     const int64_t *tap_offsets;
 };
 

@@ -3,6 +3,13 @@
 
 #define sum_depthwise PER_ISA(sum_depthwise)
 
-/* Add one tile's products to all the panels of `sums`. Both tensors are channels-last f32, in whole vectors. */
-void sum_depthwise(const struct weight_gradient_plan *plan, const struct box *tile, const float *source,
-                   const float *gradient, float *sums);
+/* Some channels of one tile, as channels-last f32 in whole vectors: staged, or the tensors themselves. */
+struct lanewise {
+    const float *source, *gradient; /* at the tile's first tap, and its first target */
+    int64_t pitch, channels;        /* between the gradient's pixels; of the source */
+    float *sums;                    /* their panels */
+};
+
+/* `rows` has room for each of the tile's. */
+void sum_depthwise(const struct weight_gradient_plan *plan, const struct box *tile, const struct lanewise *part,
+                   struct segment *rows);

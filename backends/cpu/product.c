@@ -35,9 +35,7 @@ INLINE void add_word(int dot, int rows, int vectors, vi sums[][MOST_VECTORS], co
         }
 #endif
         const vi word = dot == FLOATS ? (vi)vf_splat(((const float *)a[r])[at]) : vi_splat(a[r][at]);
-        UNROLLED (int v = 0; v < vectors; v++)
-            sums[r][v] =
-                add_product(dot, sums[r][v], dot == DEPTHWISE ? vi_load(a[r] + at + v * VL) : word, weights[v]);
+        UNROLLED (int v = 0; v < vectors; v++) sums[r][v] = add_product(dot, sums[r][v], word, weights[v]);
     }
 }
 
@@ -73,9 +71,7 @@ static __attribute__((noinline)) void finish_ragged(int rows, int vectors, vi su
 /* AVX-512 masks the last vector for nothing. */
 INLINE bool finishes_inline(int vectors, const struct product *p) { return VL == 16 || p->lanes == vectors * VL; }
 
-INLINE bool unrolls(int dot, int vectors) {
-    return dot != DEPTHWISE && (dot == FLOATS || dot == QUADS || vectors == BLOCK_VECTORS);
-}
+INLINE bool unrolls(int dot, int vectors) { return dot == FLOATS || dot == QUADS || vectors == BLOCK_VECTORS; }
 
 /* A few sums would wait on themselves, so every other word goes to a second set. */
 INLINE bool has_two_banks(int dot, int rows, int vectors) { return unrolls(dot, vectors) && rows * vectors <= 6; }
@@ -85,7 +81,7 @@ INLINE bool paces(int dot, int vectors) { return unrolls(dot, vectors) && vector
 
 INLINE void multiply_block(int dot, int rows, int vectors, const struct product *p, const struct row_place *places,
                            const struct row_place *soon, uintptr_t next, int64_t next_step) {
-    const bool two_banks = has_two_banks(dot, rows, vectors), final = dot <= DEPTHWISE && p->out;
+    const bool two_banks = has_two_banks(dot, rows, vectors), final = dot == FLOATS && p->out;
     vi sums[BLOCK_ROWS][MOST_VECTORS], others[BLOCK_ROWS][MOST_VECTORS] = {0}, bias[MOST_VECTORS];
     load_bias(vectors, bias, p);
     EACH_SUM (r, v) sums[r][v] = bias[v];
@@ -243,7 +239,6 @@ static __attribute__((noinline)) void multiply_three(const struct product *p) { 
         else multiply_rows(dot, BLOCK_VECTORS - 1, p); \
     }
 PRODUCT(multiply_floats, FLOATS)
-PRODUCT(multiply_depthwise, DEPTHWISE)
 PRODUCT(multiply_pairs, PAIRS)
 PRODUCT(multiply_nibbles, NIBBLES)
 #ifdef ISA_avx512
@@ -259,7 +254,6 @@ void multiply(const struct product *product) {
     if (!product->row_count) return;
     switch (product->dot) {
     case FLOATS: BLOCK_VECTORS == 2 && product->beside ? multiply_three(product) : multiply_floats(product); break;
-    case DEPTHWISE: multiply_depthwise(product); break;
     case PAIRS: multiply_pairs(product); break;
     case NIBBLES: multiply_nibbles(product); break;
 #ifdef ISA_avx512

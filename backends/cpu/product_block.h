@@ -5,13 +5,13 @@
 
 enum { UNROLL = 4, MOST_VECTORS = 4, MOST_LISTED = 768 };
 
-INLINE vi add_words(int dot, vi a, vi b) { return dot <= DEPTHWISE ? (vi)((vf)a + (vf)b) : (vi)((vu)a + (vu)b); }
+INLINE vi add_words(int dot, vi a, vi b) { return dot == FLOATS ? (vi)((vf)a + (vf)b) : (vi)((vu)a + (vu)b); }
 
 INLINE vi add_product(int dot, vi sum, vi a, vi b) {
 #ifdef ISA_avx512
     if (dot == QUADS) return add_dot_quads(sum, a, b);
 #endif
-    if (dot > DEPTHWISE) return add_in_place(sum, dot == PAIRS ? dot_pairs(a, b) : count_nibbles(a ^ b));
+    if (dot != FLOATS) return add_in_place(sum, dot == PAIRS ? dot_pairs(a, b) : count_nibbles(a ^ b));
 #ifdef ISA_portable
     return (vi)((vf)sum + (vf)a * (vf)b);
 #else /* add_times, less the casts, for which the compiler would copy the sums and spill some */
@@ -37,7 +37,7 @@ INLINE void adjust(int dot, int rows, int vectors, int last_bytes, vi sums[][MOS
         EACH_SUM (r, v)
             sums[r][v] = add_words(dot, sums[r][v], load_bytes(p->partial + places[r].partial + v * VL, BYTES(v)));
     }
-    const bool final = dot <= DEPTHWISE && p->out;
+    const bool final = dot == FLOATS && p->out;
     if (final && p->residual) {
         EACH_SUM (r, v)
             sums[r][v] =
@@ -50,7 +50,7 @@ INLINE void adjust(int dot, int rows, int vectors, int last_bytes, vi sums[][MOS
 
 INLINE void finish(int dot, int rows, int vectors, int last_bytes, vi sums[][MOST_VECTORS], const struct product *p,
                    const struct row_place *places) {
-    const bool final = dot <= DEPTHWISE && p->out;
+    const bool final = dot == FLOATS && p->out;
     adjust(dot, rows, vectors, last_bytes, sums, p, places);
     int32_t *const base = final ? p->out : p->partial;
     UNROLLED (int r = 0; r < rows; r++) {
@@ -105,7 +105,7 @@ INLINE int64_t field_of(const struct row_place *place, int64_t field) {
 
 INLINE void prepare_usual(int dot, int vectors, int64_t width, const struct product *p, int64_t words,
                           int64_t next_step, struct usual *usual) {
-    const bool final = dot <= DEPTHWISE && p->out;
+    const bool final = dot == FLOATS && p->out;
     load_bias(vectors, usual->bias, p);
     usual->p = *p, usual->last = p->rows + p->row_count - block_rows(vectors);
     usual->words = words, usual->unrolled_words = words & -UNROLL, usual->next_step = next_step;

@@ -66,16 +66,37 @@ static void sum_tile(const struct job *job, const struct scratch *scratch, const
                         .width = plan->width,
                         .dense = true,
                         .continues = true};
-    const bool depthwise = p.dot == DEPTHWISE;
     const struct source source = whole_source(patch, job->args[0]);
-    const int64_t channel = depthwise ? share->first_panel * plan->width : group * patch->inputs + share->input;
-    const int64_t channels = depthwise ? min(share->end_panel * plan->width, plan->outputs) - channel : share->inputs;
-    const int32_t *words = stage_patch(patch, &source, tile, channel, channels, scratch->patch);
-    for (int64_t panel = share->first_panel; panel < share->end_panel; panel++, words += depthwise * plan->width) {
+    p.a = stage_patch(patch, &source, tile, group * patch->inputs + share->input, share->inputs, scratch->patch);
+    for (int64_t panel = share->first_panel; panel < share->end_panel; panel++) {
         p.lanes = (int)min(plan->width, plan->outputs - panel * plan->width);
         p.segment_count = read_gradient(job, scratch, tile, group * plan->outputs + panel * plan->width, p.lanes);
-        p.a = words, p.partial = share->sums + (group * job->panels + panel) * job->panel_size;
+        p.partial = share->sums + (group * job->panels + panel) * job->panel_size;
         multiply(&p);
+    }
+}
+
+/* Here the plan's `outputs` are the source's channels, and the patch's `inputs` the outputs of each group. */
+static void sum_tile_in_lanes(const struct job *job, const struct scratch *scratch, const struct share *share,
+                              const struct box *tile) {
+    const struct weight_gradient_plan *plan = job->plan;
+    const struct patch *patch = &plan->patch;
+    const struct source source = whole_source(patch, job->args[0]);
+    const int64_t first = share->first_panel * PANEL, end = min(share->end_panel * PANEL, plan->outputs);
+    struct lanewise part = {(const float *)stage_patch(patch, &source, tile, first, end - first, scratch->patch),
+                            (const float *)scratch->gradient, PANEL, end - first,
+                            (float *)share->sums + share->first_panel * job->panel_size};
+    if (patch->in_place) {
+        const int64_t pixel = target_pixel(patch, tile, (int64_t[AXES]){0});
+        part.gradient = (const float *)job->args[1] + image_offset(&plan->gradient, tile->first[N], first, pixel);
+        part.pitch = plan->gradient.block, sum_depthwise(plan, tile, &part, scratch->segments);
+        return;
+    }
+    for (int64_t c = first; c < end; c += PANEL, part.source += PANEL, part.sums += job->panel_size) {
+        part.channels = min(PANEL, end - c);
+        read_gradient(job, scratch, tile, c / plan->group_size * patch->inputs,
+                      part.channels / plan->group_size * patch->inputs);
+        sum_depthwise(plan, tile, &part, scratch->segments);
     }
 }
 
@@ -106,8 +127,7 @@ static void sum_split(const void *context, void *memory, int64_t task) {
     }
     for (int64_t number = tiles * split / plan->splits; number < tiles * (split + 1) / plan->splits; number++) {
         const struct box tile = tile_box(patch, number);
-        if (patch->in_place)
-            sum_depthwise(plan, &tile, (const float *)job->args[0], (const float *)job->args[1], (float *)share.sums);
+        if (patch->dot == DEPTHWISE) sum_tile_in_lanes(job, &scratch, &share, &tile);
         else
             for (int64_t group = first_group; group < end_group; group++) sum_tile(job, &scratch, &share, group, &tile);
     }

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from math import prod
+from typing import Any
 
 from adapter.core.arrays import host_array
 from adapter.core.problem import Direction
-from adapter.core.protocols import Plan
+from adapter.core.protocols import Plan, require
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu import pieces
 from adapter.engines.cpu.chain import Chain, native_descs
@@ -15,7 +16,7 @@ from adapter.engines.cpu.convolution import is_depthwise
 from adapter.engines.cpu.library import Isa, Kernel, constant, implements
 from adapter.engines.cpu.patch import Patch, choose_tile, sweeps
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
-from adapter.engines.cpu.weighted import fitted_width, image_of, in_panels, window_axes
+from adapter.engines.cpu.weighted import fitted_width, image_of, in_panels, panel_width, window_axes
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives.weighted import Weighted
 
@@ -23,58 +24,132 @@ _GRADIENT = 3584  # words of one panel of a tile's gradient: half of the first-l
 _PATCH = 49152
 _ROWS, _TILE_CHANNELS = 432, 128  # of the weights that one task sums
 _FEW_TASKS = 16
+_WEIGHTS = [Direction.backward_weights]
 
 
-@implements(Weighted, "direct", 50, [Direction.backward_weights])
-def weight_gradient(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
-    descs, shape = native_descs(problem, direction), problem._weights_shape
-    dot = "depthwise" if is_depthwise(problem) else "floats"
-    wide, narrow = ("diff_dst", "src") if problem._transposed else ("src", "diff_dst")
-    groups = 1 if dot == "depthwise" else problem.groups
-    inputs, outputs, taps = shape[1], shape[0] // groups, prod(shape[2:])
-    width = fitted_width(isa, dot, outputs)
-    descs["diff_weights"] = in_panels(shape, problem.groups, DataType.f32, width, False, dot)
-    tile_inputs = even_piece(inputs, min(max(_ROWS // taps, 24), 192), 24)
-    axes, most = sweeps(*window_axes(problem), False), max(_GRADIENT // width, 112)
-    images = [image_of(problem, descs[name]) for name in (wide, narrow)]
-    is_plain = all((each["type"], each["block"]) == (constant("f32"), outputs) for each in images)
-    if (
-        dot == "depthwise"
-        and is_plain
-        and outputs % isa.lanes == 0
-        and axes[3].axis.kernel <= constant("most_in_place")
-    ):
-        tile_panels, patch = ceil_div(outputs, width), Patch(axes, choose_tile(axes, most, most, 0), outputs, True)
-    else:
-        channels = _TILE_CHANNELS * (2 if dot == "depthwise" or taps == 1 else 1)
-        tile_panels = even_piece(ceil_div(outputs, width), channels // width)
-        pitch = round_up(min(tile_panels * width, outputs), isa.lanes) if dot == "depthwise" else tile_inputs
-        pitch += 16 * (pitch % 64 == 0)  # or a column of pixels would share a few cache sets
-        patch = Patch(axes, choose_tile(axes, most // 4, most, _PATCH // pitch), pitch)
-    tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, patch.cycles, strict=True))
+class _Sums:
+    """Products of the tensor that the windows cover with the other one; or if `widen`, of the reverse."""
+
+    def __init__(self, problem: Weighted, isa: Isa, widen: bool = False) -> None:
+        self.problem, self.isa, self.descs = problem, isa, native_descs(problem, Direction.backward_weights)
+        self.sides = ("src", "diff_dst") if problem._transposed == widen else ("diff_dst", "src")
+        self.images = [image_of(problem, self.descs[name]) for name in self.sides]
+        self.axes, self.taps = sweeps(*window_axes(problem), widen), prod(problem._weights_shape[2:])
+
+    def plan(self, patch: Patch, tasks: int, words: dict[str, Any], **fields: int) -> Plan:
+        """`words` are the patch's own fields."""
+        problem, descs = self.problem, self.descs
+        tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(self.axes, patch.cycles, strict=True))
+        products = descs[self.sides[1]].size * words["inputs"] * self.taps
+        kernel = Kernel("weight_gradient", self.isa, products / 4 + problem.weights.size)
+        kernel.fill(
+            patch=patch.struct(kernel, image=self.images[0], **words),
+            gradient=self.images[1],
+            taps=self.taps,
+            splits=max(1, min(ceil_div(_FEW_TASKS, tasks), tiles // 2 if tasks > 1 else tiles)),
+            tap_offsets=kernel.table("int64_t", [offset for _, offset in patch.taps([0] * 4)]),
+            **fields,
+        )
+        sum_weights = kernel.on(*self.sides, "diff_weights")
+        if not problem.bias:
+            return Plan(descs, sum_weights)
+        descs["diff_bias"] = MemoryDesc(problem.bias.shape, DataType.f32)
+        sum_bias = pieces.sums(self.isa, Chain(descs), "diff_dst")
+
+        def run(tensors: Mapping[str, Tensor]) -> None:
+            sum_weights(tensors)
+            host_array(tensors["diff_bias"])[:] = sum_bias(tensors)[0]
+
+        return Plan(descs, run)
+
+
+def _group(problem: Weighted) -> tuple[int, int]:
+    """A group's channels in the tensor that the windows cover, and in the other."""
+    return problem._weights_shape[1], problem._weights_shape[0] // problem.groups
+
+
+@implements(Weighted, "grouped", 65, _WEIGHTS)
+def grouped(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
+    """Several small groups in each vector."""
+    inputs, outputs = _group(problem)
+    is_small = problem.groups > 1 and 1 < inputs < isa.lanes and isa.lanes % inputs == 0 and outputs <= inputs
+    require(is_small, "it needs groups with no more outputs than inputs, of which several fill a vector")
+    return _plan_in_lanes(problem, isa, inputs)
+
+
+@implements(Weighted, "multiplied", 60, _WEIGHTS)
+def multiplied(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
+    """A few outputs from each channel: depthwise, on as many copies of it."""
+    inputs, outputs = _group(problem)
+    is_few = problem.groups > 1 and inputs == 1 < outputs < isa.lanes and isa.lanes % outputs == 0
+    require(is_few, "it needs groups of one input, whose outputs divide its vectors")
+    return _plan_in_lanes(problem, isa, copies=outputs)
+
+
+@implements(Weighted, "lengthwise", 62, _WEIGHTS)
+def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
+    """Too few outputs to fill a vector, so the tensors change places."""
+    inputs, outputs = _group(problem)
+    require(all(axis.stride == 1 for axis in problem._axes), "it needs a stride of 1")
+    wide, narrow = (prod(sizes) for sizes in ([a.size for a in problem._axes], [a.out for a in problem._axes]))
+    cost, rival = wide * outputs * ceil_div(inputs, isa.lanes), narrow * inputs * ceil_div(outputs, isa.lanes)
+    require(outputs < isa.lanes and 5 * cost < 4 * rival, "it needs few outputs in a group, and many inputs")
+    return _plan_in_panels(problem, isa, widen=True)
+
+
+@implements(Weighted, "direct", 50, _WEIGHTS)
+def direct(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
+    return _plan_in_lanes(problem, isa) if is_depthwise(problem) else _plan_in_panels(problem, isa)
+
+
+def _pitch(channels: int) -> int:
+    return channels + 16 * (channels % 64 == 0)  # or a column of pixels would share a few cache sets
+
+
+def _plan_in_panels(problem: Weighted, isa: Isa, widen: bool = False) -> Plan:
+    """On the micro-kernel, one group at a time."""
+    sums, groups, (inputs, outputs) = _Sums(problem, isa, widen), problem.groups, _group(problem)[:: -1 if widen else 1]
+    width = fitted_width(isa, "floats", outputs)
+    sums.descs["diff_weights"] = in_panels(problem._weights_shape, groups, DataType.f32, width, widen, "floats")
+    tile_inputs = even_piece(inputs, min(max(_ROWS // sums.taps, 24), 192), 24)
+    tile_panels = even_piece(ceil_div(outputs, width), _TILE_CHANNELS * (2 if sums.taps == 1 else 1) // width)
     tile_groups = even_piece(groups, _TILE_CHANNELS // max(inputs, outputs))
-    tasks = ceil_div(groups, tile_groups) * ceil_div(inputs, tile_inputs) * ceil_div(outputs, tile_panels * width)
-    kernel = Kernel("weight_gradient", isa, descs[narrow].size * inputs * taps / 4 + problem.weights.size)
-    kernel.fill(
-        patch=patch.struct(kernel, image=images[0], dot=constant(dot), inputs=inputs),
-        gradient=images[1],
+    most, pitch = max(_GRADIENT // width, 112), _pitch(tile_inputs)
+    return sums.plan(
+        Patch(sums.axes, choose_tile(sums.axes, most // 4, most, _PATCH // pitch), pitch),
+        ceil_div(groups, tile_groups) * ceil_div(inputs, tile_inputs) * ceil_div(outputs, tile_panels * width),
+        {"dot": constant("floats"), "inputs": inputs},
         width=width,
         groups=groups,
         outputs=outputs,
-        taps=taps,
         tile_inputs=tile_inputs,
         tile_panels=tile_panels * tile_groups,
-        splits=max(1, min(ceil_div(_FEW_TASKS, tasks), tiles // 2 if tasks > 1 else tiles)),
-        tap_offsets=kernel.table("int64_t", [offset for _, offset in patch.taps([0] * 4)]),
     )
-    sum_weights = kernel.on(wide, narrow, "diff_weights")
-    if not problem.bias:
-        return Plan(descs, sum_weights)
-    descs["diff_bias"] = MemoryDesc(problem.bias.shape, DataType.f32)
-    sum_bias = pieces.sums(isa, Chain(descs), "diff_dst")
 
-    def run(tensors: Mapping[str, Tensor]) -> None:
-        sum_weights(tensors)
-        host_array(tensors["diff_bias"])[:] = sum_bias(tensors)[0]
 
-    return Plan(descs, run)
+def _plan_in_lanes(problem: Weighted, isa: Isa, group_size: int = 1, copies: int = 1) -> Plan:
+    """On depthwise_gradient.c, with a lane for each copy of each channel."""
+    sums, width, groups = _Sums(problem, isa), panel_width(isa), problem.groups
+    lanes, outputs = groups * group_size * copies, _group(problem)[1] // copies
+    shape, axes, most = problem._weights_shape, sums.axes, max(_GRADIENT // width, 112)
+    sums.descs["diff_weights"] = in_panels(shape, groups, DataType.f32, width, group_size > 1, "depthwise")
+    is_plain = all(
+        (each["type"], each["channels"], each["block"]) == (constant("f32"), lanes, lanes) for each in sums.images
+    )
+    if is_plain and lanes % isa.lanes == 0 and axes[3].axis.kernel <= constant("most_in_place"):
+        tile_panels, patch = ceil_div(lanes, width), Patch(axes, choose_tile(axes, most, most, 0), lanes, True)
+    else:
+        tile_panels = even_piece(ceil_div(lanes, width), 2 * _TILE_CHANNELS // width)
+        pitch = _pitch(round_up(min(tile_panels * width, lanes), isa.lanes))
+        patch = Patch(axes, choose_tile(axes, most // 4, most, _PATCH // pitch), pitch)
+    return sums.plan(
+        patch,
+        ceil_div(lanes, tile_panels * width),
+        {"dot": constant("depthwise"), "inputs": outputs, "copies": copies},
+        width=width,
+        groups=1,
+        outputs=lanes,
+        tile_inputs=outputs,
+        tile_panels=tile_panels,
+        group_size=group_size,
+    )

@@ -42,7 +42,8 @@ def in_panels(shape: tuple[int, ...], groups: int, dtype: DataType, width: int, 
     order = (*range(groups > 1), outputs, *range(2 + (groups > 1), len(letters)), inputs)
     blocks = ((outputs, width), (inputs, PER_WORD[dot]))[: 1 + (PER_WORD[dot] > 1)]
     if dot == "depthwise" and groups > 1:  # a panel's outputs are those of several groups
-        blocks = ((0, width // (shape[0] // groups)), (outputs, shape[0] // groups))
+        size = shape[1] if widen else shape[0] // groups
+        blocks = ((0, width // size), (outputs, size))
     tag = spell(FormatTag(letters), order, blocks) + "_s8s8" * (dot == "quads")
     return MemoryDesc((groups, shape[0] // groups, *shape[1:]) if groups > 1 else shape, dtype, tag)
 

@@ -1,12 +1,12 @@
 /* The usual end of an int8 layer, in one step: a chain of DEQUANTISE, perhaps a CLAMP, and QUANTISE to bytes. The
- * planner sees to it that the scales are finite. */
+ * planner sees to it that the scales are far from overflow and underflow. */
 #pragma once
 #include "chain.h"
 #include "simd/functions.h"
 
 /* For one vector of channels. */
 struct requantiser {
-    vf factor, shift, low, high, scale;
+    vf factor, shift, low, high, scale, reciprocal;
     vi offset;
 };
 
@@ -23,12 +23,23 @@ INLINE struct requantiser requantiser(const struct chain *chain, const uintptr_t
                                 vf_where(real, vf_clamp(low, -limit, limit)),
                                 vf_where(real, vf_clamp(high, -limit, limit)),
                                 scale,
+                                vf_splat(1 / last->parameters[0].value),
                                 vi_splat((int32_t)last->parameters[1].value - 0x4b400000)};
+}
+
+/* Exactly x / scale, in a third of the time that Intel takes to divide (Brisebarre, Muller and Raina, 2004). */
+INLINE vf in_steps(const struct requantiser *q, vf x) {
+#ifdef ISA_portable /* it may have no fused multiply-add */
+    return x / q->scale;
+#else
+    const vf rough = x * q->reciprocal;
+    return add_times(rough, add_times(x, rough, -q->scale), q->reciprocal);
+#endif
 }
 
 /* The store must saturate. Adding 1.5 * 2^23 rounds half to even, and leaves the result in the low bits. */
 INLINE vi requantised(const struct requantiser *q, vf sum) {
-    return (vi)(vf_clamp(sum * q->factor + q->shift, q->low, q->high) / q->scale + 0x1.8p23f) + q->offset;
+    return (vi)(in_steps(q, vf_clamp(sum * q->factor + q->shift, q->low, q->high)) + 0x1.8p23f) + q->offset;
 }
 
 /* Four pixels' vectors of s32 as bytes, `block` apart. */

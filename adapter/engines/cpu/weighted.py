@@ -156,7 +156,7 @@ class Pass:
         kinds = [(step["kind"], step["algorithm"]) for step in chain.steps]
         usual = [(constant(kind), constant(name)) for kind, name in _REQUANTISING]
         src, weights, dst = (np.max(np.abs(quant.scale)) for quant in self.problem._quants)
-        return kinds in (usual, usual[::2]) and max(src * weights, dst) < 1e30
+        return kinds in (usual, usual[::2]) and src * weights < 1e30 and 1e-20 < dst < 1e30
 
     def plan(self, fields: dict[str, Any]) -> Plan:
         return Plan(self.descs, self.kernel.fill(**fields).on(*self.arguments))

@@ -269,7 +269,7 @@ struct patch {
     int32_t dot, in_place;
     int32_t offset, fill;  /* added to each integer, and the word that padding holds */
     int64_t inputs, words; /* of one group, in one pixel */
-    int64_t copies;        /* of each channel of floats, side by side, if more than one */
+    int64_t copies;        /* of each channel, side by side, if more than one */
 };
 
 /* Words that are adjacent in a panel, and in the patch too unless the product has a `step`. */

@@ -349,7 +349,10 @@ def test_auto_weighs_weights_from_memory_against_products(isa):
     assert chosen == {"avx512": "direct:avx512", "avx2": "winograd:avx2"}[isa]
 
 
-@pytest.mark.parametrize(("inputs", "size", "outputs"), [(512, 4, 512), (256, 5, 24), (256, 4, 256), (64, 9, 64)])
+@pytest.mark.parametrize(
+    ("inputs", "size", "outputs"),
+    [(512, 4, 512), (256, 5, 24), (256, 4, 256), (64, 9, 64), *((n, 64, 8) for n in range(2, 20))],
+)
 def test_winograd_on_narrower_vectors_does_not_outrank_direct(inputs, size, outputs):
     problem = convolution((1, inputs, size, size), outputs, 3, padding=1)
     assert adapter.primitive(problem, engine="cpu").impl.endswith(supported_isas()[0])
@@ -550,7 +553,7 @@ def test_depthwise_windows_of_any_shape(data):
 @pytest.mark.parametrize(("kernel", "stride", "dilation"), [(9, 1, 1), (7, 4, 1), (3, 1, 3), (4, 2, 2)])
 def test_depthwise_windows_without_a_loop_of_their_own(spec, kernel, stride, dilation):
     options = {"groups": 16, "stride": stride, "dilation": dilation, "padding": kernel // 2 * dilation}
-    check(convolution((1, 16, 4, 29), 16, kernel, spec, **options), directions=["forward_inference", "backward_data"])
+    check_all(convolution((1, 16, 4, 29), 16, kernel, spec, **options))
 
 
 @pytest.mark.parametrize(
@@ -567,7 +570,62 @@ def test_small_groups_with_any_window(size, groups, window):
     options = {"groups": groups, "stride": stride, "dilation": dilation, "padding": kernel // 2}
     problem = convolution((2, channels, 4, 3 + 3 * size), channels, kernel, "f32:nhwc", **options)
     assert size > 2 or adapter.primitive(problem, engine="cpu").impl.startswith("grouped")
-    check(problem, directions=["forward_inference", "backward_data"])
+    check_all(problem)
+
+
+@given(st.data())
+def test_thin_layers_of_any_shape(data):
+    """Small groups, a few outputs from each channel, and a few from many, in each direction and as integers."""
+
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    inputs, outputs = pick((2, 2), (4, 4), (8, 8), (16, 16), (4, 1), (8, 3), (16, 7), (1, 2), (1, 4), (45, 1), (70, 3))
+    groups, dtype = pick(1, 2) if inputs > 16 else pick(2, 8, 11, 40), pick("f32", "f32", "bf16", "u8", "s8")
+    shape = (pick(1, 3), groups * inputs, *pick((3,), (), ()), pick(1, 5, 17), pick(2, 7, 23))
+    kernel, stride, dilation = ([pick(*each) for _ in shape[2:]] for each in [(1, 2, 3, 3, 7), (1, 1, 2), (1, 1, 9)])
+    padding = [(pick(0, 1, 11), reach // 2) for reach in np.multiply(kernel, dilation)]
+    options = {"groups": groups, "stride": stride, "dilation": dilation, "padding": padding}
+    if dtype in ("u8", "s8"):
+        quant = {"src": Quant(1, 101), "weights": Quant(1, pick(0, 3))}
+        options |= {"quant": quant, "weights": pick("s8:any", "u8:any"), "bias": "s32"}
+    layout = pick("any", "any", *activation_tags(len(shape))[:3])
+    check_all(valid(convolution, shape, groups * outputs, kernel, f"{dtype}:{layout}", **options), seed=pick(0, 3))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("channels", "outputs", "groups", "impl"),
+    [(32, 32, 8, "grouped"), (9, 18, 9, "multiplied"), (67, 1, 1, "lengthwise")],
+)
+def test_thin_layers_have_their_own_kernels_for_integers_and_for_weights(channels, outputs, groups, impl):
+    for kernel, dilation in [(3, 1), (2, 2)]:
+        shape, options = (1, channels, 3, 9), {"groups": groups, "padding": 1, "dilation": dilation}
+        quant = {"src": Quant(1, 201), "weights": Quant(1, -3)}
+        integers = convolution(shape, outputs, kernel, "u8:nhwc", weights="s8:any", bias="s32", quant=quant, **options)
+        floats = convolution(shape, outputs, kernel, **options)
+        for problem, direction in [(integers, "forward_inference"), (floats, "backward_weights")]:
+            assert chosen_isa().lanes == 4 or adapter.primitive(problem, direction, "cpu").impl.startswith(impl)
+            check(problem, directions=[direction])
+
+
+@pytest.mark.parametrize("kernel", [(21, 3), (22, 3), (31, 31)])
+def test_groups_of_bytes_sum_exactly_past_what_f32_holds(kernel):
+    x, w = np.full((1, 32, kernel[0], 40), 255, np.uint8), np.full((32, 4, *kernel), 127, np.int8)
+    y = ops.conv(x, w, groups=8, quant={"weights": Quant(1, -128)}, dtype="s32")
+    assert (y == 255 * 255 * 4 * np.prod(kernel)).all()
+
+
+@every_backend
+def test_requantising_rounds_the_true_quotient(backend):
+    """Each bias is within a few units in the last place of half a step, where a reciprocal alone would differ."""
+    x, w = np.zeros((1, 4, 1), np.uint8), np.zeros((7 * 255, 1, 1), np.int8)
+    for scale in np.float32([0.1, 3, 0.0123, 1.9999999, 7e-20, 7e-38, 3e29][: 2 if ONLY_ISA else None]):
+        halves = (np.arange(255, dtype=np.float32) + 0.5) * scale
+        bias = (halves.view(np.int32)[:, None] + np.arange(-3, 4, dtype=np.int32)).view(np.float32).ravel()
+        with using(backend):
+            y = ops.conv(x, w, bias, quant={"dst": Quant(float(scale))}, dtype="u8", layout="NWC")
+        np.testing.assert_array_equal(y[0, 0], np.rint(bias / scale))
 
 
 @pytest.mark.parametrize(
@@ -577,13 +635,6 @@ def test_a_first_layer_on_bytes(channels, width, zero_point):
     options = {"quant": {"src": Quant(1, 201), "weights": Quant(1, zero_point)}, "padding": 1, "bias": "s32"}
     problem = convolution((2, channels, 3, width), 8, 3, "u8:nhwc", weights="s8:any", **options)
     check(problem, directions=["forward_inference"])
-
-
-def test_auto_never_falls_to_winograd_on_narrower_vectors():
-    for inputs in range(2, 20):
-        problem = convolution((1, inputs, 64, 64), 8, 3, "f32:any", weights="f32:any", padding=1)
-        name, isa = adapter.primitive(problem, engine="cpu").impl.split(":")
-        assert name != "winograd" or isa == chosen_isa().name
 
 
 @pytest.mark.parametrize("layout", ["any", "nhwc"])

@@ -51,8 +51,9 @@ INLINE void add_row(struct shape shape, bool whole, const struct convolution_pla
     UNROLLED (int k = 0; k < width; k++)
         UNROLLED (int v = 0; v < vectors * inputs; v++)
             weights[k][v] = vf_load(panel + row->weights + k * tap_step + v * (inputs > 1 ? PANEL : VL));
-    if (shape.lanes == ALONE && zero_point)
-        UNROLLED (int k = 0; k < width * vectors; k++) weights[k / vectors][k % vectors] -= (float)zero_point;
+    if (shape.lanes != ONE_GROUP && zero_point)
+        UNROLLED (int k = 0; k < width; k++)
+            UNROLLED (int v = 0; v < vectors * inputs; v++) weights[k][v] -= (float)zero_point;
     const vi spread = (lane_numbers() & -group_size) + row->input;
     UNROLLED (int column = 0; column < (outputs - 1) * stride + width;
               column++, from = opaque(from + size_of(type) * run->step)) {

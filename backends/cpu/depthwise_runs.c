@@ -20,6 +20,7 @@ struct shape {
 INLINE void add_set(struct shape shape, int taps, bool at_edge, const struct set *set, const struct line *line,
                     const struct line *end, const char *source, const char *all_weights, int64_t step, vi offset,
                     vi groups, vf sums[]) {
+    const bool spreads = shape.reading == GROUPS || shape.reading == INTEGER_GROUPS;
     source += set->source, all_weights += set->weights;
     do {
         const char *from = source + line->source;
@@ -30,9 +31,9 @@ INLINE void add_set(struct shape shape, int taps, bool at_edge, const struct set
         UNROLLED (int column = 0; column < shape.outputs + taps - 1;
                   column++, from = shape.reading == DENSE ? from + 4 * VL : opaque(from + step)) {
             if (at_edge && __builtin_expect(!(inside >> column & 1), 0)) continue;
-            const vf value = shape.reading == BYTES    ? to_float(load_lanes(from, U8, VL) + offset)
-                             : shape.reading == GROUPS ? (vf)vi_permute(vi_load(from), inputs)
-                                                       : vf_load(from);
+            const vf value = shape.reading == BYTES ? to_float(load_lanes(from, U8, VL) + offset)
+                             : spreads              ? (vf)vi_permute(vi_load(from), inputs)
+                                                    : vf_load(from);
             UNROLLED (int k = 0; k < taps; k++) {
                 const int u = column - k;
                 if (taps == 1) sums[u] += value * weights[k]; /* one instruction, with the load */
@@ -126,7 +127,7 @@ INLINE void sum_row(struct shape shape, const struct row *row) {
 /* A function each: the compiler's time grows faster than a function's length. */
 #define DENSE_SHAPES(X) X(DENSE, LONGEST) X(DENSE, LONG) X(DENSE, 7)
 #define SPACED_SHAPES(X) X(SPACED, 8) X(SPACED, 7) X(SPACED, 4) X(SPACED, 1)
-#define GROUP_SHAPES(X) X(GROUPS, 7) X(GROUPS, 4) X(GROUPS, 1)
+#define GROUP_SHAPES(X) X(GROUPS, 7) X(GROUPS, 4) X(GROUPS, 1) X(INTEGER_GROUPS, 7) X(INTEGER_GROUPS, 1)
 #define INTEGER_SHAPES(X) X(STAGED_INTEGERS, 7) X(STAGED_INTEGERS, 1) X(BYTES, 7) X(BYTES, 1)
 #define EACH_SHAPE(X) DENSE_SHAPES(X) SPACED_SHAPES(X) GROUP_SHAPES(X) INTEGER_SHAPES(X)
 #define FUNCTION(reading, outputs) \

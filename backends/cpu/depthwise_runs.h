@@ -6,7 +6,7 @@
 
 /* DENSE is f32 whose outputs read adjacent vectors. With GROUPS, each lane takes one input of its group at a time.
  * Integers are staged as f32, or are u8 where they lie. */
-enum reading { DENSE, SPACED, GROUPS, STAGED_INTEGERS, BYTES };
+enum reading { DENSE, SPACED, GROUPS, STAGED_INTEGERS, INTEGER_GROUPS, BYTES };
 
 /* A row of taps that is not padding. */
 struct line {

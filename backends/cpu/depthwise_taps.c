@@ -119,8 +119,8 @@ void convolve_taps(const struct task *task) {
                       .offset = plan->patch.offset,
                       .zeroes = plan->by_planes};
     const enum reading reading = size == 1              ? BYTES
+                                 : plan->group_size > 1 ? plan->integers ? INTEGER_GROUPS : GROUPS
                                  : plan->integers       ? STAGED_INTEGERS
-                                 : plan->group_size > 1 ? GROUPS
                                  : row.step == 4 * VL   ? DENSE
                                                         : SPACED;
     int64_t first[AXES], count[AXES];

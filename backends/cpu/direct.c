@@ -1,8 +1,11 @@
 /* The direct algorithm: the micro-kernel's rows are target positions, and its segments the taps. */
 #include "convolution.h"
 
+/* Of one output, if `lengthwise`. The last vector that is widened may pass the end. */
+INLINE int64_t widened_length(const struct convolution_plan *plan) { return round_up(plan->chunk_words, VL) + VL; }
+
 INLINE int64_t widened_words(const struct convolution_plan *plan) {
-    return plan->lengthwise ? 0 : (plan->chunk_words + 1) * plan->width;
+    return (plan->lengthwise ? widened_length(plan) : plan->chunk_words + 1) * plan->width;
 }
 
 size_t direct_bytes(const struct convolution_plan *plan) {
@@ -69,6 +72,20 @@ static void widen_chunk(const struct task *task, int32_t *to, int64_t panel, con
         if (is_float(type)) read_runs(to, 0, &(struct runs){from, NULL, 0, 1, words, type, 0});
         FOR_TYPE(type, BYTE_CASES, widen_pairs, to, from, words, task->plan->weights_zero_point)
     }
+}
+
+/* Likewise for each output's own run of bytes, which ends anywhere. */
+static void widen_lengthwise(const struct task *task, int32_t *to, int64_t panel, const struct segment *segment,
+                             int64_t count) {
+    const struct convolution_plan *plan = task->plan;
+    for (; count--; to += segment++->length)
+        for (int64_t output = 0; output < plan->width; output++)
+            for (int64_t i = 0; i < segment->length; i += VL) {
+                const char *from = weights_at(task, panel, 0) + 2 * (output * plan->panel_words + segment->panel + i);
+                const vi bytes = load_bytes(from, 2 * (int)min(VL, segment->length - i));
+                vi_store(to + output * widened_length(plan) + i,
+                         widen_to_pairs(&bytes, plan->weights_type == S8, plan->weights_zero_point));
+            }
 }
 
 /* VNNI's source is unsigned and keeps its zero point, which adds that times the sum of each output's weights. */
@@ -138,7 +155,8 @@ static int multiply_panel(const struct task *task, const struct phase *phase, co
         if (!p->row_count) continue;
         p->segments = phase->segments + chunk->segment, p->segment_count = chunk->segment_count;
         p->out = last && task->finish.out ? task->finish.out + first + channel : NULL;
-        if (p->dense) widen_chunk(task, widened, panel, p->segments, p->segment_count);
+        if (p->dense)
+            (p->lengthwise ? widen_lengthwise : widen_chunk)(task, widened, panel, p->segments, p->segment_count);
         if (plan->prefetch) /* the weights stay in the cache, so each panel fetches its share of the next rows */
             p->next = element(task->patch,
                               p->rows->a + (p->row_count + (panel - task->panel) * plan->width * p->next_bytes / 4) *
@@ -158,7 +176,9 @@ void convolve_direct(const struct task *task) {
     struct product p = {.dot = plan->patch.dot,
                         .step = 1,
                         .width = plan->width,
-                        .lengthwise = plan->lengthwise ? plan->panel_words : 0,
+                        .lengthwise = !plan->lengthwise       ? 0
+                                      : word_bytes(plan) == 4 ? plan->panel_words
+                                                              : widened_length(plan),
                         .dense = word_bytes(plan) != 4,
                         .scale = finish->scale,
                         .low = finish->low,

@@ -99,11 +99,19 @@ static void read_integers(const struct patch *patch, int32_t *to, const struct p
     }
 }
 
+INLINE void read_numbers(const struct patch *patch, int32_t *to, const struct piece *piece, const struct source *source,
+                         int32_t *lanes) {
+    if (is_float(source->image.type)) read_pixels(to, piece, &source->image, source->data);
+    else read_integers(patch, to, piece, source, lanes);
+}
+
 /* The piece counts copies, whose number divides a vector. They are spread in place, from the last vector back. */
-static void read_copies(int32_t copies, int32_t *to, const struct piece *piece, const struct source *source) {
+static void read_copies(const struct patch *patch, int32_t *to, const struct piece *piece, const struct source *source,
+                        int32_t *lanes) {
+    const int32_t copies = (int32_t)patch->copies;
     struct piece originals = *piece;
     originals.channel /= copies, originals.channels /= copies;
-    read_pixels(to, &originals, &source->image, source->data);
+    read_numbers(patch, to, &originals, source, lanes);
     const vi order = lane_numbers() >> __builtin_ctz(copies);
     for (int64_t i = round_up(piece->channels, VL) - VL; i >= 0; i -= VL)
         for (int32_t *pixel = to; pixel < to + piece->pixels * piece->pitch; pixel += piece->pitch)
@@ -148,9 +156,8 @@ const int32_t *stage_patch(const struct patch *patch, const struct source *sourc
         fill_pixels(patch, to + (before + real) * pitch, length[W] - before - real);
         if (!real) continue;
         if (patch->dot == NIBBLES) read_nibbles(patch, to + before * pitch, &piece, source);
-        else if (!is_float(source->image.type)) read_integers(patch, to + before * pitch, &piece, source, lanes);
-        else if (patch->copies > 1) read_copies((int32_t)patch->copies, to + before * pitch, &piece, source);
-        else read_pixels(to + before * pitch, &piece, &source->image, source->data);
+        else if (patch->copies > 1) read_copies(patch, to + before * pitch, &piece, source, lanes);
+        else read_numbers(patch, to + before * pitch, &piece, source, lanes);
     } while (next_position(at, count, AXES));
     return scratch;
 }

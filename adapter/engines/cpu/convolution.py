@@ -13,7 +13,7 @@ from adapter.engines.cpu.library import Isa, chosen_isa, has, implements
 from adapter.engines.cpu.patch import sweeps
 from adapter.engines.cpu.stage import Stage
 from adapter.engines.cpu.tiling import ceil_div
-from adapter.engines.cpu.weighted import FORWARD_OR_DATA, Pass, image_of, in_panels
+from adapter.engines.cpu.weighted import FORWARD_OR_DATA, PER_WORD, Pass, image_of, in_panels
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
@@ -49,7 +49,9 @@ def grouped(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     work = Pass(problem, direction, isa)
     is_small = 1 < work.inputs == work.outputs and isa.lanes % work.outputs == 0
     require(problem.groups > 1 and is_small, "it needs groups of as many inputs as outputs, which divide its vectors")
-    require(problem.src.dtype.is_float, "it takes floats")
+    require(problem.src.dtype is not DataType.bin, "it takes numbers")
+    words = PER_WORD[dot_of(problem, isa)]
+    require(work.outputs * words <= isa.lanes, "so many integers are faster in words")
     axes = sweeps(work.batch, work.axes, work.widen)
     is_regular = all(axis.period == 1 == axis.axis.dilation for axis in axes)
     slides = is_regular and axes[3].axis.kernel == 3 > axes[3].stride
@@ -63,7 +65,7 @@ def multiplied(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     work = Pass(problem, direction, isa)
     is_few = work.inputs == 1 < work.outputs < chosen_isa().lanes and problem.groups > 1 and not work.widen
     require(is_few and isa.lanes % work.outputs == 0, "it needs groups of one input, whose outputs divide its vectors")
-    require(problem.src.dtype.is_float, "it takes floats")
+    require(problem.src.dtype is not DataType.bin, "it takes numbers")
     require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
     return _plan(work, "depthwise")
 
@@ -72,14 +74,16 @@ def multiplied(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
 def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     """Too few outputs to fill a vector, so each one sums a vector of its inputs at a time."""
     work = Pass(problem, direction, isa)
-    require(problem.src.dtype.is_float, "it takes floats")
+    require(problem.src.dtype is not DataType.bin, "it takes numbers")
     require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
     taps = prod(axis.kernel / (axis.stride if work.widen else 1) for axis in work.axes)
-    cost = work.outputs * (taps * ceil_div(work.inputs, isa.lanes) + _ADDING_LANES)
+    dot = "floats" if problem.src.dtype.is_float else "pairs"
+    cost = work.outputs * (taps * ceil_div(work.inputs, isa.lanes * PER_WORD[dot]) + _ADDING_LANES)
     rival = taps * work.inputs * (0.75 if problem._winograd_refusal or problem.algorithm == "direct" else 0.45)
+    rival /= PER_WORD[dot_of(problem, isa)] * (2 if dot_of(problem, isa) == "quads" else 1)  # in one instruction
     has_runs = problem.groups == 1 or work.inputs >= 4  # only without groups do adjacent taps join
     require(has_runs and work.outputs < isa.lanes and cost < rival, "it needs few outputs in a group, and many inputs")
-    return _plan(work, "lengthwise")
+    return _plan(work, dot, is_lengthwise=True)
 
 
 @implements(Weighted, "direct", 50, FORWARD_OR_DATA)
@@ -96,19 +100,18 @@ def _bit_weights(desc: MemoryDesc, width: int) -> MemoryDesc:
     )
 
 
-def _plan(work: Pass, dot: str) -> Plan:
+def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
     problem, descs = work.problem, work.descs
     require(problem.algorithm != "winograd", problem._winograd_refusal or "the algorithm asked for is winograd")
     require(problem.weights.format != "wino_fmt", "the weights are packed for Winograd")
     require(
         not problem.src.dtype.is_integer or problem._largest_sum < 2**31, "a sum of so many terms could overflow s32"
     )
-    weights = problem.weights
-    first = Stage(
-        work, sweeps(work.batch, work.axes, work.widen), dot, "weights", problem.groups, work.inputs, work.outputs
-    )
-    if dot == "lengthwise":
-        descs["weights"] = in_panels(problem._weights_shape, problem.groups, DataType.f32, 1, work.widen, "floats")
+    weights, axes = problem.weights, sweeps(work.batch, work.axes, work.widen)
+    first = Stage(work, axes, dot, "weights", problem.groups, work.inputs, work.outputs, is_lengthwise)
+    if is_lengthwise:
+        dtype = DataType.f32 if dot == "floats" else weights.dtype
+        descs["weights"] = in_panels(problem._weights_shape, problem.groups, dtype, 1, work.widen, dot)
     elif dot == "nibbles":
         descs["weights"] = _bit_weights(weights, first.width)
     else:

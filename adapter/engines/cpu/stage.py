@@ -26,11 +26,17 @@ class Stage:
     """One convolution. A fused depthwise post-op is a second, whose source the first produces."""
 
     def __init__(
-        self, work: Pass, axes: list[Sweep], dot: str, weights: str, groups: int, inputs: int, outputs: int
+        self,
+        work: Pass,
+        axes: list[Sweep],
+        dot: str,
+        weights: str,
+        groups: int,
+        inputs: int,
+        outputs: int,
+        is_lengthwise: bool = False,
     ) -> None:
-        self.is_lengthwise = dot == "lengthwise"  # only its micro-kernel differs from that of floats
-        dot = "floats" if self.is_lengthwise else dot
-        self.work, self.axes, self.dot, self.weights = work, axes, dot, weights
+        self.work, self.axes, self.dot, self.weights, self.is_lengthwise = work, axes, dot, weights, is_lengthwise
         self.group_size = inputs if dot == "depthwise" else 1
         self.copies = outputs // inputs if dot == "depthwise" else 1  # of each channel, as it is staged
         sizes = (1, 1, groups * outputs) if dot == "depthwise" else (groups, inputs, outputs)
@@ -45,7 +51,7 @@ class Stage:
     @property
     def slides(self) -> bool:
         """Whether the kernel for channels-last data has a loop for this window."""
-        is_exact = self._on_floats or self.taps <= constant("exact_taps")
+        is_exact = self._on_floats or self.taps * self.group_size <= constant("exact_taps")
         sides = (3, 5, 7) if self.group_size == 1 else (3,) if self.group_size >= 4 or self.work.isa.lanes < 16 else ()
         width = self.axes[3]
         return self._is_regular_depthwise and is_exact and width.axis.kernel in sides and width.stride < 3
@@ -95,7 +101,8 @@ class Stage:
         if not source or source["block"] != source["channels"] or self.copies > 1:
             return False
         if self.dot == "depthwise":
-            return source["type"] in (constant("f32"), constant("u8")) and source["channels"] % self.work.isa.lanes == 0
+            is_read = source["type"] == constant("f32") or (source["type"] == constant("u8") and self.group_size == 1)
+            return is_read and source["channels"] % self.work.isa.lanes == 0
         return (
             self.dot == "floats" and source["type"] == constant("f32") and all(axis.stays_inside for axis in self.axes)
         )

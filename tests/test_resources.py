@@ -57,6 +57,22 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("processors", [1, None])
+def test_waking_the_workers_leaves_their_affinity_as_it_was(processors):
+    code = f"""
+import os, time
+allowed, others = set(sorted(os.sched_getaffinity(0))[:{processors}]), set(os.listdir("/proc/self/task"))
+os.sched_setaffinity(0, allowed)
+for _ in range(3):
+    time.sleep(0.05)
+    with adapter.config(threads=3):
+        ops.max_pool(np.ones((4, 32, 64, 64), "f"), 2)
+print([os.sched_getaffinity(int(task)) == allowed for task in set(os.listdir("/proc/self/task")) - others])
+"""
+    assert output_of(code) == "[True, True]\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 def test_no_temporary_is_the_size_of_the_tensor(layout):
     code = f"""

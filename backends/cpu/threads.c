@@ -33,6 +33,7 @@ static struct worker {
     _Alignas(64) atomic_int state;
     atomic_bool asleep;
     const struct job *job;
+    pthread_t thread;
     pthread_mutex_t mutex;
     pthread_cond_t wake;
 } workers[MAX_THREADS];
@@ -121,12 +122,27 @@ static int start_workers(int threads) {
         memset(worker, 0, sizeof *worker);
         pthread_mutex_init(&worker->mutex, NULL);
         pthread_cond_init(&worker->wake, NULL);
-        pthread_t thread;
-        if (pthread_create(&thread, NULL, serve, worker)) break;
-        pthread_detach(thread);
+        if (pthread_create(&worker->thread, NULL, serve, worker)) break;
+        pthread_detach(worker->thread);
     }
     pthread_sigmask(SIG_SETMASK, &callers, NULL);
     return started;
+}
+
+/* After a pause, Linux may wake a thread on its waker's processor, and leave the two to take turns for milliseconds. */
+static void wake_elsewhere(struct worker *worker) {
+#ifdef __linux__
+    cpu_set_t allowed = {0}, others;
+    const int here = sched_getcpu();
+    pthread_getaffinity_np(worker->thread, sizeof allowed, &allowed);
+    others = allowed;
+    CPU_CLR(here, &others);
+    const bool is_barred = CPU_COUNT(&others) && !pthread_setaffinity_np(worker->thread, sizeof others, &others);
+    pthread_cond_signal(&worker->wake);
+    if (is_barred) pthread_setaffinity_np(worker->thread, sizeof allowed, &allowed);
+#else
+    pthread_cond_signal(&worker->wake);
+#endif
 }
 
 static void post(struct worker *worker, const struct job *job) {
@@ -135,7 +151,7 @@ static void post(struct worker *worker, const struct job *job) {
     if (!atomic_load(&worker->asleep)) return;
     pthread_mutex_lock(&worker->mutex);
     pthread_mutex_unlock(&worker->mutex);
-    pthread_cond_signal(&worker->wake);
+    wake_elsewhere(worker);
 }
 
 /* A worker that has not woken yet is not waited for: the others have done its share. */

@@ -1,6 +1,6 @@
 /* Depthwise convolution, a run of outputs at a time. A window of the usual widths and strides slides: outputs
  * share the columns that they load, and skip the padding, so a tensor can be read where it lies.
- * Groups that fit a vector go the same way: a row of taps is repeated for its inputs, spread over its lanes.
+ * Groups that share a vector go the same way: a row of taps is repeated for its inputs, spread over its lanes.
  * Integers are summed as f32, which is exact for the few taps that the planner allows. */
 #include "convolution.h"
 #include "simd/functions.h"
@@ -17,7 +17,7 @@ struct tap_row {
 /* Constants, of which each combination has its own loop. */
 struct shape {
     int type, width, stride, vectors;
-    enum { ALONE, GROUPS, ONE_GROUP } lanes;
+    enum { ALONE, GROUPS } lanes;
 };
 
 struct outputs {
@@ -46,12 +46,12 @@ INLINE void add_row(struct shape shape, bool whole, const struct convolution_pla
     const int64_t tap_step = run->tap_step;
     const vi offset = vi_splat(plan->patch.offset);
     const int32_t zero_point = plan->weights_zero_point;
-    const char *from = element(run->patch, row->patch + c + (shape.lanes == ONE_GROUP ? row->input : 0), type);
+    const char *from = element(run->patch, row->patch + c, type);
     vf weights[7][4];
     UNROLLED (int k = 0; k < width; k++)
         UNROLLED (int v = 0; v < vectors * inputs; v++)
             weights[k][v] = vf_load(panel + row->weights + k * tap_step + v * (inputs > 1 ? PANEL : VL));
-    if (shape.lanes != ONE_GROUP && zero_point)
+    if (zero_point)
         UNROLLED (int k = 0; k < width; k++)
             UNROLLED (int v = 0; v < vectors * inputs; v++) weights[k][v] -= (float)zero_point;
     const vi spread = (lane_numbers() & -group_size) + row->input;
@@ -60,12 +60,10 @@ INLINE void add_row(struct shape shape, bool whole, const struct convolution_pla
         if (!whole && !(run->inside >> column & 1)) continue;
         UNROLLED (int i = 0; i < vectors * inputs; i++) {
             const int v = i % vectors;
-            const vi lanes = /* one group is read a word at a time: a vector could pass the tensor's end */
-                shape.lanes == ONE_GROUP ? (vi){0} : load_lanes(element(from, v * VL, type), type, VL);
-            const vf x = shape.lanes == ONE_GROUP ? vf_splat(((const float *)from)[i])
-                         : shape.lanes == GROUPS  ? (vf)vi_permute(lanes, spread + i)
-                         : type == F32            ? (vf)lanes
-                                                  : to_float(lanes + offset);
+            const vi lanes = load_lanes(element(from, v * VL, type), type, VL);
+            const vf x = shape.lanes == GROUPS ? (vf)vi_permute(lanes, spread + i)
+                         : type == F32         ? (vf)lanes
+                                               : to_float(lanes + offset);
             UNROLLED (int k = 0; k < width; k++) {
                 const int u = (column - k) / stride;
                 if (column >= k && (column - k) % stride == 0 && u < outputs)
@@ -187,7 +185,6 @@ INLINE void slide(struct shape shape, const struct task *task) {
             is_strided ? slide((struct shape){F32, width, 2, vectors, lanes}, task) \
                        : slide((struct shape){F32, width, 1, vectors, lanes}, task); \
     }
-WINDOW_FUNCTION(slide_one_group, 3, 1, ONE_GROUP)
 WINDOW_FUNCTION(slide_groups, 3, 1, GROUPS)
 WINDOW_FUNCTION(slide_lines, 3, 2, ALONE)
 WINDOW_FUNCTION(slide_three, 3, 1, ALONE)
@@ -199,7 +196,7 @@ void convolve_depthwise(const struct task *task) {
     const struct patch_axis *w = &plan->patch.axes[W];
     /* Where a run's columns share few cache sets, use up each line while it is there. */
     const bool takes_lines = VL == LINE / 2 && task->channels % LINE == 0 && w->pitch % 256 == 0;
-    if (plan->group_size > 1) plan->group_size == VL ? slide_one_group(task) : slide_groups(task);
+    if (plan->group_size > 1) slide_groups(task);
     else if (w->kernel == 3) takes_lines ? slide_lines(task) : slide_three(task);
     else w->kernel == 5 ? slide_five(task) : slide_seven(task);
 }

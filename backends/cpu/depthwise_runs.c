@@ -17,23 +17,26 @@ struct shape {
     char *to = (char *)(first); \
     UNROLLED (int u = 0; u < shape.outputs; u++, to = (char *)opaque(to + pitch))
 
-INLINE void add_set(struct shape shape, int taps, bool at_edge, const struct set *set, const struct line *line,
+INLINE void add_set(struct shape shape, int taps, enum edges edges, const struct set *set, const struct line *line,
                     const struct line *end, const char *source, const char *all_weights, int64_t step, vi offset,
                     vi groups, vf sums[]) {
     const bool spreads = shape.reading == GROUPS || shape.reading == INTEGER_GROUPS;
+    const int columns = shape.outputs + taps - 1;
     source += set->source, all_weights += set->weights;
     do {
-        const char *from = source + line->source;
-        const uintptr_t inside = at_edge ? (uintptr_t)opaque((const void *)(uintptr_t)set->inside) : 0;
+        const char *from = source + line->source, *own = opaque(all_weights + line->weights);
+        const uintptr_t inside = edges ? (uintptr_t)opaque((const void *)(uintptr_t)set->inside) : 0;
         const vi inputs = groups + line->input;
         vf weights[MOST_TOGETHER];
-        UNROLLED (int k = 0; k < taps; k++) weights[k] = vf_load(all_weights + line->weights + k * 4 * VL);
-        UNROLLED (int column = 0; column < shape.outputs + taps - 1;
+        UNROLLED (int k = 0; k < taps; k++) weights[k] = vf_load(own + k * 4 * VL);
+        UNROLLED (int column = 0; column < columns;
                   column++, from = shape.reading == DENSE ? from + 4 * VL : opaque(from + step)) {
-            if (at_edge && __builtin_expect(!(inside >> column & 1), 0)) continue;
-            const vf value = shape.reading == BYTES ? to_float(load_lanes(from, U8, VL) + offset)
-                             : spreads              ? (vf)vi_permute(vi_load(from), inputs)
-                                                    : vf_load(from);
+            const bool is_end = column < END_COLUMNS || column >= columns - END_COLUMNS;
+            if (edges >= (is_end ? ENDS : ANYWHERE) && __builtin_expect(!(inside >> column & 1), 0)) continue;
+            const vf value = shape.reading == BYTES       ? to_float(load_lanes(from, U8, VL) + offset)
+                             : shape.reading == ONE_GROUP ? vf_splat(*(const float *)from)
+                             : spreads                    ? (vf)vi_permute(vi_load(from), inputs)
+                                                          : vf_load(from);
             UNROLLED (int k = 0; k < taps; k++) {
                 const int u = column - k;
                 if (taps == 1) sums[u] += value * weights[k]; /* one instruction, with the load */
@@ -89,13 +92,18 @@ INLINE const struct set *sum_run(struct shape shape, const struct row *row, cons
     for (int64_t terms = 0; set->inside; set++)
         for (const struct line *line = first, *end; line < last; line = end) {
             end = integers ? line + min(last - line, EXACT_TAPS / MOST_TOGETHER) : last;
-            if (integers && (terms += (end - line) * (set->loop / 2)) > EXACT_TAPS)
-                add_to_totals(shape, sums, totals, pitch), terms = (end - line) * (set->loop / 2);
-#define LOOP(taps, at_edge) \
-    case 2 * taps + at_edge: \
-        add_set(shape, taps, at_edge, set, line, end, source, weights, step, offset, groups, sums); \
-        break;
-#define LOOPS(taps) LOOP(taps, false) LOOP(taps, true)
+            if (integers && (terms += (end - line) * (set->loop / EDGE_KINDS)) > EXACT_TAPS)
+                add_to_totals(shape, sums, totals, pitch), terms = (end - line) * (set->loop / EDGE_KINDS);
+#define ADD_SET(taps, edges) add_set(shape, taps, edges, set, line, end, source, weights, step, offset, groups, sums)
+#define LOOPS(taps) \
+    case EDGE_KINDS *taps: ADD_SET(taps, NO_EDGE); break; \
+    case EDGE_KINDS *taps + ENDS: \
+        if (taps <= 3 && shape.outputs >= 7 && VL > 4) { /* others gain too little to be worth compiling */ \
+            ADD_SET(taps, ENDS); \
+            break; \
+        } \
+        __attribute__((fallthrough)); \
+    case EDGE_KINDS *taps + ANYWHERE: ADD_SET(taps, ANYWHERE); break;
             switch (set->loop) {
                 LOOPS(1)
                 LOOPS(2)
@@ -128,8 +136,9 @@ INLINE void sum_row(struct shape shape, const struct row *row) {
 #define DENSE_SHAPES(X) X(DENSE, LONGEST) X(DENSE, LONG) X(DENSE, 7)
 #define SPACED_SHAPES(X) X(SPACED, 8) X(SPACED, 7) X(SPACED, 4) X(SPACED, 1)
 #define GROUP_SHAPES(X) X(GROUPS, 7) X(GROUPS, 4) X(GROUPS, 1) X(INTEGER_GROUPS, 7) X(INTEGER_GROUPS, 1)
+#define ONE_GROUP_SHAPES(X) X(ONE_GROUP, LONGEST) X(ONE_GROUP, 7) X(ONE_GROUP, 4) X(ONE_GROUP, 1)
 #define INTEGER_SHAPES(X) X(STAGED_INTEGERS, 7) X(STAGED_INTEGERS, 1) X(BYTES, 7) X(BYTES, 1)
-#define EACH_SHAPE(X) DENSE_SHAPES(X) SPACED_SHAPES(X) GROUP_SHAPES(X) INTEGER_SHAPES(X)
+#define EACH_SHAPE(X) DENSE_SHAPES(X) SPACED_SHAPES(X) GROUP_SHAPES(X) ONE_GROUP_SHAPES(X) INTEGER_SHAPES(X)
 #define FUNCTION(reading, outputs) \
     static void sum_##reading##_##outputs(const struct row *row) { sum_row((struct shape){reading, outputs}, row); }
 #define ENTRY(reading, outputs) {reading, outputs, sum_##reading##_##outputs},

@@ -4,9 +4,9 @@
 
 #define choose_row_loop PER_ISA(choose_row_loop)
 
-/* DENSE is f32 whose outputs read adjacent vectors. With GROUPS, each lane takes one input of its group at a time.
- * Integers are staged as f32, or are u8 where they lie. */
-enum reading { DENSE, SPACED, GROUPS, STAGED_INTEGERS, INTEGER_GROUPS, BYTES };
+/* DENSE is f32 whose outputs read adjacent vectors. With GROUPS, each lane takes one input of its group at a time;
+ * ONE_GROUP fills the vector. Integers are staged as f32, or are u8 where they lie. */
+enum reading { DENSE, SPACED, GROUPS, ONE_GROUP, STAGED_INTEGERS, INTEGER_GROUPS, BYTES };
 
 /* A row of taps that is not padding. */
 struct line {
@@ -14,11 +14,15 @@ struct line {
     int32_t input; /* of each group */
 };
 
+/* Which of a run's columns may be padding. */
+enum edges { NO_EDGE, ENDS, ANYWHERE, EDGE_KINDS };
+enum { END_COLUMNS = 2 };
+
 /* Taps along the width that are a stride apart, for one run. A run's sets end with one that has nothing `inside`. */
 struct set {
     int64_t source, weights;
     uint32_t inside; /* a bit for each column */
-    int32_t loop;    /* twice the number of taps, plus one if some column is padding */
+    int32_t loop;    /* EDGE_KINDS times the number of taps, plus its `enum edges` */
 };
 
 /* A strip's outputs in one row, for some vectors of channels. */

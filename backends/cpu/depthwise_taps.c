@@ -44,8 +44,10 @@ static void list_sets(const struct patch_axis *w, const struct phase *phase, con
             const int64_t first = origin + x * w->stride + tap->offset, columns = outputs + tap->together - 1;
             const uint32_t inside = (1 << steps_within(w->source - first, w->stride, columns)) -
                                     (1 << steps_within(-first, w->stride, columns));
+            const uint32_t all = (1u << columns) - 1, middle = all >> END_COLUMNS & all << END_COLUMNS;
+            const enum edges edges = inside == all ? NO_EDGE : middle & ~inside ? ANYWHERE : ENDS;
             *to = (struct set){x * row->step + tap->place * size, i * 4 * VL, inside,
-                               (int32_t)(2 * tap->together + (inside + 1 != 1u << columns))};
+                               (int32_t)(EDGE_KINDS * tap->together + edges)};
             to += inside != 0, i += tap->together;
         }
 }
@@ -62,7 +64,7 @@ INLINE int64_t list_lines(const struct patch_axis *axes, const struct phase *pha
             const bool is_inside =
                 (uint64_t)(origin[D] + z->offset) < (uint64_t)axes[D].source && at >= 0 && at < axes[H].source;
             for (int32_t input = 0; input < row->group_size; input++, to += is_inside)
-                *to = (struct line){(z->place + y->place) * size, weights, input},
+                *to = (struct line){(z->place + y->place + (row->group_size == VL) * input) * size, weights, input},
                 weights += phase->tap_counts[W] * 4 * VL;
         }
     row->lines_end = to;
@@ -118,11 +120,12 @@ void convolve_taps(const struct task *task) {
                       .group_size = plan->group_size,
                       .offset = plan->patch.offset,
                       .zeroes = plan->by_planes};
-    const enum reading reading = size == 1              ? BYTES
-                                 : plan->group_size > 1 ? plan->integers ? INTEGER_GROUPS : GROUPS
-                                 : plan->integers       ? STAGED_INTEGERS
-                                 : row.step == 4 * VL   ? DENSE
-                                                        : SPACED;
+    const enum reading reading = size == 1                ? BYTES
+                                 : plan->group_size == VL ? ONE_GROUP
+                                 : plan->group_size > 1   ? plan->integers ? INTEGER_GROUPS : GROUPS
+                                 : plan->integers         ? STAGED_INTEGERS
+                                 : row.step == 4 * VL     ? DENSE
+                                                          : SPACED;
     int64_t first[AXES], count[AXES];
     for (int axis = D; axis < AXES; axis++) first[axis] = first_cycle(task, axis);
     for (const struct phase *phase = plan->phases; phase < plan->phases + plan->phase_count; phase++) {

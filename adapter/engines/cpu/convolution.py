@@ -50,12 +50,10 @@ def grouped(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     is_small = 1 < work.inputs == work.outputs and isa.lanes % work.outputs == 0
     require(problem.groups > 1 and is_small, "it needs groups of as many inputs as outputs, which divide its vectors")
     require(problem.src.dtype is not DataType.bin, "it takes numbers")
-    words = PER_WORD[dot_of(problem, isa)]
-    require(work.outputs * words <= isa.lanes, "so many integers are faster in words")
-    axes = sweeps(work.batch, work.axes, work.widen)
-    is_regular = all(axis.period == 1 == axis.axis.dilation for axis in axes)
-    slides = is_regular and axes[3].axis.kernel == 3 > axes[3].stride
-    require(slides or 2 * work.outputs <= isa.lanes, "a group that fills a vector needs a window that slides, 3 wide")
+    require(work.outputs * PER_WORD[dot_of(problem, isa)] <= isa.lanes, "so many integers are faster in words")
+    width = work.axes[-1]
+    shares = width.kernel >= 3 and width.stride == width.dilation == 1
+    require(shares or work.outputs < isa.lanes, "a group that fills a vector needs windows that share their columns")
     return _plan(work, "depthwise")
 
 

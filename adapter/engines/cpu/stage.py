@@ -52,7 +52,8 @@ class Stage:
     def slides(self) -> bool:
         """Whether the kernel for channels-last data has a loop for this window."""
         is_exact = self._on_floats or self.taps * self.group_size <= constant("exact_taps")
-        sides = (3, 5, 7) if self.group_size == 1 else (3,) if self.group_size >= 4 or self.work.isa.lanes < 16 else ()
+        lanes = self.work.isa.lanes
+        sides = (3, 5, 7) if self.group_size == 1 else (3,) if lanes // 4 <= self.group_size < lanes else ()
         width = self.axes[3]
         return self._is_regular_depthwise and is_exact and width.axis.kernel in sides and width.stride < 3
 

@@ -76,11 +76,12 @@ def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
     taps = prod(axis.kernel / (axis.stride if work.widen else 1) for axis in work.axes)
     dot = "floats" if problem.src.dtype.is_float else "pairs"
-    cost = work.outputs * (taps * ceil_div(work.inputs, isa.lanes * PER_WORD[dot]) + _ADDING_LANES)
+    per_vector = chosen_isa().lanes * PER_WORD[dot]
+    is_ragged = problem.groups > 1 and work.inputs % per_vector > 0  # only without groups do adjacent taps join
+    cost = work.outputs * (taps * (ceil_div(work.inputs, per_vector) + is_ragged) + _ADDING_LANES)
     rival = taps * work.inputs * (0.75 if problem._winograd_refusal or problem.algorithm == "direct" else 0.45)
-    rival /= PER_WORD[dot_of(problem, isa)] * (2 if dot_of(problem, isa) == "quads" else 1)  # in one instruction
-    has_runs = problem.groups == 1 or work.inputs >= 4  # only without groups do adjacent taps join
-    require(has_runs and work.outputs < isa.lanes and cost < rival, "it needs few outputs in a group, and many inputs")
+    rival /= {"floats": 1, "pairs": 2, "quads": 8}[dot_of(problem, chosen_isa())]  # quads take half the instructions
+    require(work.outputs < isa.lanes and cost < rival, "it needs few outputs in a group, and many inputs")
     return _plan(work, dot, is_lengthwise=True)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import prod
 from typing import Any
 
@@ -13,7 +13,7 @@ from adapter.core.tensor import Tensor
 from adapter.engines.cpu import pieces
 from adapter.engines.cpu.chain import Chain, native_descs
 from adapter.engines.cpu.convolution import is_depthwise
-from adapter.engines.cpu.library import Isa, Kernel, constant, implements
+from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements
 from adapter.engines.cpu.patch import Patch, choose_tile, sweeps
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
 from adapter.engines.cpu.weighted import fitted_width, image_of, in_panels, panel_width, window_axes
@@ -24,6 +24,7 @@ _GRADIENT = 3584  # words of one panel of a tile's gradient: half of the first-l
 _PATCH = 49152
 _ROWS, _TILE_CHANNELS = 432, 128  # of the weights that one task sums
 _FEW_TASKS = 16
+_LOADING = 0.7  # a word for a row of products takes as long as this many of them
 _WEIGHTS = [Direction.backward_weights]
 
 
@@ -88,12 +89,15 @@ def multiplied(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
 
 @implements(Weighted, "lengthwise", 62, _WEIGHTS)
 def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
-    """Too few outputs to fill a vector, so the tensors change places."""
-    inputs, outputs = _group(problem)
-    require(all(axis.stride == 1 for axis in problem._axes), "it needs a stride of 1")
-    wide, narrow = (prod(sizes) for sizes in ([a.size for a in problem._axes], [a.out for a in problem._axes]))
-    cost, rival = wide * outputs * ceil_div(inputs, isa.lanes), narrow * inputs * ceil_div(outputs, isa.lanes)
-    require(outputs < isa.lanes and 5 * cost < 4 * rival, "it needs few outputs in a group, and many inputs")
+    """Too few outputs to fill a panel, so the tensors change places."""
+
+    def cost(pixels: Iterable[int], rows: int, lanes: int) -> float:
+        return prod(pixels) * rows * (ceil_div(lanes, widest.lanes) + _LOADING * ceil_div(lanes, panel_width(widest)))
+
+    (inputs, outputs), axes, widest = _group(problem), problem._axes, chosen_isa()
+    require(all(axis.stride == 1 for axis in axes), "it needs a stride of 1")
+    gains = cost((a.size for a in axes), outputs, inputs) < 0.8 * cost((a.out for a in axes), inputs, outputs)
+    require(gains, "it needs few outputs in a group, and many inputs")
     return _plan_in_panels(problem, isa, widen=True)
 
 

@@ -314,6 +314,7 @@ struct convolution_plan {
     int32_t lengthwise;                        /* the weights are (group, output, words), and `width` is the outputs */
     int32_t vnni;                              /* the processor has it */
     int32_t group_size; /* if more than 1, each lane of a depthwise window sums over that many neighbours */
+    int32_t folds;      /* if more than 1, that many adjacent sums add up to one channel of the target */
     int32_t by_planes;  /* the source is blocked, and read where it lies */
     int32_t weights, bias, weights_type, weights_zero_point;
     int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */

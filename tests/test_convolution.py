@@ -609,6 +609,27 @@ def test_thin_layers_have_their_own_kernels_for_integers_and_for_weights(channel
             check(problem, directions=[direction])
 
 
+@pytest.mark.parametrize(
+    ("multiplier", "spec", "window"),
+    cases(
+        [2, 4],
+        ["f32:any", "f32:nChw8c", "f32:nChw16c", "bf16:nchw"],
+        [(3, 1), (3, 2), (4, 1)],
+        emulated=lambda *case: case == (4, "f32:any", (3, 2)),
+    ),
+)
+def test_the_data_gradient_of_a_depth_multiplier(multiplier, spec, window):
+    for groups in (8, 37):
+        (kernel, stride), channels = window, groups * multiplier
+        options = {"groups": groups, "stride": stride, "padding": 1}
+        widening = convolution((2, groups, 5, 9), channels, kernel, spec, **options)
+        transposed = Deconvolution(desc((2, groups, 3, 4), spec), desc((groups, multiplier, kernel, kernel)), **options)
+        for problem in (widening, transposed):
+            is_chosen = adapter.primitive(problem, "backward_data", "cpu").impl.startswith("folded")
+            assert is_chosen == (multiplier < chosen_isa().lanes)
+            check_all(problem)
+
+
 @pytest.mark.parametrize("kernel", [(21, 3), (22, 3), (31, 31)])
 def test_groups_of_bytes_sum_exactly_past_what_f32_holds(kernel):
     x, w = np.full((1, 32, kernel[0], 40), 255, np.uint8), np.full((32, 4, *kernel), 127, np.int8)

@@ -2,6 +2,7 @@
 #include "convolution.h"
 
 #include "requantise.h"
+#include "simd/interleave.h"
 
 enum { PIECE = 4096 }; /* lanes that the post-ops take at a time */
 
@@ -79,6 +80,16 @@ static void count_agreement(const struct task *task) {
         for (int64_t i = 0; i < task->channels; i += VL)
             vf_store(sums + i, to_float((vi)((uint32_t)(taps * patch->inputs) - 2 * (vu)vi_load(sums + i))));
     } while (next_position(at, task->tile.count, AXES));
+}
+
+/* Add each pair of adjacent channels into one. */
+static void fold_channels(struct task *task) {
+    for (int32_t *sums = task->sums, *end = sums + box_size(&task->tile) * task->pitch; sums < end; sums += task->pitch)
+        for (int64_t i = 0; i < task->channels; i += 2 * VL) {
+            const vf low = vf_load(sums + i), high = i + VL < task->channels ? vf_load(sums + i + VL) : low;
+            vf_store(sums + i / 2, in_order(even_lanes(low, high) + odd_lanes(low, high)));
+        }
+    task->channel /= 2, task->channels /= 2;
 }
 
 INLINE void requantise(int type, const struct convolution_plan *plan, const uintptr_t *args, const struct piece *piece,
@@ -168,6 +179,7 @@ static void convolve(struct task *task, const uintptr_t *args, struct staged *st
 
     algorithm_of(plan).sum(task);
     if (patch->dot == NIBBLES) count_agreement(task);
+    for (int folds = plan->folds; folds > 1; folds /= 2) fold_channels(task);
     if (!plan->in_kernel) finish_tile(task, args, scratch.operand, target);
 }
 

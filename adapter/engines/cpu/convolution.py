@@ -68,6 +68,20 @@ def multiplied(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     return _plan(work, "depthwise")
 
 
+@implements(Weighted, "folded", 63, [Direction.backward_data])
+def folded(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
+    """One output from a few channels: depthwise on those, whose sums are then added."""
+    work = Pass(problem, direction, isa)
+    is_few = work.outputs == 1 < work.inputs < chosen_isa().lanes and problem.groups > 1
+    require(is_few and isa.lanes % work.inputs == 0, "it needs groups of one input, whose outputs divide its vectors")
+    _require_direct(problem)
+    shape, axes = problem._weights_shape, sweeps(work.batch, work.axes, work.widen)
+    stage = Stage(work, axes, "depthwise", "weights", problem.groups * work.inputs, 1, 1)
+    work.descs["weights"] = in_panels(shape, problem.groups, DataType.f32, stage.width, not work.widen, "depthwise")
+    finish = work.stage(work.new_chain(), "weights", None, is_last=False) | {"folds": work.inputs}
+    return _plan_tiles(stage, image_of(problem, work.descs[work.source]), finish)
+
+
 @implements(Weighted, "lengthwise", 62, FORWARD_OR_DATA)
 def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     """Too few outputs to fill a vector, so each one sums a vector of its inputs at a time."""
@@ -99,10 +113,14 @@ def _bit_weights(desc: MemoryDesc, width: int) -> MemoryDesc:
     )
 
 
-def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
-    problem, descs = work.problem, work.descs
+def _require_direct(problem: Weighted) -> None:
     require(problem.algorithm != "winograd", problem._winograd_refusal or "the algorithm asked for is winograd")
     require(problem.weights.format != "wino_fmt", "the weights are packed for Winograd")
+
+
+def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
+    problem, descs = work.problem, work.descs
+    _require_direct(problem)
     require(
         not problem.src.dtype.is_integer or problem._largest_sum < 2**31, "a sum of so many terms could overflow s32"
     )
@@ -126,11 +144,15 @@ def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
     work.add_post_ops(chain, post_ops[:fused])
     if fused is not None:
         return _plan_fused(first, source, chain, bias, post_ops[fused:])
-    by_planes = first.by_planes(source)
-    finish = work.stage(chain, "weights", bias, by_planes=by_planes)
-    in_place = first.reads_in_place(source)
-    tile = tile_of_planes(first, finish["in_kernel"]) if by_planes else tile_of_pixels(first, in_place)
-    return work.plan(first.fields(*tile, source) | finish)
+    return _plan_tiles(first, source, work.stage(chain, "weights", bias, by_planes=first.by_planes(source)))
+
+
+def _plan_tiles(stage: Stage, source: dict[str, int], finish: dict[str, Any]) -> Plan:
+    if stage.by_planes(source):
+        tile = tile_of_planes(stage, finish["in_kernel"])
+    else:
+        tile = tile_of_pixels(stage, stage.reads_in_place(source))
+    return stage.work.plan(stage.fields(*tile, source) | finish)
 
 
 def _plan_fused(

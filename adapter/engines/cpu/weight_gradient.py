@@ -141,7 +141,8 @@ def _plan_in_lanes(problem: Weighted, isa: Isa, group_size: int = 1, copies: int
         (each["type"], each["channels"], each["block"]) == (constant("f32"), lanes, lanes) for each in sums.images
     )
     if is_plain and lanes % isa.lanes == 0 and axes[3].axis.kernel <= constant("most_in_place"):
-        tile_panels, patch = ceil_div(lanes, width), Patch(axes, choose_tile(axes, most, most, 0), lanes, True)
+        pixels = most // 4  # Each vector of channels walks the tile again, a cache line to a pixel.
+        tile_panels, patch = ceil_div(lanes, width), Patch(axes, choose_tile(axes, pixels, pixels, 0), lanes, True)
     else:
         tile_panels = even_piece(ceil_div(lanes, width), 2 * _TILE_CHANNELS // width)
         pitch = _pitch(round_up(min(tile_panels * width, lanes), isa.lanes))

@@ -119,7 +119,7 @@ INLINE void sum_row(struct shape shape, const vi *const lines[], const vi *weigh
     }
 }
 
-/* In a pass of its own: at the end of each sum, the division would hold up the next ones. */
+/* In a pass of its own: at the end of each sum, its long chain of steps would hold up the next ones. */
 static __attribute__((noinline)) void requantise_sums(const struct requantiser *shared, char *to, const int32_t *sums,
                                                       int64_t pixels) {
     const struct requantiser q = *shared;

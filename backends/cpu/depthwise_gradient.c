@@ -20,7 +20,7 @@ struct pairing {
     float *sums;
     int64_t (*ranges)[2]; /* each tap's targets, outside which it lies in the padding */
     int64_t step, tap_step, pitch, sums_step;
-    int64_t ahead, gradient_ahead; /* in bytes, to the next tile's rows; 0 if another pass fetches them */
+    int64_t ahead, gradient_ahead; /* in bytes, to what is read next; 0 if another pass fetches them */
     int lanes;
 };
 
@@ -143,11 +143,15 @@ void sum_depthwise(const struct weight_gradient_plan *plan, const struct box *ti
                         .pitch = part->pitch,
                         .sums_step = patch->inputs * PANEL};
     for (int64_t c = 0; c < part->channels; c += PANEL) {
-        int64_t first = 0;
+        int64_t first = 0, ahead = below * h->stride * h->pitch, gradient_ahead = below * w->target * part->pitch;
+        if (below && PANEL <= (int)LINE) { /* a narrow panel fetches the next, and the last the next tile's first */
+            if (c + PANEL < part->channels) ahead = gradient_ahead = 4 * LINE;
+            else ahead -= 4 * c, gradient_ahead -= 4 * c;
+        }
         do {
             p.end = list_rows(patch, tile, taps, part->pitch, rows);
-            p.ahead = taps[H] >= h->kernel - h->stride ? below * h->stride * h->pitch : 0;
-            p.gradient_ahead = taps[H] == (h->kernel - 1) / 2 ? below * w->target * part->pitch : 0;
+            p.ahead = taps[H] >= h->kernel - h->stride ? ahead : 0;
+            p.gradient_ahead = taps[H] == (h->kernel - 1) / 2 ? gradient_ahead : 0;
             for (int64_t tap = 0; p.end > rows && tap < w->kernel; tap += TAPS, p.ahead = p.gradient_ahead = 0)
                 p.ranges = ranges + tap * patch->in_place, sum_set(plan, part, &p, first + tap, w->kernel - tap, c);
         } while (first += w->kernel, next_position(taps, kernels, W));

@@ -75,7 +75,7 @@ struct window_axis {
 enum pooling_op { MAX, MAX_RECORD, MEAN, MEAN_EXACT, MAX_BACKWARD, MEAN_BACKWARD };
 enum divisor { VALID_TAPS, PADDED_TAPS, ALL_TAPS };
 enum pooling_method { CHANNELS, PLANES, WIDE };
-enum pooling_walk { BY_WINDOWS, SLIDING, SEPARABLE, BY_STRIPS, BY_PIXELS };
+enum pooling_walk { BY_WINDOWS, SLIDING, SEPARABLE, BY_STRIPS, BY_PIXELS, PACKED };
 
 struct pooling_plan {
     struct window_axis axes[3];

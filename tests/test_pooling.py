@@ -5,6 +5,7 @@ import pytest
 from harness import activation_tags, cases, check, desc, every_backend, implementations, run, storing, using
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from ml_dtypes import bfloat16
 
 import adapter
 from adapter import MemoryDesc, Pooling, ops
@@ -332,3 +333,59 @@ def test_small_planes_are_pooled_from_lists(channels, spec, algorithm):
         for direction in ("forward_inference", "backward"):
             assert adapter.primitive(problem, direction, engine="cpu").impl.startswith("listed")
         check(problem, src=src)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tag", "channels"),
+    cases(
+        ["u8", "s8", "bf16"],
+        ["nhwc", "nChw4c", "nChw16c", "nchw"],
+        [3, 16, 70, 300],
+        emulated=lambda *case: case in [("s8", "nChw4c", 3), ("u8", "nhwc", 70), ("bf16", "nhwc", 3)],
+    ),
+)
+def test_narrow_types_stay_packed(dtype, tag, channels):
+    src = desc((1, channels, 3, 35 if channels < 70 else 11), f"{dtype}:{tag}")
+    for algorithm, window in product(["max", "avg_include_padding"], [(3, 1, 1), (2, 2)]):
+        problem = Pooling(src, algorithm, *window, zero_point=101 * src.dtype.is_integer)
+        check(problem, directions=["forward_inference"])
+
+
+@pytest.mark.parametrize("tag", ["ncw", "nwc"])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_mean_of_bytes_rounds_ties_to_even_and_their_neighbours_away(dtype, tag):
+    low = np.arange(np.iinfo(dtype).min, np.iinfo(dtype).max)[:, None, None]
+    for taps in [*range(1, 257, 5), 254, 255, 257]:
+        raised = np.arange(taps // 2 - 1, taps // 2 + 2).clip(0)[:, None]
+        src = (low + (np.arange(taps) < raised)).astype(dtype)
+        expected = np.rint(src.sum(2, keepdims=True) / taps)
+        problem = Pooling(desc(src.shape, f"{'u8' if dtype is np.uint8 else 's8'}:{tag}"), "avg_exclude_padding")
+        for impl in implementations(problem, "forward_inference"):
+            if not impl.endswith(":cuda"):
+                result = run(problem, "forward_inference", impl, {"src": src})["dst"]
+                np.testing.assert_array_equal(result, expected, f"{impl} over {taps}")
+
+
+@every_backend
+def test_a_maximum_orders_every_bf16(backend):
+    first = np.arange(1 << 16, dtype=np.uint16)
+    bits = np.stack([first, first[::-1], np.random.default_rng(0).permutation(first)]).reshape(3, 1024, 64)
+    for pair in (bits[:2], bits[::2], bits[:1]):
+        x = np.moveaxis(pair, 0, 1).copy().view(bfloat16)
+        with using(backend), np.errstate(invalid="ignore"):
+            result = ops.max_pool(x, None, layout="NWC").astype(np.float32)
+            np.testing.assert_array_equal(result, x.astype(np.float32).max(1, keepdims=True))
+
+
+@pytest.mark.parametrize("tag", ["ncw", "nwc"])
+@pytest.mark.parametrize("kernel", [2, 65, 300])
+def test_a_mean_of_s32_is_exact_over_their_whole_range(kernel, tag):
+    src = np.random.default_rng(0).integers(-(2**31), 2**31, (1, 19, 600))
+    src[0, :2] = [[-(2**31)], [2**31 - 1]]
+    check(Pooling(desc(src.shape, f"s32:{tag}"), "avg_exclude_padding", kernel), src=src)
+
+
+@pytest.mark.parametrize("channels", [6, 12, 24])
+def test_dilated_windows_that_step_backwards_read_nothing_past_the_end(channels):
+    problem = Pooling(desc((1, channels, 3), "u8:nwc"), "max", 3, 1, [(4, 1)], dilation=3)
+    check(problem)

@@ -83,27 +83,15 @@ struct merging {
     double values, share, earlier_share, weight;
 };
 
-/* Not `vd`: GCC spreads a scalar over two registers by way of the stack, which stalls. */
-typedef double doubles __attribute__((vector_size(4 * VL)));
-typedef float half_vf __attribute__((vector_size(2 * VL)));
-
-INLINE doubles half_of(vf v, int half) {
-    const union {
-        vf whole;
-        half_vf halves[2];
-    } parts = {v};
-    return __builtin_convertvector(parts.halves[half], doubles);
-}
-
 /* `lanes` channels, whose earlier sums are at `first` and `second`. */
 INLINE void merge_sums(struct merging m, const vf sums[2], vf centres, double *first, double *second, int lanes) {
     UNROLLED (int half = 0; half < 2; half++) {
         const int at = half * VL / 2, bytes = 8 * (int)min(lanes - at, VL / 2);
         if (bytes <= 0) return;
-        const doubles sum = half_of(sums[0], half), centre = half_of(centres, half);
-        doubles firsts = {0}, seconds = {0}, more = half_of(sums[1], half);
+        const vd sum = widen_half((vi)sums[0], half, true), centre = widen_half((vi)centres, half, true);
+        vd firsts = {0}, seconds = {0}, more = widen_half((vi)sums[1], half, true);
         memcpy(&firsts, first + at, bytes), memcpy(&seconds, second + at, bytes);
-        const doubles gap = centre + sum * m.share - firsts * m.earlier_share;
+        const vd gap = centre + sum * m.share - firsts * m.earlier_share;
         if (m.deviations) more += gap * gap * m.weight - sum * sum * m.share;
         firsts += sum + centre * m.values, seconds += more;
         memcpy(first + at, &firsts, bytes), memcpy(second + at, &seconds, bytes);

@@ -169,6 +169,7 @@ static bool take_faster_way(const struct row *row) {
     case SLIDING: return slide_row(row);
     case SEPARABLE: return row->plan->op < MAX_BACKWARD ? separate_row(row) : share_row(row);
     case BY_STRIPS: return strip_row(row);
+    case PACKED: return packed_row(row);
     default: return false;
     }
 }
@@ -307,6 +308,16 @@ static void write_planes(const struct job *job, const struct tile *tile, const s
                   stream);
 }
 
+/* Staged bytes go as f32, for which there are faster ways. Less their zero point, their padding is 0. */
+static void bytes_to_floats(int32_t *lanes, int64_t count, int32_t zero_point) {
+    for (int64_t i = 0; i < count; i += VL) vf_store(lanes + i, to_float(vi_load(lanes + i) - zero_point));
+}
+
+static void floats_to_bytes(int32_t *lanes, int64_t count, int32_t zero_point) {
+    for (int64_t i = 0; i < count; i += VL) /* the maximum of nothing is -inf */
+        vi_store(lanes + i, round_byte_mean(vf_max(vf_load(lanes + i) + (float)zero_point, vf_splat(INT8_MIN))));
+}
+
 /* Plane by plane: transpose some planes' tiles so that they are the lanes, and the result back. */
 static void pool_planes(const struct job *job, const struct tile *tile, const struct scratch *scratch) {
     const struct pooling_plan *plan = job->plan;
@@ -318,15 +329,19 @@ static void pool_planes(const struct job *job, const struct tile *tile, const st
         if (plan->op == MAX_BACKWARD)
             read_planes(job, tile, box, lanes, scratch->record, job->record, plan->record_type);
     }
+    const bool converts = is_simple_on_bytes(plan->op, plan->type);
+    if (converts) bytes_to_floats(scratch->source, volume(box) * lanes, plan->zero_point);
     const struct row row = {.source = scratch->source,
                             .target = scratch->target,
                             .record = scratch->record,
-                            .type = is_float(plan->type) ? F32 : S32,
+                            .type = is_float(plan->type) || converts ? F32 : S32,
                             .record_type = S32,
                             .lanes = lanes,
                             .pixel = lanes,
                             .repeats = 1};
-    pool_rows(job, tile, scratch, row, box, (tile->end[W] - tile->first[W]) * lanes);
+    const int64_t pitch = (tile->end[W] - tile->first[W]) * lanes;
+    pool_rows(job, tile, scratch, row, box, pitch);
+    if (converts) floats_to_bytes(scratch->target, (tile->end[H] - tile->first[H]) * pitch, plan->zero_point);
     write_planes(job, tile, scratch, lanes, scratch->target, job->target, plan->type);
     if (plan->op == MAX_RECORD)
         write_planes(job, tile, scratch, lanes, scratch->record, job->record, plan->record_type);

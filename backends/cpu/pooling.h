@@ -5,6 +5,7 @@
 #include "rows.h"
 
 #define pool_row PER_ISA(pool_row)
+#define packed_row PER_ISA(packed_row)
 #define pixel_row PER_ISA(pixel_row)
 #define slide_row PER_ISA(slide_row)
 #define share_row PER_ISA(share_row)
@@ -89,9 +90,16 @@ struct row {
 /* A maximum uses each tap twice: it also adds them up, to find NaN. */
 INLINE vf load_tap(int op, const void *from) { return op == MAX ? held(vf_load(from)) : vf_load(from); }
 
+/* Half to even, for up to 256 bytes' mean that may be a few places out. The first sum makes a tie exact again. */
+INLINE vi round_byte_mean(vf mean) { return (vi)(mean + 0x1.8p13f + (0x1.8p23f - 0x1.8p13f)) - 0x4b400000; }
+
+/* pool_row sees these only in wide windows: otherwise they are packed, or staged as f32. */
+INLINE bool is_simple_on_bytes(int op, int type) { return size_of(type) == 1 && (op == MAX || op == MEAN); }
+
 void pool_row(const struct row *row);
 
 /* These return false if the row needs pool_row after all: it may hold NaN, or is too short. */
+bool packed_row(const struct row *row);
 bool pixel_row(const struct row *row);
 bool slide_row(const struct row *row);
 bool separate_row(const struct row *row);

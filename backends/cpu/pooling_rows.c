@@ -17,11 +17,19 @@ INLINE vmask beats(int type, vi x, vi best) {
     return is_float(type) ? vf_not_at_most((vf)x, (vf)best) & vf_equal((vf)best, (vf)best) : vi_less(best, x);
 }
 
-#define TO_DOUBLES(type, v) (is_float(type) ? __builtin_convertvector((vf)(v), vd) : __builtin_convertvector(v, vd))
+/* Doubles are slow to convert to, so an exact mean first adds a few taps in 32 bits. Those of s32 wrap, and the sum of
+ * their high halves tells how often. */
+enum { PARTIAL_TAPS = 64 };
+INLINE vi add_lanes(int type, vi a, vi b) { return is_float(type) ? (vi)((vf)a + (vf)b) : (vi)((vu)a + (vu)b); }
 
-/* Doubles are slow to convert to, so an exact mean first adds a few taps in 32 bits: none of s32, which could wrap. */
-#define PARTIAL_TAPS(type) ((type) == S32 ? 1 : 64)
-INLINE vi add_lanes(int type, vi a, vi b) { return is_float(type) ? (vi)((vf)a + (vf)b) : a + b; }
+INLINE void move_to_totals(int type, vi *sum, vi *high, vd totals[2]) {
+    const vi low = type == S32 ? (vi)((vu)*sum - ((vu)*high << 16)) : *sum;
+    UNROLLED (int half = 0; half < 2; half++) {
+        totals[half] += widen_half(low, half, is_float(type));
+        if (type == S32) totals[half] += widen_half(*high, half, false) * 0x1p16;
+    }
+    *sum = *high = (vi){0};
+}
 
 /* Padding that counts holds the zero point. Adding 1.5 * 2^52 rounds half to even. */
 #define EXACT_MEAN(type, total, row, run, divisor) \
@@ -45,11 +53,11 @@ INLINE void reduce(int op, int type, int count, int lanes, const struct window *
     const bool is_max = op == MAX || op == MAX_RECORD;
     const int64_t tap_step = row->tap_step * row->pixel;
     const uint32_t mask = window->mask;
-    vi value[2 * TOGETHER], code[2 * TOGETHER];
-    vd total[2 * TOGETHER];
+    vi value[2 * TOGETHER], code[2 * TOGETHER], high[2 * TOGETHER];
+    vd totals[2 * TOGETHER][2];
     int partial_taps = 0;
     UNROLLED (int u = 0; u < count; u++) {
-        value[u] = is_max ? lowest(type) : (vi){0}, total[u] = (vd){0};
+        value[u] = is_max ? lowest(type) : (vi){0}, high[u] = (vi){0}, totals[u][0] = totals[u][1] = (vd){0};
         code[u] = vi_splat(op == MAX_BACKWARD ? (row->code + at.code + u * step.code) & mask : window->lines->code);
     }
     for (int64_t l = 0; l < lines; l++) {
@@ -69,6 +77,7 @@ INLINE void reduce(int op, int type, int count, int lanes, const struct window *
                     code[u] = vi_select(wins, vi_splat(line->code + (uint32_t)(tap * row->tap_step)), code[u]);
                 } else if (op == MEAN || op == MEAN_EXACT) {
                     value[u] = add_lanes(type, value[u], x);
+                    if (type == S32) high[u] += x >> 16;
                 } else if (op == MAX_BACKWARD) {
                     const vi recorded =
                         load_lanes(element(record, u * step.source, window->record_type), window->record_type, lanes);
@@ -78,8 +87,8 @@ INLINE void reduce(int op, int type, int count, int lanes, const struct window *
                     value[u] = (vi)((vf)value[u] + (vf)x * (line->weight * weight));
                 }
             }
-            if (op != MEAN_EXACT || __builtin_expect(++partial_taps < PARTIAL_TAPS(type), 1)) continue;
-            UNROLLED (int u = 0; u < count; u++) total[u] += TO_DOUBLES(type, value[u]), value[u] = (vi){0};
+            if (op != MEAN_EXACT || __builtin_expect(++partial_taps < PARTIAL_TAPS, 1)) continue;
+            UNROLLED (int u = 0; u < count; u++) move_to_totals(type, value + u, high + u, totals[u]);
             partial_taps = 0;
         }
     }
@@ -87,8 +96,10 @@ INLINE void reduce(int op, int type, int count, int lanes, const struct window *
         const struct place to = moved(at, step, u);
         if (op == MEAN) value[u] = (vi)((vf)value[u] / (float)divisor);
         if (op == MEAN_EXACT) {
-            const vd mean = EXACT_MEAN(type, total[u] + TO_DOUBLES(type, value[u]), row, run, divisor);
-            value[u] = is_float(type) ? (vi) __builtin_convertvector(mean, vf) : __builtin_convertvector(mean, vi);
+            move_to_totals(type, value + u, high + u, totals[u]);
+            UNROLLED (int half = 0; half < 2; half++)
+                totals[u][half] = EXACT_MEAN(type, totals[u][half], row, run, divisor);
+            value[u] = narrow_halves(totals[u], is_float(type));
         }
         store_lanes(element(row->target, to.target, type), value[u], type, lanes);
         if (op != MAX_RECORD) continue;
@@ -205,14 +216,15 @@ INLINE void reduce_wide(int op, int type, int count, const struct row *row, cons
     const int64_t ahead = max(4096, 2 * count * step.source * size_of(type) * (count > 1));
     const int rest = (int)(taps - whole);
     const vi nothing = op == MAX || op == MAX_RECORD ? lowest(type) : (vi){0};
-    vi value[TOGETHER];
-    vd total = {0};
+    vi value[TOGETHER], high = {0};
+    vd totals[2] = {0};
     int partial_taps = 0;
     EACH_WINDOW (u) value[u] = nothing;
     for (const struct line *line = row->lines; line < row->lines + row->line_count; line++)
         for (int64_t i = 0; i < taps; i += VL) {
             const void *from = element(row->source, at.source + line->offset + i, type);
             EACH_WINDOW (u) prefetch(element(from, u * step.source, type), ahead);
+            if (op == MEAN_EXACT && type == S32) high += load_lanes(from, type, i < whole ? VL : rest) >> 16;
             if (i < whole)
                 EACH_WINDOW (u)
                     value[u] =
@@ -224,13 +236,13 @@ INLINE void reduce_wide(int op, int type, int count, const struct row *row, cons
                                           op == MAX || op == MAX_RECORD ? vi_select(first_lanes(rest), x, nothing) : x,
                                           value[u]);
                 }
-            if (op == MEAN_EXACT && ++partial_taps == PARTIAL_TAPS(type))
-                total += TO_DOUBLES(type, value[0]), value[0] = (vi){0}, partial_taps = 0;
+            if (op == MEAN_EXACT && ++partial_taps == PARTIAL_TAPS)
+                move_to_totals(type, value, &high, totals), partial_taps = 0;
         }
     if (op == MEAN_EXACT) {
-        total += TO_DOUBLES(type, value[0]);
+        move_to_totals(type, value, &high, totals);
         double sum = 0;
-        UNROLLED (int k = 0; k < VL; k++) sum += total[k];
+        UNROLLED (int k = 0; k < VL / 2; k++) sum += totals[0][k] + totals[1][k];
         const double mean = EXACT_MEAN(type, sum, row, run, divisor);
         value[0] = is_float(type) ? (vi)vf_splat((float)mean) : vi_splat((int32_t)mean);
     }
@@ -243,7 +255,11 @@ INLINE void reduce_wide(int op, int type, int count, const struct row *row, cons
                                       vi_select(is_high, b, a));
         }
     }
-    if (op == MEAN) value[0] = (vi)((vf)value[0] / (float)divisor);
+    if (op == MEAN && is_float(type)) value[0] = (vi)((vf)value[0] / (float)divisor);
+    else if (op == MEAN) {
+        const int32_t padding = row->plan->zero_point * (int32_t)(divisor - row->line_count * taps);
+        value[0] = round_byte_mean(to_float(value[0] + padding) / (float)divisor);
+    }
     store_lanes(element(row->target, at.target, type), value[0], type, count);
     if (op == MAX_RECORD) record_winner(type, row, taps, at, value[0]);
 }
@@ -269,7 +285,7 @@ INLINE void reduce_row(int type, int op, int record_type, const struct row *shar
         const int64_t inners = by_pixels ? run->count : row->repeats, outers = by_pixels ? row->repeats : run->count;
         for (int64_t i = 0; i < outers; i++) {
             const struct place at = moved(start, outer, i);
-            if (forward && row->plan->method == WIDE) {
+            if (is_simple_on_bytes(op, type) || (forward && row->plan->method == WIDE)) {
                 int64_t k = 0;
                 for (; (op == MAX || op == MEAN) && inner.target == 1 && k + TOGETHER <= inners; k += TOGETHER)
                     reduce_wide(op, type, TOGETHER, row, run, moved(at, inner, k), inner);
@@ -285,14 +301,15 @@ INLINE void reduce_row(int type, int op, int record_type, const struct row *shar
     }
 }
 
-#define POOLED_CASES(...) FLOAT_CASES(__VA_ARGS__) BYTE_CASES(__VA_ARGS__) TYPE_CASE(S32, __VA_ARGS__)
+#define MEAN_CASES(...) FLOAT_CASES(__VA_ARGS__) BYTE_CASES(__VA_ARGS__)
+#define POOLED_CASES(...) MEAN_CASES(__VA_ARGS__) TYPE_CASE(S32, __VA_ARGS__)
 #define ROW_FUNCTION(name, op, record_type, cases) \
     static __attribute__((noinline)) void name(const struct row *row) { \
         FOR_TYPE(row->type, cases, reduce_row, op, record_type, row) \
     }
 ROW_FUNCTION(max_row, MAX, NONE, POOLED_CASES)
 ROW_FUNCTION(recorded_max_row, MAX_RECORD, NONE, POOLED_CASES)
-ROW_FUNCTION(mean_row, MEAN, NONE, FLOAT_CASES)
+ROW_FUNCTION(mean_row, MEAN, NONE, MEAN_CASES)
 ROW_FUNCTION(exact_mean_row, MEAN_EXACT, NONE, POOLED_CASES)
 ROW_FUNCTION(max_gradient_row, MAX_BACKWARD, S32, FLOAT_CASES)
 ROW_FUNCTION(max_gradient_row_from_bytes, MAX_BACKWARD, U8, FLOAT_CASES)

@@ -67,19 +67,20 @@ static void lay_out_scales(const struct job *job, const struct tile *tile, const
 
 /* `wide` integers, with their zero point, need more bits than f32 or s32 has. */
 INLINE vi apply_scale(vi v, vf scale, vi zero_point, bool from_float, bool to_floats, bool wide) {
-    const vd offset = __builtin_convertvector(zero_point, vd);
+    vd halves[2];
     if (to_floats) {
-        const vf centred =
-            wide ? __builtin_convertvector(__builtin_convertvector(v, vd) - offset, vf) : to_float(v - zero_point);
-        return (vi)(centred * scale);
+        UNROLLED (int i = 0; i < 2; i++) halves[i] = widen_half(v, i, false) - widen_half(zero_point, i, false);
+        return (vi)((wide ? (vf)narrow_halves(halves, true) : to_float(v - zero_point)) * scale);
     }
     const vf steps = (from_float ? (vf)v : to_float(v)) / scale, number = vf_where(vf_equal(steps, steps), steps);
     if (!wide) return quantise_narrow(steps, zero_point);
-    const vd sum = __builtin_convertvector(vf_round(number), vd) + offset;
-    vi result = {0};
-    for (int k = 0; k < VL; k++)
-        result[k] = sum[k] < INT32_MIN ? INT32_MIN : sum[k] > INT32_MAX ? INT32_MAX : (int32_t)sum[k];
-    return result;
+    UNROLLED (int i = 0; i < 2; i++) {
+        const vd sum = widen_half((vi)vf_round(number), i, true) + widen_half(zero_point, i, false);
+        const vd low = INT32_MIN - (vd){0}, high = INT32_MAX - (vd){0};
+        const vi is_low = (vi)(sum < low), is_high = (vi)(sum > high);
+        halves[i] = (vd)(((vi)sum & ~(is_low | is_high)) | ((vi)low & is_low) | ((vi)high & is_high));
+    }
+    return narrow_halves(halves, false);
 }
 
 INLINE void scale_lanes(int32_t *lanes, int64_t count, const float *scales, const int32_t *zero_points, bool varies,

@@ -16,7 +16,7 @@ from adapter.primitives.pooling import Pooling
 
 SLIDING = ((2, 1), (2, 2), (3, 1), (3, 2), (3, 3))  # kernels and strides whose open windows fit the registers
 _MOST_STAGED = 1 << 18  # elements
-_F32_TAPS = 256  # a mean of more adds partial sums in f64
+_F32_TAPS = 256  # a mean of more adds partial sums in f64; so many bytes' sum also fits 16 bits
 
 
 @implements(Pooling, "strips", 68)
@@ -77,7 +77,7 @@ def operation_of(problem: Pooling, direction: Direction) -> str:
     if problem.algorithm == "max":
         return "max_record" if problem.return_indices or direction is Direction.forward_training else "max"
     few = prod(axis.kernel for axis in problem._axes) <= _F32_TAPS
-    return "mean" if few and problem.src.dtype.is_float else "mean_exact"
+    return "mean" if few and (problem.src.dtype.is_float or problem.src.dtype.bits == 8) else "mean_exact"
 
 
 def divisor_of(problem: Pooling) -> int:
@@ -88,8 +88,12 @@ def divisor_of(problem: Pooling) -> int:
 def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
     """The fastest of the files that can take the rows."""
     problem, width, dtype = gather.problem, gather.axes[2], gather.problem.src.dtype
+    if method == "channels" and is_packed(dtype, operation, block):
+        return "packed"
     is_whole = method == "planes" or block % gather.vector == 0
-    is_f32 = dtype.is_float if method == "planes" else dtype is DataType.f32 and block >= gather.vector
+    is_f32 = (
+        dtype.is_float or dtype.bits == 8 if method == "planes" else dtype is DataType.f32 and block >= gather.vector
+    )
     if not is_f32 or operation in ("max_record", "mean_exact"):
         return "by_windows"
     is_regular = problem.output_size is None and width.dilation == 1
@@ -117,6 +121,12 @@ def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
     is_far = gather.is_forward and method == "channels" and width.out > 1
     is_far = is_far and outgrows_cache(problem.src.replace(format=plain_tag(problem.src.ndim)))
     return "by_pixels" if is_far else "by_windows"
+
+
+def is_packed(dtype: DataType, operation: str, block: int) -> bool:
+    """Whether narrow elements stay so, where the channels are innermost."""
+    is_half = block < 2 * chosen_isa().lanes and block % 8 == 0  # of a vector, which is as fast to widen
+    return operation in ("max", "mean") and (dtype.bits == 8 or (dtype is DataType.bf16 and not is_half))
 
 
 def slides_in_fours(gather: Gather, method: str, block: int) -> bool:

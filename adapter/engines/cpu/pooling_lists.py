@@ -119,6 +119,7 @@ def _require_lead(problem: Pooling, direction: Direction, block: int, tensors: l
         require(not is_global and not outgrows_cache(*tensors), "bands and channels read long pixels faster")
     gather = Gather(problem, direction.is_forward, lanes)
     walk = walk_of(gather, operation, "channels", block)
+    require(walk != "packed", "channels need not widen its elements")
     require(walk != "sliding" or not slides_in_fours(gather, "channels", block), "its windows share most taps")
     fits = sum(each.nbytes for each in tensors) <= cache_bytes()
     require(walk != "sliding" or fits, "channels is faster on these windows, past the cache")

@@ -25,6 +25,8 @@ INLINE vf vf_max(vf a, vf b) { return _mm256_max_ps(a, b); }
 INLINE vf vf_min(vf a, vf b) { return _mm256_min_ps(a, b); }
 INLINE vi vi_max(vi a, vi b) { return (vi)_mm256_max_epi32(M(a), M(b)); }
 INLINE vi vi_min(vi a, vi b) { return (vi)_mm256_min_epi32(M(a), M(b)); }
+INLINE vi max_bytes(vi a, vi b) { return (vi)_mm256_max_epu8(M(a), M(b)); }
+INLINE vi max_words(vi a, vi b) { return (vi)_mm256_max_epi16(M(a), M(b)); }
 INLINE vf vf_sqrt(vf a) { return _mm256_sqrt_ps(a); }
 INLINE vf vf_rough_rsqrt(vf a) { return _mm256_rsqrt_ps(a); }
 INLINE vf vf_round(vf a) { return _mm256_round_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }

@@ -21,6 +21,8 @@ INLINE vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); }
 INLINE vf vf_min(vf a, vf b) { return _mm512_min_ps(a, b); }
 INLINE vi vi_max(vi a, vi b) { return (vi)_mm512_max_epi32(M(a), M(b)); }
 INLINE vi vi_min(vi a, vi b) { return (vi)_mm512_min_epi32(M(a), M(b)); }
+INLINE vi max_bytes(vi a, vi b) { return (vi)_mm512_max_epu8(M(a), M(b)); }
+INLINE vi max_words(vi a, vi b) { return (vi)_mm512_max_epi16(M(a), M(b)); }
 INLINE vf vf_sqrt(vf a) { return _mm512_sqrt_ps(a); }
 INLINE vf vf_rough_rsqrt(vf a) { return _mm512_rsqrt14_ps(a); }
 INLINE vf vf_round(vf a) { return _mm512_roundscale_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }

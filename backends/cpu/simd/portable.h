@@ -32,6 +32,14 @@ INLINE vf vf_min(vf a, vf b) { return (vf)vi_select(a < b, (vi)a, (vi)b); }
 INLINE vi vi_max(vi a, vi b) { return vi_select(a > b, a, b); }
 INLINE vi vi_min(vi a, vi b) { return vi_select(a < b, a, b); }
 
+#if defined(__SSE2__)
+INLINE vi max_bytes(vi a, vi b) { return (vi)_mm_max_epu8((__m128i)a, (__m128i)b); }
+INLINE vi max_words(vi a, vi b) { return (vi)_mm_max_epi16((__m128i)a, (__m128i)b); }
+#else
+INLINE vi max_bytes(vi a, vi b) { return vi_select((vi)((bytes16)a > (bytes16)b), a, b); }
+INLINE vi max_words(vi a, vi b) { return vi_select((vi)((signed_vw)a > (signed_vw)b), a, b); }
+#endif
+
 INLINE vf vf_sqrt(vf a) {
 #if defined(__SSE2__)
     return _mm_sqrt_ps(a);

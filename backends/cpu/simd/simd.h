@@ -1,7 +1,8 @@
 /* What every kernel is written in. The build compiles each kernel once per ISA, and this picks that ISA's header.
  *
  * In all three headers, vf_max and vf_min return their second operand if either is NaN; load_bytes zeroes the bytes
- * past its count and touches no memory there; widen_* and narrow_* use the low bytes, and narrow_* saturates. */
+ * past its count and touches no memory there; widen_* and narrow_* use the low bytes, and narrow_* saturates.
+ * max_bytes is unsigned, and max_words signed. */
 #pragma once
 #include "adapter.h"
 #include "threads.h"
@@ -104,6 +105,15 @@ INLINE vi to_integer(vf v) {
 INLINE vi quantise_narrow(vf steps, vi zero_point) {
     const vf small = vf_min(vf_max(vf_where(vf_equal(steps, steps), steps), vf_splat(-131072)), vf_splat(131072));
     return (vi)(small + 0x1.8p23f) - 0x4b400000 + zero_point;
+}
+
+/* Two halves as f32, or as s32. */
+INLINE vi narrow_halves(const vd v[2], bool floats) {
+    union halves parts;
+    UNROLLED (int half = 0; half < 2; half++)
+        if (floats) parts.floats[half] = __builtin_convertvector(v[half], half_vf);
+        else parts.integers[half] = __builtin_convertvector(v[half], half_vi);
+    return parts.whole;
 }
 
 /* In every lane. */

@@ -91,9 +91,8 @@ def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
     if method == "channels" and is_packed(dtype, operation, block):
         return "packed"
     is_whole = method == "planes" or block % gather.vector == 0
-    is_f32 = (
-        dtype.is_float or dtype.bits == 8 if method == "planes" else dtype is DataType.f32 and block >= gather.vector
-    )
+    is_staged = method == "planes" and (dtype.is_float or dtype.bits == 8)
+    is_f32 = is_staged or (dtype is DataType.f32 and block >= gather.vector)
     if not is_f32 or operation in ("max_record", "mean_exact"):
         return "by_windows"
     is_regular = problem.output_size is None and width.dilation == 1

@@ -16,6 +16,7 @@ from harness import (
     implementations,
     planned,
     random_values,
+    run,
     using,
 )
 from hypothesis import assume, given
@@ -773,3 +774,14 @@ def test_integer_winograd_is_exact_at_the_largest_sums(channels, size, types, mo
         values = np.broadcast_to(np.take(ends[src], pattern), problem.src.shape)
         extreme = np.full(problem.weights.shape, ends[weights][0])
         check(problem, directions=["forward_inference"], src=values, weights=extreme, bias=np.arange(3))
+
+
+@pytest.mark.parametrize("impl", ["grouped", "lengthwise"])
+def test_outranked_kernels_for_groups_still_run_by_name(impl):
+    inputs, outputs = (chosen_isa().lanes,) * 2 if impl == "grouped" else (3, 1)
+    problem = convolution((1, 3 * inputs, 6, 19), 3 * outputs, 3, "f32:nhwc", groups=3, stride=2, padding=1)
+    rng, direction = np.random.default_rng(0), adapter.Direction.forward_inference
+    values = {name: random_values(each, rng) for name, each in problem.arguments(direction)[0].items()}
+    name = f"{impl}:{chosen_isa().name}"
+    assert adapter.primitive(problem, engine="cpu").impl != name
+    assert_close(*(run(problem, direction, each, values)["dst"] for each in (name, "ref")))

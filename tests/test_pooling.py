@@ -389,3 +389,10 @@ def test_a_mean_of_s32_is_exact_over_their_whole_range(kernel, tag):
 def test_dilated_windows_that_step_backwards_read_nothing_past_the_end(channels):
     problem = Pooling(desc((1, channels, 3), "u8:nwc"), "max", 3, 1, [(4, 1)], dilation=3)
     check(problem)
+
+
+def test_lists_still_take_bf16_by_name():
+    x = adapter.reorder(np.random.default_rng(0).normal(size=(1, 40, 5, 7)).astype(np.float32), "nhwc", dtype="bf16")
+    chosen, named = (adapter.primitive(Pooling(x.desc, "max", 3, 2, 1), engine="cpu", impl=i) for i in (None, "listed"))
+    assert (chosen.impl[:8], named.impl[:6]) == ("channels", "listed")
+    np.testing.assert_array_equal(chosen(src=x)["dst"].numpy(), named(src=x)["dst"].numpy())

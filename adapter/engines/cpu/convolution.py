@@ -6,7 +6,7 @@ from math import prod
 from typing import Any
 
 from adapter.core.problem import Direction
-from adapter.core.protocols import Plan, require
+from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.chain import Chain
 from adapter.engines.cpu.convolution_tiles import fused_tile, tile_of_pixels, tile_of_planes
 from adapter.engines.cpu.library import Isa, chosen_isa, has, implements
@@ -51,10 +51,11 @@ def grouped(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(problem.groups > 1 and is_small, "it needs groups of as many inputs as outputs, which divide its vectors")
     require(problem.src.dtype is not DataType.bin, "it takes numbers")
     require(work.outputs * PER_WORD[dot_of(problem, isa)] <= isa.lanes, "so many integers are faster in words")
-    width = work.axes[-1]
+    width, plan = work.axes[-1], _plan(work, "depthwise")
     shares = width.kernel >= 3 and width.stride == width.dilation == 1
-    require(shares or work.outputs < isa.lanes, "a group that fills a vector needs windows that share their columns")
-    return _plan(work, "depthwise")
+    if not shares and work.outputs == isa.lanes:
+        raise Outranked("a group that fills a vector needs windows that share their columns", plan)
+    return plan
 
 
 @implements(Weighted, "multiplied", 60, FORWARD_OR_DATA)
@@ -91,12 +92,15 @@ def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     taps = prod(axis.kernel / (axis.stride if work.widen else 1) for axis in work.axes)
     dot = "floats" if problem.src.dtype.is_float else "pairs"
     per_vector = chosen_isa().lanes * PER_WORD[dot]
-    is_ragged = problem.groups > 1 and work.inputs % per_vector > 0  # only without groups do adjacent taps join
-    cost = work.outputs * (taps * (ceil_div(work.inputs, per_vector) + is_ragged) + _ADDING_LANES)
+    cost = work.outputs * (taps * ceil_div(work.inputs, per_vector) + _ADDING_LANES)
     rival = taps * work.inputs * (0.75 if problem._winograd_refusal or problem.algorithm == "direct" else 0.45)
     rival /= {"floats": 1, "pairs": 2, "quads": 8}[dot_of(problem, chosen_isa())]  # quads take half the instructions
     require(work.outputs < isa.lanes and cost < rival, "it needs few outputs in a group, and many inputs")
-    return _plan(work, dot, is_lengthwise=True)
+    plan = _plan(work, dot, is_lengthwise=True)
+    is_ragged = problem.groups > 1 and work.inputs % per_vector > 0  # only without groups do adjacent taps join
+    if is_ragged and cost + work.outputs * taps >= rival:
+        raise Outranked("direct is faster where a group's inputs end within a vector", plan)
+    return plan
 
 
 @implements(Weighted, "direct", 50, FORWARD_OR_DATA)

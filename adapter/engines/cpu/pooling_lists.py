@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from adapter.core.problem import Direction
-from adapter.core.protocols import Plan, require
+from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, in_turn, type_code
-from adapter.engines.cpu.pooling import descs_in, is_disjoint, operation_of, slides_in_fours, walk_of
+from adapter.engines.cpu.pooling import descs_in, is_disjoint, is_packed, operation_of, slides_in_fours, walk_of
 from adapter.engines.cpu.pooling_tiles import Gather
 from adapter.engines.cpu.reorder import zero_padding
 from adapter.engines.cpu.tiling import cache_bytes, ceil_div, channel_block, even_piece, few_tasks, outgrows_cache
@@ -119,13 +119,14 @@ def _require_lead(problem: Pooling, direction: Direction, block: int, tensors: l
         require(not is_global and not outgrows_cache(*tensors), "bands and channels read long pixels faster")
     gather = Gather(problem, direction.is_forward, lanes)
     walk = walk_of(gather, operation, "channels", block)
-    require(walk != "packed", "channels need not widen its elements")
     require(walk != "sliding" or not slides_in_fours(gather, "channels", block), "its windows share most taps")
     fits = sum(each.nbytes for each in tensors) <= cache_bytes()
     require(walk != "sliding" or fits, "channels is faster on these windows, past the cache")
     shared = taps // width.kernel * (width.kernel - width.stride) * (width.out - 1)
     row_cost = 72 if walk == "sliding" else 200 if direction.is_forward else 400  # in taps
-    require(walk == "by_windows" or shared <= row_cost, "its rows are long enough to gain from sharing taps")
+    require(
+        walk in ("by_windows", "packed") or shared <= row_cost, "its rows are long enough to gain from sharing taps"
+    )
 
 
 @implements(Pooling, "listed", 66)
@@ -160,4 +161,7 @@ def listed(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
         tile_cells=ceil_div(len(cells), ceil_div(few_tasks(), max(ceil_div(blocks, tile_blocks), 1))),
     )
     run = kernel.on(source, target, "workspace" if operation == "max_backward" else None, cells, taps)
-    return Plan(descs, in_turn([run, *zero_padding(isa, descs[target], target)]))
+    plan = Plan(descs, in_turn([run, *zero_padding(isa, descs[target], target)]))
+    if is_packed(problem.src.dtype, operation, block):
+        raise Outranked("channels need not widen its elements", plan)
+    return plan

@@ -30,7 +30,8 @@ if(ADAPTER_SANITIZE)
 endif()
 
 file(GLOB kernels CONFIGURE_DEPENDS backends/cpu/*.c)
-set(common ${CMAKE_SOURCE_DIR}/backends/cpu/features.c ${CMAKE_SOURCE_DIR}/backends/cpu/threads.c)
+set(common features.c spare.c threads.c)
+list(TRANSFORM common PREPEND ${CMAKE_SOURCE_DIR}/backends/cpu/)
 list(REMOVE_ITEM kernels ${common})
 
 if(CMAKE_C_COMPILER_ID STREQUAL GNU) # interleave the vectors of these files' long functions

@@ -90,6 +90,20 @@ print((peak() - before) / x.nbytes)
     assert float(output_of(code)) < 0.2
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="tunes glibc")
+def test_a_repeated_call_touches_no_fresh_pages(monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # so that whatever is freed goes back to the system
+    code = """
+x, out = np.ones((2, 1, 1 << 18), "f")
+faults = []
+for _ in range(12):
+    ops.softmax(x, out=out)
+    faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+print(np.median(np.diff(faults)))
+"""
+    assert float(output_of(code)) < 16
+
+
 def test_memory_levels_off_over_thousands_of_shapes(fresh_plans):
     row = np.ones((1, 1, 9000), np.float32)
 

@@ -6,12 +6,13 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
-#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
+
+#include "spare.h"
 
 enum { MAX_THREADS = 256, SPIN_NANOSECONDS = 300000, GRABS_PER_SHARE = 16 };
 enum state { IDLE, POSTED, RUNNING };
@@ -169,20 +170,20 @@ int parallel(int threads, struct work work) {
     threads = pooled ? start_workers(threads) : 1;
 
     work.scratch = (work.scratch + 63) / 64 * 64;
-    char *memory = malloc(threads * work.scratch + 64); /* aligned_alloc fragments glibc's heap */
+    char *memory = borrow(PER_THREAD, threads * work.scratch);
     if (memory) {
         struct share shares[MAX_THREADS];
         for (int i = 0; i < threads; i++) {
             atomic_init(&shares[i].next, work.tasks * i / threads);
             shares[i].end = work.tasks * (i + 1) / threads;
         }
-        const struct job job = {work, threads, memory + (-(uintptr_t)memory & 63), shares};
+        const struct job job = {work, threads, memory, shares};
         for (int i = 1; i < threads; i++) post(&workers[i], &job);
         take_part(&job, 0);
         for (int i = 1; i < threads; i++) recall(&workers[i]);
     }
     const int failed = !memory;
-    free(memory);
+    give_back(PER_THREAD, memory, threads);
     if (pooled) atomic_flag_clear(&in_use);
     return failed;
 }

@@ -1,9 +1,8 @@
 /* The gradient of a convolution's weights. The micro-kernel's rows are (tap, input), and it sums over positions.
  * Where the weights are too few to share out, the positions are split, in a way that the plan alone fixes. */
-#include <stdlib.h>
-
 #include "depthwise_gradient.h"
 #include "product.h"
+#include "spare.h"
 
 struct job {
     const struct weight_gradient_plan *plan;
@@ -153,11 +152,11 @@ KERNEL(weight_gradient) {
     job.tile_groups = max(plan->tile_panels / job.panels, 1);
     struct arena needed = {0};
     carve(plan, &needed);
-    job.partials = malloc(4 * (plan->splits - 1) * plan->groups * job.panels * job.panel_size + 1);
+    job.partials = borrow(SHARED, 4 * (plan->splits - 1) * plan->groups * job.panels * job.panel_size);
     const int64_t tasks = job.panel_tiles * job.input_tiles * ceil_div(plan->groups, job.tile_groups) * plan->splits;
     const int failed =
         !job.partials || parallel(threads, (struct work){sum_split, &job, tasks, needed.used, needed.used}) ||
         (plan->splits > 1 && parallel(threads, (struct work){add_splits, &job, plan->groups * job.panels, 0, 0}));
-    free(job.partials);
+    give_back(SHARED, job.partials, 1);
     return failed;
 }

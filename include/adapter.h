@@ -309,7 +309,9 @@ struct convolution_plan {
     int64_t panel_words, chunk_words;
     int64_t phase_count;
     const struct phase *phases;
-    int32_t winograd;                          /* the side of its output tiles, or 0 */
+    const struct winograd_weights_plan *winograd; /* null for the other algorithms */
+    int32_t transformed[2];                       /* its axes; the first is N if there is only one */
+    int64_t pass_panels;                          /* if not 0, the call transforms the weights, so many at a time */
     int32_t sliding, flip, integers, prefetch; /* a sliding depthwise window has no phases, and is reversed if `flip` */
     int32_t lengthwise;                        /* the weights are (group, output, words), and `width` is the outputs */
     int32_t vnni;                              /* the processor has it */
@@ -326,12 +328,26 @@ struct convolution_plan {
     const struct convolution_plan *producer; /* if any, it makes the source, tile by tile */
 };
 
-/* ---- winograd_weights: f32 (panels, 3, 3, run), and the result (panels, side, side, run) ---- */
+/* ---- winograd_weights: (panels, taps, run), and the result (panels, slots, run) in f32, or from bytes in s16 ---- */
+
+/* Three taps of a window on each axis that Winograd transforms, and one on the others. */
+struct window_piece {
+    int64_t place;            /* in the patch */
+    int64_t taps[3][3];       /* in the weights, or -1 for a zero */
+    int32_t first[2], end[2]; /* on those axes, the points at which it is not zero */
+};
+
+/* The pieces that are not zero at one point, and the slot of the first. */
+struct winograd_point {
+    int64_t first, end, slot;
+};
 
 struct winograd_weights_plan {
-    int32_t side, type, flip;
+    int32_t rows, side, type; /* `rows` of points are as many as `side`, or 1 if only one axis is transformed */
     float zero_point, matrix[6][3];
-    int64_t panels, run;
+    int64_t panels, taps, run, slots, piece_count;
+    const struct window_piece *pieces;
+    struct winograd_point points[36];
 };
 
 /* ---- weight_gradient: the convolution's source, its target's gradient, and f32 panels ---- */

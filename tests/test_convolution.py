@@ -763,7 +763,7 @@ def test_requantising_saturates_and_takes_nan_to_the_zero_point(shape, groups):
     cases([3, 114, 115, 300], [4, 14], ["u8 s8", "s8 u8"], emulated=lambda *case: case == (115, 4, "u8 s8")),
 )
 def test_integer_winograd_is_exact_at_the_largest_sums(channels, size, types, monkeypatch, fresh_plans):
-    monkeypatch.setattr(winograd, "_cost", lambda work, m: -m)
+    monkeypatch.setattr(winograd.Tasks, "cost", property(lambda tasks: -tasks.window.m))
     src, weights = types.split()
     quant = {"src": Quant(1, 0 if src == "u8" else 127), "weights": Quant(1)}
     options = {"weights": weights, "bias": "s32", "algorithm": "winograd", "padding": 1, "quant": quant, "dtype": "s32"}

@@ -278,7 +278,7 @@ def _plan(problem: Problem, direction: Direction, device: str, isa: str, impl: s
             return Primitive(problem, direction, device, implementation.name, implementation.plan(problem, direction))
         except Unimplemented as refusal:
             if named and isinstance(refusal, Outranked):
-                return Primitive(problem, direction, device, implementation.name, refusal.plan)
+                return Primitive(problem, direction, device, implementation.name, refusal.make_plan())
             reasons.append(f"\n  {implementation.name}: {refusal}")
     which = f"no implementation called {impl!r}" if named or strict else "no implementation"
     raise Unimplemented(f"{which} on {device} takes {direction} of {problem}{''.join(reasons)}")

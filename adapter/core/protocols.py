@@ -137,9 +137,9 @@ class Operator:
 class Outranked(Unimplemented):
     """Refuses only because a later implementation should be faster, so a caller who asks by name gets the plan."""
 
-    def __init__(self, reason: str, plan: Plan) -> None:
+    def __init__(self, reason: str, make_plan: Callable[[], Plan]) -> None:
         super().__init__(reason)
-        self.plan = plan
+        self.make_plan = make_plan
 
 
 def require(condition: object, reason: str) -> None:

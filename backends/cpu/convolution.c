@@ -3,6 +3,7 @@
 
 #include "requantise.h"
 #include "simd/interleave.h"
+#include "spare.h"
 
 enum { PIECE = 4096 }; /* lanes that the post-ops take at a time */
 
@@ -22,6 +23,8 @@ struct scratch {
 struct job {
     const struct convolution_plan *plan;
     const uintptr_t *args;
+    const void *weights;
+    int64_t first, end; /* panels */
 };
 
 struct algorithm {
@@ -141,7 +144,7 @@ static struct box produced_box(const struct patch *patch, const struct box *tile
     return box;
 }
 
-/* Given the task's plan, tile and first panel. */
+/* Given the task's plan, tile, first panel and weights. */
 static void convolve(struct task *task, const uintptr_t *args, struct staged *staged, struct arena *arena,
                      int64_t number, void *target) {
     const struct convolution_plan *plan = task->plan;
@@ -150,7 +153,7 @@ static void convolve(struct task *task, const uintptr_t *args, struct staged *st
     task->channel = panel_channel(plan, task->panel);
     task->panels = min(plan->tile_panels, plan->groups * panels_per_group(plan) - task->panel);
     task->channels = panel_channel(plan, task->panel + task->panels) - task->channel;
-    task->args = args, task->weights = (const void *)args[plan->weights];
+    task->args = args;
     task->bias = plan->bias ? (const int32_t *)args[plan->bias] : NULL;
     task->sums = scratch.sums, task->pitch = round_up(task->channels, VL), task->scratch = scratch.algorithm;
     if (plan->in_kernel) finish_in_kernel(&task->finish, plan, args);
@@ -170,6 +173,7 @@ static void convolve(struct task *task, const uintptr_t *args, struct staged *st
         struct source source = whole_source(patch, args[0]);
         if (plan->producer) {
             struct task made = {.plan = plan->producer, .tile = produced_box(patch, &task->tile), .panel = task->panel};
+            made.weights = (const void *)args[made.plan->weights];
             convolve(&made, args, staged + 1, arena, number, NULL);
             const int64_t pixels = box_size(&made.tile) / made.tile.count[N];
             source = (struct source){made.sums, {F32, made.pitch, made.pitch, pixels, false}, made.tile, made.channel};
@@ -183,22 +187,42 @@ static void convolve(struct task *task, const uintptr_t *args, struct staged *st
     if (!plan->in_kernel) finish_tile(task, args, scratch.operand, target);
 }
 
-static int64_t panel_tiles(const struct convolution_plan *plan) {
-    return ceil_div(plan->groups * panels_per_group(plan), plan->tile_panels);
-}
+static int64_t panel_tiles(const struct job *job) { return ceil_div(job->end - job->first, job->plan->tile_panels); }
 
 /* The panels vary fastest, so that a thread's next task usually finds its patch staged. */
 static void run_task(const void *context, void *memory, int64_t number) {
     const struct job *job = context;
     const struct convolution_plan *plan = job->plan;
-    const int64_t panel = next_digit(&number, panel_tiles(plan)) * plan->tile_panels;
-    struct task task = {.plan = plan, .tile = tile_box(&plan->patch, number), .panel = panel};
+    const int64_t panel = job->first + next_digit(&number, panel_tiles(job)) * plan->tile_panels;
+    struct task task = {.plan = plan, .tile = tile_box(&plan->patch, number), .panel = panel, .weights = job->weights};
     convolve(&task, job->args, memory, &(struct arena){memory, STAGES}, number, (void *)job->args[1]);
 }
 
-KERNEL(convolution) {
+static int run_job(const struct job *job, int threads) {
     struct arena needed = {NULL, STAGES};
-    for (const struct convolution_plan *stage = plan; stage; stage = stage->producer) carve(stage, &needed);
-    return parallel(threads, (struct work){run_task, &(struct job){plan, args},
-                                           tile_count(&plan->patch) * panel_tiles(plan), needed.used, STAGES});
+    for (const struct convolution_plan *stage = job->plan; stage; stage = stage->producer) carve(stage, &needed);
+    return parallel(
+        threads, (struct work){run_task, job, tile_count(&job->plan->patch) * panel_tiles(job), needed.used, STAGES});
+}
+
+/* Transformed weights are several times as large, so only as many exist at once as the last cache holds. */
+static int run_passes(struct job job, int threads) {
+    const struct winograd_weights_plan *winograd = job.plan->winograd;
+    const int64_t pass = job.plan->pass_panels, panels = job.end;
+    const int64_t words = winograd->slots * job.plan->patch.words * job.plan->width;
+    void *transformed = borrow(SHARED, 4 * pass * words);
+    const void *weights = job.weights;
+    int failed = !transformed;
+    for (; job.first < panels && !failed; job.first += pass) {
+        job.end = min(job.first + pass, panels), job.weights = element(transformed, -job.first * words, S32);
+        failed =
+            transform_weights(winograd, weights, transformed, job.first, job.end, threads) || run_job(&job, threads);
+    }
+    give_back(SHARED, transformed, 1);
+    return failed;
+}
+
+KERNEL(convolution) {
+    const struct job job = {plan, args, (const void *)args[plan->weights], 0, plan->groups * panels_per_group(plan)};
+    return plan->pass_panels ? run_passes(job, threads) : run_job(&job, threads);
 }

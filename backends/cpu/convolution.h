@@ -15,6 +15,7 @@
 #define convolve_pairs PER_ISA(convolve_pairs)
 #define winograd_bytes PER_ISA(winograd_bytes)
 #define convolve_winograd PER_ISA(convolve_winograd)
+#define transform_weights PER_ISA(transform_weights)
 
 /* out = clamp(sum + scale * residual) */
 struct finish {
@@ -53,6 +54,9 @@ size_t pairs_bytes(const struct convolution_plan *plan);
 void convolve_pairs(const struct task *task);
 size_t winograd_bytes(const struct convolution_plan *plan);
 void convolve_winograd(const struct task *task);
+/* Writes panels `first` to `end` at the start of `to`. */
+int transform_weights(const struct winograd_weights_plan *plan, const void *from, void *to, int64_t first, int64_t end,
+                      int threads);
 
 INLINE int64_t panels_per_group(const struct convolution_plan *plan) { return ceil_div(plan->outputs, PANEL); }
 

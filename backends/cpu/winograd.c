@@ -1,13 +1,13 @@
-/* Winograd's 3x3 convolution: F(4,3) at the points 0, +-5/8, +-3/2 and infinity, and F(2,3) at 0, +-1 and infinity.
+/* Winograd's convolution: F(4,3) at the points 0, +-5/8, +-3/2 and infinity, and F(2,3) at 0, +-1 and infinity.
  * Both are exact on integers. F(2,3) has its weights doubled on each axis. F(4,3) then takes the points +-1 and +-2,
  * and gives 576 times each sum modulo 2^32, which determines a sum of up to 26 bits: more channels go in several
- * rounds. */
+ * rounds. A window other than 3x3 comes in pieces, which the products sum over as they do over channels. */
 #include "convolution.h"
 #include "simd/functions.h"
 
 #define P 0.625f
 #define Q 1.5f
-#define ONE_NINTH 0x38e38e39u /* modulo 2^32 */
+#define ONE_THIRD 0xaaaaaaabu /* modulo 2^32 */
 typedef uint16_t halves __attribute__((vector_size(4 * VL)));
 
 INLINE vi add(int type, vi a, vi b) {
@@ -60,7 +60,14 @@ INLINE void transform_products(int m, int type, const int32_t *from, int64_t ste
     out[2] = (vi)(P * P * p_sum + Q * Q * q_sum), out[3] = (vi)(P * P * P * p_gap + (Q * Q * Q * q_gap + d[5]));
 }
 
-/* Both are (points, tiles, channels). The odd line between points keeps them in different cache sets. */
+/* Constants, of which each combination has its own loops. Unless `planar`, one axis alone is transformed. */
+struct method {
+    int m;
+    bool planar, integers;
+};
+
+/* They are (points, tiles, groups, pieces, words) and (points, tiles, channels). The odd line between points keeps them
+ * in different cache sets. */
 struct scratch {
     int32_t *sources, *products;
     struct row_place *rows;
@@ -68,12 +75,17 @@ struct scratch {
 };
 
 static struct scratch carve(const struct convolution_plan *plan, struct arena *arena) {
-    const int64_t m = plan->winograd, tiles = tile_size(&plan->patch) / (m * m);
-    struct scratch s = {.source_pitch = round_up(plan->patch.words, VL), .product_pitch = plan->tile_panels * PANEL};
+    const int64_t points = plan->winograd->rows * plan->winograd->side;
+    const int64_t groups = ceil_div(plan->tile_panels, panels_per_group(plan));
+    int64_t tiles = 1;
+    for (const struct patch_axis *a = plan->patch.axes; a < plan->patch.axes + AXES; a++)
+        tiles *= a->period > 1 ? ceil_div(a->tile, a->period) * a->dilation : a->tile;
+    struct scratch s = {.source_pitch = round_up(groups * plan->winograd->piece_count * plan->patch.words, VL),
+                        .product_pitch = plan->tile_panels * plan->width};
     s.source_point = round_up(tiles * s.source_pitch, 2 * LINE) + LINE,
     s.product_point = round_up(tiles * s.product_pitch, 2 * LINE) + LINE;
-    s.sources = take(arena, 4 * (m + 2) * (m + 2) * s.source_point);
-    s.products = take(arena, 4 * (m + 2) * (m + 2) * s.product_point);
+    s.sources = take(arena, 4 * points * s.source_point);
+    s.products = take(arena, 4 * points * s.product_point);
     s.rows = take(arena, tiles * sizeof *s.rows);
     return s;
 }
@@ -84,41 +96,126 @@ size_t winograd_bytes(const struct convolution_plan *plan) {
     return needed.used;
 }
 
-INLINE void transform_tile(int m, int type, const struct scratch *s, const int32_t *from, int64_t row_pitch,
-                           int64_t pitch, int32_t *to) {
-    const int side = m + 2;
-    for (int64_t i = 0; i < s->source_pitch; i += VL) {
-        _Alignas(64) int32_t half[6 * 6 * VL];
-        _Pragma("GCC unroll 1") for (int x = 0; x < side; x++)
-            transform_source(m, type, from + x * pitch + i, row_pitch, half + x * VL, side * VL);
-        _Pragma("GCC unroll 1") for (int y = 0; y < side; y++)
-            transform_source(m, type, half + y * side * VL, VL, to + y * side * s->source_point + i, s->source_point);
+/* To the first target of the next tile. Each period of a transformed axis holds `dilation` tiles, which interleave. */
+INLINE bool next_tile(const struct task *task, int64_t at[AXES]) {
+    for (int axis = W; axis >= N; axis--) {
+        const int64_t period = task->plan->patch.axes[axis].period, dilation = task->plan->patch.axes[axis].dilation;
+        if (period > 1 && (dilation == 1 || at[axis] % period == dilation - 1)) at[axis] += period - dilation;
+        if (++at[axis] < task->tile.count[axis]) return true;
+        at[axis] = 0;
+    }
+    return false;
+}
+
+/* The last vector spills into the place of what is transformed next. */
+INLINE void transform_piece(struct method method, const struct window_piece piece, const int32_t *from, int64_t down,
+                            int64_t across, int64_t words, int32_t *to, int64_t point) {
+    const int m = method.m, side = m + 2, type = method.integers ? S16 : F32;
+    _Alignas(64) int32_t half[6 * 6 * VL];
+    if (method.planar && piece.end[1] - piece.first[1] < side) memset(half, 0, sizeof half);
+    for (int64_t i = 0; i < words; i += VL) {
+        if (!method.planar) {
+            transform_source(m, type, from + i, across, to + i, point);
+            continue;
+        }
+        _Pragma("GCC unroll 1") for (int x = piece.first[1]; x < piece.end[1]; x++)
+            transform_source(m, type, from + x * across + i, down, half + x * VL, side * VL);
+        _Pragma("GCC unroll 1") for (int y = piece.first[0]; y < piece.end[0]; y++)
+            transform_source(m, type, half + y * side * VL, VL, to + y * side * point + i, point);
     }
 }
 
-INLINE void restore_tile(int m, int type, const struct task *task, const struct scratch *s, const int32_t *from,
-                         const int64_t at[AXES], bool continues) {
-    const int side = m + 2, height = (int)min(m, task->tile.count[H] - at[H]),
-              width = (int)min(m, task->tile.count[W] - at[W]);
+INLINE void transform_tiles(struct method method, const struct task *task, const struct scratch *s) {
+    const struct convolution_plan *plan = task->plan;
+    const struct patch_axis *axes = plan->patch.axes;
+    const struct window_piece *pieces = plan->winograd->pieces, *end = pieces + plan->winograd->piece_count;
+    const int64_t words = plan->patch.words, groups = ceil_div(task->panels, panels_per_group(plan));
+    int64_t at[AXES] = {0}, moves[AXES], steps[2]; /* in the patch: for one target, and within a tile */
+    for (int axis = N; axis < AXES; axis++) moves[axis] = axes[axis].stride / axes[axis].period * axes[axis].pitch;
+    for (int i = 0; i < 2; i++) steps[i] = moves[plan->transformed[i]] * axes[plan->transformed[i]].dilation;
+    int32_t *row = s->sources;
+    do {
+        const int32_t *from = task->patch + at[N] * moves[N] + at[D] * moves[D] + at[H] * moves[H] + at[W] * moves[W];
+        int32_t *to = row;
+        for (int64_t group = 0; group < groups; group++, from += words)
+            for (const struct window_piece *piece = pieces; piece < end; piece++, to += words)
+                transform_piece(method, *piece, from + piece->place, steps[0], steps[1], words, to, s->source_point);
+    } while (row += s->source_pitch, next_tile(task, at));
+}
+
+/* Words `start` to `end` of all the pieces. */
+static void multiply_points(const struct task *task, const struct scratch *s, int64_t tiles, int64_t start,
+                            int64_t end) {
+    const struct convolution_plan *plan = task->plan;
+    const struct winograd_weights_plan *winograd = plan->winograd;
+    const int64_t words = plan->patch.words, width = plan->width, panel_size = winograd->slots * words * width;
+    const int64_t per_group = panels_per_group(plan);
+    struct segment segment;
+    struct product p = {.dot = plan->patch.dot,
+                        .rows = s->rows,
+                        .row_count = tiles,
+                        .segments = &segment,
+                        .segment_count = 1,
+                        .step = 1,
+                        .width = width,
+                        .dense = true,
+                        .next_bytes = 4};
+    for (int64_t i = 0; i < winograd->rows * winograd->side; i++) {
+        const struct winograd_point point = winograd->points[i];
+        const int64_t low = max(start, point.first * words), high = max(low, min(end, point.end * words));
+        const int64_t chunk =
+            high - low > CHUNK_WORDS ? ceil_div(high - low, ceil_div(high - low, CHUNK_WORDS)) : high - low;
+        const int64_t origin = task->panel * panel_size + ((point.slot - point.first) * words + low) * width;
+        p.a = s->sources + i * s->source_point, p.partial = s->products + i * s->product_point;
+        for (int64_t panel = 0, within = task->panel % per_group; panel < task->panels; panel++) {
+            const int64_t channels = min(PANEL, plan->outputs - within * PANEL);
+            const int64_t next =
+                panel + 1 < task->panels ? (panel + 1) * panel_size : (point.end - point.first) * words * width;
+            int64_t first = low;
+            do { /* with no words, it writes zeros */
+                segment = (struct segment){first, 0, min(chunk, high - first)};
+                p.lanes = (int)round_up(channels, VL), p.continues = first > low;
+                p.b = element(task->weights, origin + panel * panel_size + (first - low) * width, S32);
+                p.next = first + chunk < high ? p.b + chunk * width : element(task->weights, origin + next, S32);
+                multiply(&p);
+            } while ((first += chunk) < high);
+            p.partial += channels;
+            if (++within == per_group) within = 0, p.a += winograd->piece_count * words;
+        }
+    }
+}
+
+INLINE int64_t result_offset(const struct task *task, const int64_t at[AXES]) {
+    return task->finish.out ? target_offset(task, at) + task->channel : sums_offset(task, at);
+}
+
+/* From a transformed sum of integers to the sum itself. */
+INLINE vi divide_exactly(struct method method, vi v) {
+    if (method.m == 2) return v >> 2;
+    return method.planar ? (vi)((vu)v * (ONE_THIRD * ONE_THIRD)) >> 6 : (vi)((vu)v * ONE_THIRD) >> 3;
+}
+
+INLINE void restore_tile(struct method method, const struct task *task, const struct scratch *s, const int32_t *from,
+                         int64_t first, const int64_t steps[2], const int size[2], bool continues) {
+    const int m = method.m, side = m + 2, type = method.integers ? S32 : F32, height = size[0], width = size[1];
+    const int64_t down = steps[0], across = steps[1], point = s->product_point;
     const struct finish finish = task->finish;
-    const int64_t first = finish.out ? target_offset(task, at) + task->channel : sums_offset(task, at);
-    const int64_t pitch = finish.out ? task->plan->target.block : task->pitch;
-    const int64_t row_pitch = pitch * (finish.out ? task->plan->patch.axes[W].target : task->tile.count[W]);
     int32_t *to = finish.out ? finish.out : task->sums;
     for (int64_t i = 0; i < task->channels; i += VL) {
         const int bytes = 4 * (int)min(VL, task->channels - i);
         const vi bias = task->bias ? load_bytes(task->bias + task->channel + i, bytes) : (vi){0};
         vi half[4][6], out[4];
-        _Pragma("GCC unroll 1") for (int x = 0; x < side; x++) {
-            transform_products(m, type, from + x * s->product_point + i, side * s->product_point, out);
+        _Pragma("GCC unroll 1") for (int x = 0; x < side * method.planar; x++) {
+            transform_products(m, type, from + x * point + i, side * point, out);
             UNROLLED (int y = 0; y < m; y++) half[y][x] = out[y];
         }
-        for (int y = 0; y < height; y++) {
-            transform_products(m, type, (const int32_t *)half[y], VL, out);
+        for (int y = 0; y < (method.planar ? height : 1); y++) {
+            if (method.planar) transform_products(m, type, (const int32_t *)half[y], VL, out);
+            else transform_products(m, type, from + i, point, out);
             UNROLLED (int x = 0; x < m; x++) {
                 if (x >= width) break;
-                const int64_t place = first + y * row_pitch + x * pitch + i;
-                const vi sum = type == F32 ? out[x] : m == 2 ? out[x] >> 2 : (vi)((vu)out[x] * ONE_NINTH) >> 6;
+                const int64_t place = first + y * down + x * across + i;
+                const vi sum = type == F32 ? out[x] : divide_exactly(method, out[x]);
                 vi v = add(type, sum, type != F32 && continues ? load_bytes(to + place, bytes) : bias);
                 if (type == F32 && finish.residual)
                     v = (vi)((vf)v + finish.scale * (vf)load_bytes(finish.residual + place, bytes));
@@ -129,103 +226,41 @@ INLINE void restore_tile(int m, int type, const struct task *task, const struct 
     }
 }
 
-static void multiply_points(const struct task *task, const struct scratch *s, int64_t tiles, int64_t start,
-                            int64_t end) {
-    const struct convolution_plan *plan = task->plan;
-    const int64_t points = (plan->winograd + 2) * (plan->winograd + 2), run = plan->patch.words * plan->width;
-    const int64_t chunk = ceil_div(end - start, ceil_div(end - start, CHUNK_WORDS));
-    struct segment segment = {0};
-    struct product p = {.dot = plan->patch.dot,
-                        .rows = s->rows,
-                        .row_count = tiles,
-                        .segments = &segment,
-                        .segment_count = 1,
-                        .step = 1,
-                        .width = plan->width,
-                        .dense = true,
-                        .next_bytes = 4};
-    const int32_t *weights = (const int32_t *)task->weights + task->panel * points * run;
-    for (int64_t point = 0; point < points; point++)
-        for (int64_t panel = 0; panel < task->panels; panel++)
-            for (int64_t first = start; first < end; first += chunk) {
-                segment = (struct segment){first, 0, min(chunk, end - first)};
-                p.lanes = (int)round_up(min(PANEL, task->channels - panel * PANEL), VL), p.continues = first > start;
-                p.a = s->sources + point * s->source_point,
-                p.b = weights + (panel * points + point) * run + first * plan->width;
-                p.partial = s->products + point * s->product_point + panel * PANEL;
-                p.next = first + chunk < end
-                             ? p.b + chunk * plan->width
-                             : weights + (panel + 1 < task->panels ? (panel + 1) * points + point : point + 1) * run +
-                                   start * plan->width;
-                multiply(&p);
-            }
+INLINE void restore_tiles(struct method method, const struct task *task, const struct scratch *s, bool continues) {
+    const int32_t *axes = task->plan->transformed, *products = s->products;
+    int64_t at[AXES] = {0}, dilations[2], steps[2];
+    for (int i = 0; i < 2; i++) {
+        int64_t next[AXES] = {0};
+        next[axes[i]] = dilations[i] = task->plan->patch.axes[axes[i]].dilation;
+        steps[i] = result_offset(task, next) - result_offset(task, at);
+    }
+    do {
+        int size[2] = {method.m, method.m};
+        UNROLLED (int i = !method.planar; i < 2; i++)
+            while (at[axes[i]] + (size[i] - 1) * dilations[i] >= task->tile.count[axes[i]]) size[i]--;
+        restore_tile(method, task, s, products, result_offset(task, at), steps, size, continues);
+    } while (products += s->product_pitch, next_tile(task, at));
 }
 
-INLINE void convolve_tiles(int m, bool integers, const struct task *task) {
-    const struct scratch s = carve(task->plan, &(struct arena){task->scratch, 0});
-    const struct patch_axis *axes = task->plan->patch.axes;
-    const int64_t count[AXES] = {task->tile.count[N], 1, ceil_div(task->tile.count[H], m),
-                                 ceil_div(task->tile.count[W], m)};
+INLINE void convolve_tiles(struct method method, const struct task *task) {
+    const struct convolution_plan *plan = task->plan;
+    const struct scratch s = carve(plan, &(struct arena){task->scratch, 0});
     int64_t at[AXES] = {0}, tiles = 0;
-    do {
-        const int32_t *from = task->patch + at[N] * axes[N].pitch + m * (at[H] * axes[H].pitch + at[W] * axes[W].pitch);
-        s.rows[tiles] = (struct row_place){tiles * s.source_pitch, tiles * s.product_pitch, 0};
-        if (task->new_patch)
-            transform_tile(m, integers ? S16 : F32, &s, from, axes[H].pitch, axes[W].pitch,
-                           s.sources + s.rows[tiles].a);
-    } while (tiles++, next_position(at, count, AXES));
-    for (int64_t start = 0, words = task->plan->patch.words, round = task->plan->chunk_words; start < words;
-         start += round) {
+    do s.rows[tiles] = (struct row_place){tiles * s.source_pitch, tiles * s.product_pitch, 0};
+    while (tiles++, next_tile(task, at));
+    if (task->new_patch) transform_tiles(method, task, &s);
+    const int64_t words = plan->winograd->piece_count * plan->patch.words, round = plan->chunk_words;
+    for (int64_t start = 0; start < words; start += round) {
         multiply_points(task, &s, tiles, start, min(start + round, words));
-        const int32_t *products = s.products;
-        do
-            restore_tile(m, integers ? S32 : F32, task, &s, products, (int64_t[]){at[N], 0, m * at[H], m * at[W]},
-                         start);
-        while (products += s.product_pitch, next_position(at, count, AXES));
+        restore_tiles(method, task, &s, start);
     }
 }
 
 void convolve_winograd(const struct task *task) {
-    if (task->plan->patch.dot == PAIRS)
-        task->plan->winograd == 2 ? convolve_tiles(2, true, task) : convolve_tiles(4, true, task);
-    else if (task->plan->winograd == 2) convolve_tiles(2, false, task);
-    else convolve_tiles(4, false, task);
-}
-
-struct packing {
-    const struct winograd_weights_plan *plan;
-    const float *weights;
-    void *packed;
-};
-
-INLINE void pack_panel(int type, const struct packing *job, int64_t panel) {
-    const struct winograd_weights_plan plan = *job->plan;
-    for (int64_t i = 0; i < plan.run; i += VL) {
-        vf taps[9];
-        UNROLLED (int k = 0; k < 9; k++)
-            taps[k] = vf_load(job->weights + (9 * panel + (plan.flip ? 8 - k : k)) * plan.run + i) - plan.zero_point;
-        for (int y = 0; y < plan.side; y++) {
-            vf row[3];
-            UNROLLED (int x = 0; x < 3; x++)
-                row[x] =
-                    plan.matrix[y][0] * taps[x] + plan.matrix[y][1] * taps[3 + x] + plan.matrix[y][2] * taps[6 + x];
-            for (int x = 0; x < plan.side; x++) {
-                const vf v = plan.matrix[x][0] * row[0] + plan.matrix[x][1] * row[1] + plan.matrix[x][2] * row[2];
-                void *to = element(job->packed, ((panel * plan.side + y) * plan.side + x) * plan.run + i, type);
-                store_lanes(to, type == F32 ? (vi)v : to_integer(v), type, VL);
-            }
-        }
-    }
-}
-
-static void pack_task(const void *context, void *scratch, int64_t panel) {
-    const struct packing *job = context;
-    (void)scratch;
-    if (job->plan->type == F32) pack_panel(F32, job, panel);
-    else pack_panel(S16, job, panel);
-}
-
-KERNEL(winograd_weights) {
-    return parallel(threads, (struct work){pack_task, &(struct packing){plan, (const float *)args[0], (void *)args[1]},
-                                           plan->panels, 0, 0});
+#define CONVOLVE(m, planar) \
+    (task->plan->patch.dot == PAIRS ? convolve_tiles((struct method){m, planar, true}, task) \
+                                    : convolve_tiles((struct method){m, planar, false}, task))
+    if (task->plan->winograd->rows == 1) CONVOLVE(4, false);
+    else if (task->plan->winograd->side == 4) CONVOLVE(2, true);
+    else CONVOLVE(4, true);
 }

@@ -54,7 +54,7 @@ def grouped(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     width, plan = work.axes[-1], _plan(work, "depthwise")
     shares = width.kernel >= 3 and width.stride == width.dilation == 1
     if not shares and work.outputs == isa.lanes:
-        raise Outranked("a group that fills a vector needs windows that share their columns", plan)
+        raise Outranked("a group that fills a vector needs windows that share their columns", lambda: plan)
     return plan
 
 
@@ -99,7 +99,7 @@ def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     plan = _plan(work, dot, is_lengthwise=True)
     is_ragged = problem.groups > 1 and work.inputs % per_vector > 0  # only without groups do adjacent taps join
     if is_ragged and cost + work.outputs * taps >= rival:
-        raise Outranked("direct is faster where a group's inputs end within a vector", plan)
+        raise Outranked("direct is faster where a group's inputs end within a vector", lambda: plan)
     return plan
 
 

@@ -44,7 +44,7 @@ def wide(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     plan = _plan(gather, direction, isa, "wide")
     is_shared = width.out > 2 and width.kernel > 2 * width.stride and prod(problem.src.shape[:2]) >= lanes
     if (is_shared or width.kernel < 2 * lanes) and _can_stage(gather, lanes):
-        raise Outranked("planes are faster where windows share most taps, or are short for the widest vectors", plan)
+        raise Outranked("planes are faster where windows share most taps, or are short for wide vectors", lambda: plan)
     return plan
 
 

@@ -57,5 +57,5 @@ def bands(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     is_long = wide.kernel >= 3 if vectors >= 4 else vectors and min(wide.kernel, wide.out) >= 4
     is_long = is_long or (vectors and operation_of(problem, direction) == "mean_exact")  # channels would sum in f64
     if not (is_apart and is_long):
-        raise Outranked("channels is faster where windows overlap, or read short pieces of a row", plan)
+        raise Outranked("channels is faster where windows overlap, or read short pieces of a row", lambda: plan)
     return plan

@@ -163,5 +163,5 @@ def listed(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     run = kernel.on(source, target, "workspace" if operation == "max_backward" else None, cells, taps)
     plan = Plan(descs, in_turn([run, *zero_padding(isa, descs[target], target)]))
     if is_packed(problem.src.dtype, operation, block):
-        raise Outranked("channels need not widen its elements", plan)
+        raise Outranked("channels need not widen its elements", lambda: plan)
     return plan

@@ -1,0 +1,109 @@
+"""How Winograd's convolution is cut into tasks, and the cost model that `auto` asks."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from math import prod
+
+from adapter.engines.cpu.convolution import dot_of
+from adapter.engines.cpu.patch import choose_tile
+from adapter.engines.cpu.tiling import ceil_div, even_piece
+from adapter.engines.cpu.weighted import PER_WORD, Pass
+from adapter.engines.cpu.winograd_window import Window
+
+_TRANSFORMED = 65536  # words of the source in one task, for the second-level cache
+MOST_TRANSFORMED = 2 << 20  # however few tiles that leaves
+_FEWEST, _MOST = 24, 60  # tiles in one task
+_ALL = 96  # tiles so few that threads share out the outputs, so that each reads the weights that it has transformed
+_TILE_CHANNELS = 64
+
+# The cost model, in cycles of one core: for a vector of products, a vector of one tile's transform, and a vector of
+# weights to pack; and the bytes of weights that a cycle fetches from the last cache or from memory, or transforms.
+_PRODUCT = {"floats": 0.55, "pairs": 0.3, "quads": 0.15}
+_TRANSFORM = {2: 70, 4: 220}
+_PACK, _CACHED, _BANDWIDTH, _REWRITTEN = 6, 14, 5, 2
+_CACHE = 12 << 20  # bytes; not the real size, since the choice changes how results are rounded
+_MARGIN = 1.15  # on a window in pieces, whose time depends on how much of the last cache is free
+
+
+def _fetch(size: float) -> float:
+    return size / (_CACHED if size <= _CACHE else _BANDWIDTH)
+
+
+def _vectors(work: Pass) -> int:
+    """Of the weights of one tap."""
+    return work.problem.groups * work.inputs * ceil_div(work.outputs, work.isa.lanes)
+
+
+def _packing(work: Pass, runs: int) -> int:
+    return 0 if work.problem.weights.format in ("any", "wino_fmt") else _PACK * runs * _vectors(work)
+
+
+def direct_cost(work: Pass) -> float:
+    dot, taps = dot_of(work.problem, work.isa), prod(axis.kernel for axis in work.axes)
+    inside = prod(max(1 - (a.before + a.after) / (3 * a.out), 0.3) for a in work.axes) if dot != "quads" else 1
+    weights, pixels = taps * _vectors(work), work.descs[work.target].size / (work.problem.groups * work.outputs)
+    fetch = _fetch(weights * work.isa.lanes * (4 if dot == "floats" else 1))
+    return _packing(work, taps) + max(pixels * weights * inside * _PRODUCT[dot], fetch)
+
+
+class Tasks:
+    """Each takes some cycles of the window's axes through some panels of the weights."""
+
+    def __init__(self, work: Pass, window: Window) -> None:
+        self.work, self.window, problem = work, window, work.problem
+        self.transforms_weights = bool(problem._winograd_refusal)
+        self.dot = "floats" if problem.src.dtype.is_float else "pairs"
+        self.words, self._per_group = ceil_div(work.inputs, PER_WORD[self.dot]), ceil_div(work.outputs, work.width)
+        self.panels, self.tile_panels = problem.groups * self._per_group, self._tile_panels()
+        self.pixel_words = self.words * ceil_div(self.tile_panels, self._per_group)
+        self.tile_words = window.rows * window.side * window.piece_count * self.pixel_words  # of transformed source
+
+    def _tile_panels(self) -> int:
+        """Whole groups, or an equal part of one."""
+        work, groups = self.work, self.work.problem.groups
+        if work.outputs <= _TILE_CHANNELS:
+            return self._per_group * even_piece(groups, _TILE_CHANNELS // max(work.outputs, work.inputs))
+        wanted = even_piece(self._per_group, _TILE_CHANNELS // work.width)
+        return max(n for n in range(1, wanted + 1) if groups == 1 or self._per_group % n == 0)
+
+    @cached_property
+    def cycles(self) -> list[int]:
+        window, cycles = self.window, [axis.cycles for axis in self.window.sweeps]
+        most = max(_FEWEST, min(_MOST, _TRANSFORMED // (window.slots * self.pixel_words)))
+        most *= 1 if window.is_planar else 2
+        few = min(max(2 * most, _ALL), MOST_TRANSFORMED // self.tile_words) if self.transforms_weights else 2 * most
+        per_cycle = max(window.tiles, 1) / max(prod(cycles), 1)
+        most, few = round(most / per_cycle + 0.3), int(few / per_cycle)
+        return choose_tile(window.sweeps, most, few if prod(cycles[1:]) <= few else most, 0)
+
+    @property
+    def round_words(self) -> int:
+        """The words of all the pieces that are summed before their tiles are transformed back."""
+        problem, words = self.work.problem, self.window.piece_count * self.words
+        if self.dot == "floats" or self.window.m == 2:
+            return words
+        largest_product = problem._largest_sum // prod(problem._weights_shape[1:])
+        return even_piece(words, (2**25 - 1) // (2 * 9 * largest_product))
+
+    @property
+    def cost(self) -> float:
+        work, window, lanes, groups = self.work, self.window, self.work.isa.lanes, self.work.problem.groups
+        weights = window.slots * _vectors(work)
+        size = weights * lanes * 4 / PER_WORD[self.dot]
+        fetches = prod(ceil_div(axis.cycles, n) for axis, n in zip(window.sweeps, self.cycles, strict=True))
+        idle = max(0.75 * lanes / (work.inputs * window.piece_count), 1)  # a short sum is as slow to start and store
+        products = window.tiles * weights * idle * _PRODUCT[self.dot]
+        per_point = window.tiles * groups * _TRANSFORM[window.m] / window.side**2
+        rounds = ceil_div(window.piece_count * self.words, self.round_words)
+        sources = per_point * window.slots * ceil_div(self.words, lanes)
+        results = per_point * window.rows * window.side * ceil_div(work.outputs, lanes) * rounds
+        waiting = 2 if window.tiles < _FEWEST // 2 and groups * work.outputs <= _TILE_CHANNELS else 1  # for one task
+        if not self.transforms_weights:
+            return 1.5 * _packing(work, window.slots) + waiting * (
+                max(products, fetches * _fetch(size)) + sources + results
+            )
+        sources *= 1 + lanes / 32 * (self.words % lanes > 0)  # such pieces straddle cache lines
+        moving = size / _REWRITTEN + fetches * size / _CACHED
+        taps = prod(axis.kernel for axis in work.axes)
+        return _packing(work, taps) + _MARGIN * waiting * (products + moving + sources + results)

@@ -34,6 +34,7 @@ struct algorithm {
 
 INLINE struct algorithm algorithm_of(const struct convolution_plan *plan) {
     if (plan->winograd) return (struct algorithm){winograd_bytes, convolve_winograd};
+    if (plan->patch.dot != DEPTHWISE && plan->sliding) return (struct algorithm){runs_bytes, convolve_runs};
     if (plan->patch.dot != DEPTHWISE) return (struct algorithm){direct_bytes, convolve_direct};
     if (!plan->sliding) return (struct algorithm){taps_bytes, convolve_taps};
     if (!plan->by_planes) return (struct algorithm){depthwise_bytes, convolve_depthwise};

@@ -5,6 +5,8 @@
 
 #define direct_bytes PER_ISA(direct_bytes)
 #define convolve_direct PER_ISA(convolve_direct)
+#define runs_bytes PER_ISA(runs_bytes)
+#define convolve_runs PER_ISA(convolve_runs)
 #define depthwise_bytes PER_ISA(depthwise_bytes)
 #define convolve_depthwise PER_ISA(convolve_depthwise)
 #define planes_bytes PER_ISA(planes_bytes)
@@ -44,6 +46,8 @@ struct task {
 
 size_t direct_bytes(const struct convolution_plan *plan);
 void convolve_direct(const struct task *task);
+size_t runs_bytes(const struct convolution_plan *plan);
+void convolve_runs(const struct task *task);
 size_t depthwise_bytes(const struct convolution_plan *plan);
 void convolve_depthwise(const struct task *task);
 size_t planes_bytes(const struct convolution_plan *plan);

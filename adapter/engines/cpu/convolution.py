@@ -9,11 +9,12 @@ from adapter.core.problem import Direction
 from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.chain import Chain
 from adapter.engines.cpu.convolution_tiles import fused_tile, tile_of_pixels, tile_of_planes
+from adapter.engines.cpu.direct_runs import refusal
 from adapter.engines.cpu.library import Isa, chosen_isa, has, implements
 from adapter.engines.cpu.patch import sweeps
 from adapter.engines.cpu.stage import Stage
 from adapter.engines.cpu.tiling import ceil_div
-from adapter.engines.cpu.weighted import FORWARD_OR_DATA, PER_WORD, Pass, image_of, in_panels
+from adapter.engines.cpu.weighted import FORWARD_OR_DATA, PER_WORD, Pass, image_of, in_panels, require_direct
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
@@ -55,6 +56,8 @@ def grouped(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     shares = width.kernel >= 3 and width.stride == width.dilation == 1
     if not shares and work.outputs == isa.lanes:
         raise Outranked("a group that fills a vector needs windows that share their columns", lambda: plan)
+    if not refusal(Pass(problem, direction, chosen_isa())):
+        raise Outranked("sliding is faster on a group that fills a vector", lambda: plan)
     return plan
 
 
@@ -75,7 +78,7 @@ def folded(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     work = Pass(problem, direction, isa)
     is_few = work.outputs == 1 < work.inputs < chosen_isa().lanes and problem.groups > 1
     require(is_few and isa.lanes % work.inputs == 0, "it needs groups of one input, whose outputs divide its vectors")
-    _require_direct(problem)
+    require_direct(problem)
     shape, axes = problem._weights_shape, sweeps(work.batch, work.axes, work.widen)
     stage = Stage(work, axes, "depthwise", "weights", problem.groups * work.inputs, 1, 1)
     work.descs["weights"] = in_panels(shape, problem.groups, DataType.f32, stage.width, not work.widen, "depthwise")
@@ -117,14 +120,9 @@ def _bit_weights(desc: MemoryDesc, width: int) -> MemoryDesc:
     )
 
 
-def _require_direct(problem: Weighted) -> None:
-    require(problem.algorithm != "winograd", problem._winograd_refusal or "the algorithm asked for is winograd")
-    require(problem.weights.format != "wino_fmt", "the weights are packed for Winograd")
-
-
 def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
     problem, descs = work.problem, work.descs
-    _require_direct(problem)
+    require_direct(problem)
     require(
         not problem.src.dtype.is_integer or problem._largest_sum < 2**31, "a sum of so many terms could overflow s32"
     )
@@ -139,8 +137,7 @@ def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
         descs["weights"] = in_panels(
             problem._weights_shape, problem.groups, weights.dtype, first.width, work.widen, dot
         )
-    is_free = work.direction is Direction.forward_inference and problem.src.format == "any"
-    if is_free and first.takes_planes and problem.src.dtype in ("f32", "u8"):
+    if work.may_choose_blocks and first.takes_planes and problem.src.dtype in ("f32", "u8"):
         work.choose_blocks()
     source, (chain, bias) = image_of(problem, descs[work.source]), work.start_chain()
     post_ops = list(post.named(problem.post_ops))

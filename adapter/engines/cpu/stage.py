@@ -67,7 +67,7 @@ class Stage:
             padding = max(-width.offsets[0], (width.target - 1) * width.stride + width.offsets[-1] + 1 - width.source)
             has_loop = self._is_regular_depthwise and side in (2, 3, 4, 5, 7) and padding <= side // 2
             has_loop &= width.stride <= min(side, 3)
-        return has_loop and is_square and depth.axis == Axis(1, 1, 1)
+        return has_loop and is_square and depth.axis == Axis(1, 1, 1) and self.group_size == 1
 
     @property
     def _is_regular_depthwise(self) -> bool:
@@ -89,7 +89,7 @@ class Stage:
     def takes_planes(self) -> bool:
         """Whether it can read blocked channels where they lie."""
         is_alone = not any(isinstance(each, post.DepthwiseConv) for each in self.work.problem.post_ops)
-        is_plain = self.dot == "depthwise" and self.group_size == self.copies == 1
+        is_plain = self.dot == "depthwise" and self.copies == 1
         return is_plain and is_alone and (self._on_floats or self._slides_on_planes)
 
     def by_planes(self, source: dict[str, int] | None) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from adapter.core.problem import Direction, is_activation
-from adapter.core.protocols import Plan
+from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.chain import Chain, image, native_descs
 from adapter.engines.cpu.library import Argument, Isa, Kernel, constant
 from adapter.engines.cpu.tiling import round_up
@@ -62,6 +62,11 @@ def image_of(problem: Weighted, desc: MemoryDesc) -> dict[str, int]:
     return image(desc) | ({"pixels": 1} if desc.ndim < problem.src.ndim else {})
 
 
+def require_direct(problem: Weighted) -> None:
+    require(problem.algorithm != "winograd", problem._winograd_refusal or "the algorithm asked for is winograd")
+    require(problem.weights.format != "wino_fmt", "the weights are packed for Winograd")
+
+
 def _only_adds_and_clamps(chain: Chain) -> bool:
     steps = list(chain.steps)
     if steps and steps[0]["kind"] == constant("add") and not steps[0]["parameters"][0]["value"]:
@@ -83,6 +88,10 @@ class Pass:
         self.inputs, self.outputs = (narrow, wide) if self.widen else (wide, narrow)  # of one group
         self.products = self.batch * prod(axis.out for axis in self.axes) * problem.weights.size
         self.kernel = Kernel("convolution", isa, self.products / 4 + 2 * self.descs[self.target].size)
+
+    @property
+    def may_choose_blocks(self) -> bool:
+        return self.direction is Direction.forward_inference and self.problem.src.format == "any"
 
     def choose_blocks(self) -> None:
         """Have the activations whose format is `any` in blocks of one vector, and not channels-last."""

@@ -62,7 +62,7 @@ def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
         return _tile_of_outputs(stage)
     if is_depthwise and axes[2].period == 1 and axes[2].axis.reach > axes[2].stride:
         return _tile_of_overlaps(stage)
-    if in_place and stage.is_light and (most := work.batch * axes[3].target // (2 * few_tasks())) >= _FEWEST:
+    if in_place and stage.is_light and (most := work.batch * axes[3].target // few_tasks()) >= _FEWEST:
         # Each task reads whole rows of the source and writes whole rows of the target.
         *cycles, rows = choose_tile(axes, min(most, 2 * _MOST), min(most, 2 * _MOST), 0)
         return [*cycles, min(round_up(rows, _BLOCK_ROWS), axes[3].target)], stage.panels

@@ -14,6 +14,7 @@ from adapter.engines.cpu.winograd_window import Window
 _TRANSFORMED = 65536  # words of the source in one task, for the second-level cache
 MOST_TRANSFORMED = 2 << 20  # however few tiles that leaves
 _FEWEST, _MOST = 24, 60  # tiles in one task
+_HEAVY = 4 << 20  # bytes of weights, which every task fetches again, so that it should take the most tiles
 _ALL = 96  # tiles so few that threads share out the outputs, so that each reads the weights that it has transformed
 _TILE_CHANNELS = 64
 
@@ -67,10 +68,15 @@ class Tasks:
         wanted = even_piece(self._per_group, _TILE_CHANNELS // work.width)
         return max(n for n in range(1, wanted + 1) if groups == 1 or self._per_group % n == 0)
 
+    @property
+    def _weight_bytes(self) -> float:
+        return self.window.slots * _vectors(self.work) * self.work.isa.lanes * 4 / PER_WORD[self.dot]
+
     @cached_property
     def cycles(self) -> list[int]:
         window, cycles = self.window, [axis.cycles for axis in self.window.sweeps]
         most = max(_FEWEST, min(_MOST, _TRANSFORMED // (window.slots * self.pixel_words)))
+        most = _MOST if self._weight_bytes > _HEAVY * self.work.problem.groups else most
         most *= 1 if window.is_planar else 2
         few = min(max(2 * most, _ALL), MOST_TRANSFORMED // self.tile_words) if self.transforms_weights else 2 * most
         per_cycle = max(window.tiles, 1) / max(prod(cycles), 1)
@@ -89,8 +95,7 @@ class Tasks:
     @property
     def cost(self) -> float:
         work, window, lanes, groups = self.work, self.window, self.work.isa.lanes, self.work.problem.groups
-        weights = window.slots * _vectors(work)
-        size = weights * lanes * 4 / PER_WORD[self.dot]
+        weights, size = window.slots * _vectors(work), self._weight_bytes
         fetches = prod(ceil_div(axis.cycles, n) for axis, n in zip(window.sweeps, self.cycles, strict=True))
         idle = max(0.75 * lanes / (work.inputs * window.piece_count), 1)  # a short sum is as slow to start and store
         products = window.tiles * weights * idle * _PRODUCT[self.dot]

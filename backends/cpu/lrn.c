@@ -78,15 +78,17 @@ static void write_line(const struct job *job, const struct tile *tile, const str
 INLINE void find_factors(const vf base[TOGETHER], float beta, bool three_quarters, vf factor[TOGETHER]) {
     vf step[TOGETHER];
     EACH (u) step[u] = three_quarters ? half_power(base[u]) : -beta * vf_log(base[u]);
-    if (three_quarters) three_quarter_factors(base, step, factor);
-    else
+    if (three_quarters) { /* step by step across the vectors, since one vector's steps wait on each other */
+        EACH (u) factor[u] = vf_rough_rsqrt(step[u]);
+        EACH (u) factor[u] = times_three_quarter_factor(vf_splat(1), base[u], step[u], factor[u]);
+    } else
         EACH (u) factor[u] = beta ? vf_exp(step[u]) : vf_splat(1);
 }
 
 INLINE void run_stage(int stage, bool squares, bool three_quarters, const struct job *job,
                       const struct scratch *scratch, const struct tile *tile, int64_t term_count, int64_t line) {
     const struct lrn_plan *plan = job->plan;
-    const float alpha = plan->alpha, beta = plan->beta, k = plan->k;
+    const float alpha = job->alpha, beta = plan->beta, k = job->k;
     const float *const *terms = scratch->terms, *x = ring_line(job, scratch->x, line);
     float *scaled = ring_line(job, scratch->scaled, line), *spread = ring_line(job, scratch->spread, line);
     float *out = stage == PARTIAL_SUM ? scratch->partial : scratch->out;
@@ -203,6 +205,8 @@ static struct work staged_work(struct job *job) {
 
 KERNEL(lrn) {
     struct job job = {.plan = plan, .src = (void *)args[0], .diff_dst = (void *)args[1], .out = (void *)args[2]};
+    const float scale = plan->three_quarters ? BASE_SCALE : 1;
+    job.alpha = scale * plan->alpha, job.k = scale * plan->k;
     struct work work = plan->direct ? direct_work(&job) : staged_work(&job);
     work.run = normalise_tile, work.context = &job;
     work.tasks =

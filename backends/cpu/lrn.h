@@ -14,6 +14,7 @@ struct job {
     const struct lrn_plan *plan;
     const void *src, *diff_dst;
     void *out;
+    float alpha, k;                    /* the plan's, times BASE_SCALE if beta is 3/4 */
     int64_t margin, line_floats, ring; /* zeros at each end of a line; a line with them; lines in a ring */
 };
 
@@ -40,18 +41,24 @@ INLINE void add_terms(bool squares, int64_t count, const float *const *terms, in
 /* base ** 1/2. AVX-512's exact root is slow, but its estimates are good enough to use twice. */
 INLINE vf half_power(vf base) { return VL < 16 ? vf_sqrt(base) : base * vf_rough_rsqrt(base); }
 
-/* Cube `root`, an estimate of base ** -1/4, and correct that to the first order, which leaves 1e-6 at most. */
-INLINE vf three_quarter_factor(vf base, vf half, vf root) {
-    const vf square = root * root, cube = square * root, error = 1.0f - (VL == 16 ? base * square : half) * square;
-#ifdef ISA_avx512 /* an infinite base has a factor of 0, and an error of NaN */
-    return _mm512_maskz_mul_ps(vf_not_at_most(vf_splat(INFINITY), base), cube, 1.0f + 0.75f * error);
+/* v * base ** -3/4. Cube `root`, an estimate of base ** -1/4, and correct that to the first order, which leaves 1e-6
+ * at most. An infinite base has a factor of 0, but a correction of NaN. */
+#ifdef ISA_avx512
+#define BASE_SCALE 1.0f
+INLINE vf times_three_quarter_factor(vf v, vf base, vf half, vf root) {
+    (void)half;
+    const vf square = root * root, cube = square * root, error = 1.0f - base * square * square;
+    return v * _mm512_maskz_mul_ps(vf_not_at_most(vf_splat(INFINITY), base), cube, 1.0f + 0.75f * error);
+}
 #else
-    return cube * vf_max(1.0f + 1.5f * error, (vf){0});
+#define BASE_SCALE 0.58238697f /* 1.5 ** -4/3, which saves multiplying the correction by 1.5 */
+INLINE vf times_three_quarter_factor(vf v, vf base, vf half, vf root) {
+    (void)base;
+    const vf square = root * root, correction = 5.0f / 3 - half * square;
+#ifdef ISA_avx2                /* That NaN is negative on x86, and an integer maximum has more units to run on. */
+    return held(v * root) * held(square * (vf)vi_max((vi)correction, (vi){0}));
+#else
+    return v * root * (square * vf_max(correction, (vf){0}));
 #endif
 }
-
-/* Step by step across the vectors, since one vector's steps wait on each other. */
-INLINE void three_quarter_factors(const vf base[TOGETHER], const vf half[TOGETHER], vf factor[TOGETHER]) {
-    EACH (u) factor[u] = vf_rough_rsqrt(half[u]);
-    EACH (u) factor[u] = three_quarter_factor(base[u], half[u], factor[u]);
-}
+#endif

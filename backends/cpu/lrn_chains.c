@@ -99,8 +99,8 @@ INLINE void scale(bool backward, const struct chains *chains, struct pipeline *p
     vf root[CHAINS];
     EACH_CHAIN (c) root[c] = vf_rough_rsqrt(p->half[c]);
     EACH_CHAIN (c) {
-        const vf scaled = three_quarter_factor(p->base[c], p->half[c], root[c]) *
-                          load(chains, backward ? chains->gradient : chains->x, at, c);
+        const vf v = load(chains, backward ? chains->gradient : chains->x, at, c);
+        const vf scaled = times_three_quarter_factor(v, p->base[c], p->half[c], root[c]);
         p->scaled[c] = p->next_scaled[c], p->next_scaled[c] = scaled;
         if (backward) p->next_spread[c] = held(scaled * (load(chains, chains->x, at, c) / p->base[c]));
     }
@@ -149,9 +149,9 @@ INLINE void run_chains(struct shape shape, bool backward, const struct job *job,
                                   .ahead =
                                       in_blocks ? 4 * VL * CHAINS * ceil_div(VECTORS_AHEAD, CHAINS * length) : 4096,
                                   .inside = inside,
-                                  .alpha = plan->alpha,
-                                  .k = plan->k,
-                                  .pull = 1.5f * plan->alpha,
+                                  .alpha = job->alpha,
+                                  .k = job->k,
+                                  .pull = 1.5f * job->alpha,
                                   .stream = plan->stream && (uintptr_t)job->out % (4 * VL) == 0};
     struct pipeline p = {0};
     EACH_CHAIN (c) p.squares[c] = first_window(shape, square_at(&chains, 0, c));

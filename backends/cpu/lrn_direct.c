@@ -1,14 +1,16 @@
 /* The usual problem: f32 across channels with beta 3/4. Lines are read where they lie, and written in their place. */
 #include "lrn_lanes.h"
 
-/* At least STRIDE floats. Its windows lie in `terms`: all their planes, or a block and its neighbours, or the line. */
+/* At least a vector. Its windows lie in `terms`: all their planes, or a block and its neighbours, or the line. */
 struct line {
     const float *const *terms;
     int64_t term_count, length, reach;
+    int64_t pixel; /* vectors */
     const vmask *inside;
     const float *x, *gradient;
-    float *scaled, *spread, *out; /* as in lrn.c */
-    int64_t ahead;                /* in bytes, from `x` to what is read soon */
+    float *scaled, *spread, *out;  /* as in lrn.c */
+    int64_t ahead, gradient_ahead; /* in bytes, to what is read soon */
+    float alpha, k;
     bool stream;
 };
 
@@ -20,91 +22,121 @@ struct scratch {
     const float **terms;
 };
 
-INLINE void sum_shifted(struct shape shape, bool squares, const struct line *line, int64_t i, vf sum[TOGETHER]) {
-    vf v[3 * TOGETHER];
-    const int step = shape.lines == BLOCK_LINES ? 3 : 1; /* in pixels, one vector's neighbour is the next one's own */
-    if (shape.lines == BLOCK_LINES) {
-        UNROLLED (int k = 0; k < 3 * TOGETHER; k++) v[k] = vf_load(line->terms[k % 3] + i + k / 3 * VL);
-    } else {
-        v[0] = i ? vf_load(line->terms[0] + i - VL) : (vf){0};
-        EACH (u) v[u + 1] = vf_load(line->terms[0] + i + u * VL);
-        v[TOGETHER + 1] = i + STRIDE < line->length ? vf_load(line->terms[0] + i + STRIDE) : (vf){0};
-    }
-    EACH (u) {
-        vf *own = v + step * u + 1;
-        UNROLLED (int k = -1; k <= 1; k++)
-            if (squares && (k == 1 || u == 0 || step > 1)) own[k] = held(own[k] * own[k]);
-        sum[u] = sum_neighbours(shape, line->reach, line->inside, (uint64_t)i / VL + u, own[-1], *own, own[1]);
-    }
-}
-
-INLINE void sum_windows(struct shape shape, bool squares, const struct line *line, int64_t i, vf sum[TOGETHER]) {
-    EACH (u) sum[u] = (vf){0};
-    if (shape.lines != PLANE_LINES) sum_shifted(shape, squares, line, i, sum);
-    else add_terms(squares, shape.taps ? shape.taps : line->term_count, line->terms, i, sum);
-}
-
-INLINE void put_group(struct shape shape, const struct line *line, int64_t i, const vf out[TOGETHER]) {
-    if (shape.lines != PLANE_LINES && line->stream)
-        EACH (u) stream_vector(line->out + i + u * VL, (vi)out[u]);
-    else
-        EACH (u) vf_store(line->out + i + u * VL, out[u]);
-}
-
-struct bases {
-    vf base[TOGETHER], half[TOGETHER];
+/* What summing a line's windows in order keeps in registers. */
+struct windows {
+    const float *terms[5];
+    vf before, own; /* in pixels, one vector's neighbour is the next one's own */
+    int64_t left;   /* vectors of this pixel */
 };
 
-INLINE struct bases find_bases(struct shape shape, float alpha, float k, const struct line *line, int64_t i) {
-    struct bases b;
-    sum_windows(shape, true, line, i, b.base);
-    EACH (u) b.base[u] = k + alpha * b.base[u], b.half[u] = half_power(b.base[u]);
-    return b;
+INLINE vf term(bool squares, vf v) { return squares ? held(held(v) * held(v)) : v; }
+
+INLINE struct windows first_window(struct shape shape, bool squares, const struct line *line) {
+    struct windows windows = {.left = line->pixel};
+    const int terms = shape.lines == PLANE_LINES ? shape.taps : shape.lines == BLOCK_LINES ? 3 : 1;
+    UNROLLED (int t = 0; t < terms; t++) windows.terms[t] = line->terms[t];
+    if (shape.lines >= PIXEL_LINES) windows.own = term(squares, vf_load(windows.terms[0]));
+    return windows;
 }
 
-INLINE void scale_group(int stage, struct shape shape, const struct line *line, int64_t i, const struct bases *b) {
-    UNROLLED (int at = 0; at < STRIDE; at += LINE) {
-        prefetch(line->x + i + at, line->ahead);
-        if (stage == PREPARE_GRADIENT) prefetch(line->gradient + i + at, line->ahead);
-        if (!line->stream) prefetch(line->out + i + at, stage == NORMALISE ? 1024 : 0);
+INLINE vf sum_planes(bool squares, int64_t count, const float *const *terms, int64_t i) {
+    vf sum = term(squares, vf_load(terms[0] + i));
+    for (int64_t t = 1; t < count; t++) {
+        const vf v = squares ? held(vf_load(terms[t] + i)) : vf_load(terms[t] + i);
+        sum = squares ? add_times(sum, v, v) : sum + v;
     }
-    vf scaled[TOGETHER];
-    three_quarter_factors(b->base, b->half, scaled);
-    EACH (u) scaled[u] *= vf_load((stage == NORMALISE ? line->x : line->gradient) + i + u * VL);
-    if (stage == NORMALISE) put_group(shape, line, i, scaled);
-    else
-        EACH (u) {
-            vf_store(line->scaled + i + u * VL, scaled[u]);
-            vf_store(line->spread + i + u * VL, scaled[u] * (vf_load(line->x + i + u * VL) / b->base[u]));
-        }
+    return sum;
 }
 
-/* The last group overlaps the one before it. Each group's bases are found a step early: the processor does not look
- * far enough ahead to overlap such long chains by itself. */
-INLINE void run_line(int stage, struct shape shape, const struct lrn_plan *plan, struct line line) {
-    const float alpha = plan->alpha, k = plan->k;
-    const int64_t last = line.length - STRIDE, terms = shape.lines == PLANE_LINES   ? shape.taps
-                                                       : shape.lines == BLOCK_LINES ? 3
-                                                                                    : 1;
-    const float *near[5]; /* a copy that can stay in registers */
-    UNROLLED (int t = 0; t < terms; t++) near[t] = line.terms[t];
-    if (terms) line.terms = near;
-    if (stage == FINISH_GRADIENT) {
-        for (int64_t next = 0; next < line.length; next += STRIDE) {
-            const int64_t i = min(next, last);
-            vf sum[TOGETHER];
-            sum_windows(shape, false, &line, i, sum);
-            EACH (u) sum[u] = vf_load(line.scaled + i + u * VL) - 1.5f * alpha * vf_load(line.x + i + u * VL) * sum[u];
-            put_group(shape, &line, i, sum);
+INLINE vf next_window(struct shape shape, bool squares, const struct line *line, struct windows *w, int64_t i,
+                      bool is_last) {
+    if (shape.lines == PLANE_LINES)
+        return sum_planes(squares, shape.taps ? shape.taps : line->term_count, shape.taps ? w->terms : line->terms, i);
+    vf before = w->before, own = w->own, after;
+    if (shape.lines == BLOCK_LINES) {
+        before = vf_load(w->terms[0] + i), own = vf_load(w->terms[1] + i), after = vf_load(w->terms[2] + i);
+        if (shape.taps) before = after = nearest_halves(before, after);
+        own = term(squares, own), before = term(squares, before), after = shape.taps ? before : term(squares, after);
+    } else {
+        w->before = own, w->own = after = is_last ? (vf){0} : term(squares, vf_load(w->terms[0] + i + VL));
+        if (shape.lines == PIXEL_LINES && __builtin_expect(!--w->left, false))
+            w->left = (int64_t)opaque((const void *)line->pixel), w->before = after = (vf){0};
+    }
+    return sum_neighbours(shape, line->reach, line->inside, (uint64_t)i / VL, before, own, after);
+}
+
+INLINE void put(struct shape shape, const struct line *line, int64_t i, vf out) {
+    if (shape.lines != PLANE_LINES && line->stream) stream_vector(line->out + i, (vi)out);
+    else vf_store(line->out + i, out);
+}
+
+/* A vector's work is a long chain of steps, and the processor does not look far enough ahead to overlap such chains.
+ * So each turn of a loop finds one vector's base, takes an earlier one's root, and scales the one DELAY before. */
+enum { DELAY = 4 * VL };
+
+struct pipeline {
+    vf base[4], half[2];
+};
+
+INLINE void take_turn(float alpha, float k, vf sum, struct pipeline *p) {
+    *p = (struct pipeline){{k + alpha * sum, p->base[0], p->base[1], p->base[2]}, {half_power(p->base[1]), p->half[0]}};
+}
+
+INLINE void scale(bool backward, struct shape shape, const struct line *line, int64_t i, const struct pipeline *p) {
+    const vf v = vf_load((backward ? line->gradient : line->x) + i);
+    const vf scaled = times_three_quarter_factor(v, p->base[3], p->half[1], vf_rough_rsqrt(p->half[1]));
+    if (!backward) put(shape, line, i, scaled);
+    else vf_store(line->scaled + i, scaled), vf_store(line->spread + i, scaled * (vf_load(line->x + i) / p->base[3]));
+}
+
+#define EACH_VECTOR(at, i) UNROLLED (int64_t at = (i), u = 0; u < LINE / VL; u++, at += VL)
+#define NEXT_LINE(i) i = (int64_t)opaque((const void *)(i + LINE))
+
+/* A plane's last vector overlaps the one before it. */
+INLINE void scale_line(bool backward, struct shape shape, const struct line line) {
+    const int64_t last = line.length - VL;
+    const float *soon = element(line.x, line.ahead, U8),
+                *gradient_soon = element(line.gradient, line.gradient_ahead, U8);
+    struct windows w = first_window(shape, true, &line);
+    struct pipeline p = {{vf_splat(1), vf_splat(1)}, {{0}}};
+    int64_t i = 0;
+    for (; i < DELAY; i = (int64_t)opaque((const void *)(i + VL)))
+        take_turn(line.alpha, line.k, next_window(shape, true, &line, &w, min(i, last), i >= last), &p);
+    for (; i + LINE <= last; NEXT_LINE(i)) {
+        prefetch(soon, 4 * i);
+        if (backward) prefetch(gradient_soon, 4 * i);
+        if (!line.stream) prefetch(line.out + i, backward ? -4 * DELAY : 1024);
+        EACH_VECTOR (at, i) {
+            const struct pipeline ready = p;
+            take_turn(line.alpha, line.k, next_window(shape, true, &line, &w, at, false), &p);
+            scale(backward, shape, &line, at - DELAY, &ready);
         }
-        return;
     }
-    struct bases now = find_bases(shape, alpha, k, &line, 0);
-    for (int64_t i = 0; i < last; i += STRIDE) {
-        const struct bases next = find_bases(shape, alpha, k, &line, min(i + STRIDE, last));
-        scale_group(stage, shape, &line, i, &now), now = next;
+    for (; i < line.length + DELAY; i += VL) {
+        if (i % LINE == 0) {
+            const int64_t at = 4 * (i < last ? i : i - line.length);
+            prefetch(soon, at);
+            if (backward) prefetch(gradient_soon, at);
+        }
+        const struct pipeline ready = p;
+        take_turn(line.alpha, line.k,
+                  i < line.length ? next_window(shape, true, &line, &w, min(i, last), i >= last) : (vf){0}, &p);
+        scale(backward, shape, &line, min(i - DELAY, last), &ready);
     }
-    scale_group(stage, shape, &line, last, &now);
+}
+
+INLINE void finish_vector(struct shape shape, const struct line *line, struct windows *w, int64_t i, bool is_last) {
+    const vf sum = next_window(shape, false, line, w, i, is_last);
+    put(shape, line, i, vf_load(line->scaled + i) - held(1.5f * line->alpha * vf_load(line->x + i)) * sum);
+}
+
+INLINE void finish_gradient(struct shape shape, const struct line line) {
+    const int64_t last = line.length - VL;
+    struct windows w = first_window(shape, false, &line);
+    int64_t i = 0;
+    for (; i + LINE <= last; NEXT_LINE(i))
+        EACH_VECTOR (at, i) finish_vector(shape, &line, &w, at, false);
+    for (; i < line.length; i += VL) finish_vector(shape, &line, &w, min(i, last), i >= last);
 }
 
 /* A tile's lines are `first` to `end` of `count`, and a window reaches over some before its own and some after. */
@@ -118,26 +150,31 @@ INLINE void run_lines(struct shape shape, bool backward, const struct job *job, 
     const float *src = (const float *)job->src + tile->offset, *gradient = element(job->diff_dst, tile->offset, F32);
     float *out = (float *)job->out + tile->offset;
     const int64_t taps = l.before + l.after + 1, pitch = job->line_floats, lag = backward ? l.before : 0;
-    const bool is_aligned = (uintptr_t)out % (4 * VL) == 0 && (shape.lines == BLOCK_LINES || l.length % STRIDE == 0);
+    const bool is_aligned = (uintptr_t)out % (4 * VL) == 0;
     struct line line = {.terms = scratch->terms,
                         .term_count = taps,
                         .length = l.length,
                         .reach = plan->along[0],
                         .inside = scratch->inside,
                         .ahead = shape.lines >= PIXEL_LINES ? 4096 : 4 * (l.after + 1) * l.stride,
+                        .gradient_ahead = shape.lines >= PIXEL_LINES ? 4096 : 4 * l.stride,
+                        .pixel = plan->block / VL,
+                        .alpha = job->alpha,
+                        .k = job->k,
                         .stream = shape.lines != PLANE_LINES && plan->stream && is_aligned};
     /* The gradient's second stage trails the first by the lines that its mirrored window reaches ahead. */
     for (int64_t i = backward ? max(0, l.first - l.after) : l.first, slot = 0; i < l.end + lag; i++) {
         for (int64_t t = 0, at = i - l.before; t < taps; t++, at++)
             scratch->terms[t] = (uint64_t)at < (uint64_t)l.count ? src + at * l.stride : scratch->zeros;
+        if (shape.lines == PIXEL_LINES) line.length = min(l.length, tile->segments * plan->block - i * l.stride);
         line.x = element(src, i * l.stride, F32), line.out = element(out, (i - lag) * l.stride, F32);
         if (!backward) {
-            run_line(NORMALISE, shape, plan, line);
+            scale_line(false, shape, line);
             continue;
         }
         line.gradient = element(gradient, i * l.stride, F32);
         line.scaled = scratch->scaled + slot * pitch, line.spread = scratch->spread + slot * pitch;
-        if (i < l.count) run_line(PREPARE_GRADIENT, shape, plan, line);
+        if (i < l.count) scale_line(true, shape, line);
         slot = slot + 1 < taps ? slot + 1 : 0;
         if (i - lag < l.first) continue;
         for (int64_t t = 0, at = i - taps + 1, from = slot; t < taps;
@@ -146,7 +183,7 @@ INLINE void run_lines(struct shape shape, bool backward, const struct job *job, 
             if (t == l.after) line.scaled = scratch->scaled + from * pitch;
         }
         line.x = src + (i - lag) * l.stride;
-        run_line(FINISH_GRADIENT, shape, plan, line);
+        finish_gradient(shape, line);
     }
 }
 
@@ -189,10 +226,10 @@ static void run_tile(const struct job *job, const struct scratch *scratch, const
         RUN(PLANE_LINES, first, end, plan->lines.extent, plan->lines.stride, tile->lanes, plan->across[0],
             plan->across[1])
 #ifdef ISA_avx512
-    default: normalise_chains(job, scratch->inside, tile->offset, plan->direct == PACKED_LINES ? end : tile->segments);
+    default: normalise_chains(job, scratch->inside, tile->offset, plan->direct == BLOCK_LINES ? tile->segments : end);
 #else
         RUN(BLOCK_LINES, 0, tile->lanes / VL, tile->lanes / VL, plan->lanes.stride, tile->segments * VL, 1, 1)
-        RUN(PIXEL_LINES, 0, tile->segments, tile->segments, plan->pitch, plan->pitch, 0, 0)
+        RUN(PIXEL_LINES, 0, end, end, plan->pitch, plan->pitch, 0, 0)
         RUN(PACKED_LINES, 0, end, end, plan->pitch, plan->pitch, 0, 0)
 #endif
     }
@@ -225,5 +262,6 @@ static void run_packed(const struct job *job, const struct scratch *scratch, con
 
 void normalise_directly(const struct job *job, void *memory, const struct tile *tile, int64_t first, int64_t end) {
     const struct scratch scratch = carve(job, &(struct arena){memory, 0});
+    if (job->plan->direct == PIXEL_LINES) end = ceil_div(tile->segments * job->plan->block, job->plan->pitch);
     job->plan->direct == PACKED_LINES ? run_packed(job, &scratch, tile) : run_tile(job, &scratch, tile, first, end);
 }

@@ -41,7 +41,7 @@ def across_channels(problem: LRN, direction: Direction, isa: Isa) -> Plan:
     direct, piece = "staged", even_piece(count, max(2 * room // pitch, 1 if block == padded else 128 // block))
     if is_usual and padded == channels and 0 < reach[0] == reach[1] < min(isa.lanes, 8):
         if block == channels and (line := _line_of_pixels(channels, isa.lanes)):
-            direct, pitch = "pixel_lines" if line == channels else "packed_lines", line
+            direct, pitch = "packed_lines" if channels % isa.lanes else "pixel_lines", line
             side_by_side = 2 if isa.lanes == 16 else 1  # see lrn_chains.c
             piece = even_piece(count, 2 * _LINE // channels, side_by_side * line // channels)
         elif block == isa.lanes < channels and pixels >= 4:
@@ -82,8 +82,8 @@ def _is_three_quarters(problem: LRN) -> bool:
 
 def _line_of_pixels(channels: int, lanes: int) -> int:
     """Floats: whole pixels that are whole vectors, and if that takes few, whole groups of four. 0 if there is none."""
-    if channels % lanes == 0 and (lanes == 16 or channels >= 12 * lanes):  # only AVX-512 starts a line for nothing
-        return channels
+    if channels % lanes == 0:
+        return channels if lanes == 16 else round_up(96 * lanes, channels)  # only AVX-512 starts a line for nothing
     unit = next((unit for unit in (lcm(channels, 4 * lanes), lcm(channels, lanes)) if unit <= _LINE), 0)
     return unit and round_up(32 * lanes, unit)
 

@@ -338,7 +338,8 @@ def test_auto_follows_the_cost_model():
         return adapter.primitive(problem, **options).impl.partition(":")[0]
 
     wide, thin = convolution((1, 96, 50, 50), 96, 3), convolution((1, 1, 50, 50), 8, 3)
-    assert (chosen(wide), chosen(thin), chosen(thin, impl="winograd")) == ("winograd", "direct", "winograd")
+    assert chosen(wide) == chosen(thin, impl="winograd") == "winograd"
+    assert chosen(thin) in ("direct", "sliding")  # which depends on the width of a vector
     assert adapter.primitive(wide).descs["weights"].format == "wino_fmt"
 
 

@@ -76,7 +76,8 @@ class Tasks:
     def cycles(self) -> list[int]:
         window, cycles = self.window, [axis.cycles for axis in self.window.sweeps]
         most = max(_FEWEST, min(_MOST, _TRANSFORMED // (window.slots * self.pixel_words)))
-        most = _MOST if self._weight_bytes > _HEAVY * self.work.problem.groups else most
+        if self._weight_bytes > _HEAVY * self.work.problem.groups:
+            most = max(most, min(_MOST, MOST_TRANSFORMED // (2 * self.tile_words)))
         most *= 1 if window.is_planar else 2
         few = min(max(2 * most, _ALL), MOST_TRANSFORMED // self.tile_words) if self.transforms_weights else 2 * most
         per_cycle = max(window.tiles, 1) / max(prod(cycles), 1)

@@ -309,6 +309,23 @@ def test_images_are_scaled_as_their_channels_part_or_join(channels, source, axis
 
 
 @pytest.mark.parametrize(
+    ("channels", "types", "stream"),
+    cases(
+        [2, 3, 4],
+        ["u8 u8", "f16 f16", "f32 f32", "f32 s8", "f32 bf16", "s32 s16", "u8 f16"],
+        [False, True],
+        emulated=lambda channels, types, stream: types in ("u8 u8", "f16 f16", "f32 f32") and not stream,
+    ),
+)
+def test_images_keep_or_narrow_their_type_as_their_channels_part_or_join(channels, types, stream, stores):
+    source, target = types.split()
+    for pixels in [15, 31, 64, 131] + [9001, 40000] * (not ONLY_ISA):
+        for tags in (("nwc", "ncw"), ("ncw", "nwc")):
+            shape = (2, channels, pixels)
+            compare(desc(shape, f"{source}:{tags[0]}"), desc(shape, f"{target}:{tags[1]}"), seed=pixels)
+
+
+@pytest.mark.parametrize(
     ("types", "tag"),
     cases(
         ["f32 s8", "f32 u8", "s8 s8", "f32 bf16", "f32 f16", "f16 f16", "s16 s16", "f32 s16"],

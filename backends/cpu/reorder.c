@@ -2,6 +2,7 @@
 #include "reorder.h"
 
 #include "blocks.h"
+#include "narrow_channels.h"
 #include "narrowing.h"
 #include "short_runs.h"
 
@@ -115,6 +116,30 @@ static bool narrow_directly(const struct job *job, const struct tile *tile, char
     const int64_t together = nest->dense ? runs.length : 1, bytes = runs.count * size_of(type);
     for (int64_t row = 0; plan->stream && row < runs.length; row += together)
         write_bytes(element(dst, nest->row_dst[row], type), scratch + row * bytes, together * bytes, true);
+    return true;
+}
+
+/* So do a few channels that keep a narrow type. */
+static bool shuffle_narrowly(const struct job *job, const struct tile *tile, char *scratch) {
+    const struct reorder_plan *plan = job->plan;
+    const struct reorder_nest *nest = job->nest;
+    const int type = plan->dst_type;
+    const bool joins = nest->gather == INTERLEAVE;
+    if (!has_few_channels(job, tile) || (joins && !nest->dense)) return false;
+    if (plan->quantized || type != plan->src_type || size_of(type) == 4) return false;
+    struct narrow_channels c = {.count = tile->size[joins ? ROWS : COLUMNS],
+                                .ways = (int)tile->size[joins ? COLUMNS : ROWS],
+                                .size = size_of(type)};
+    const int inputs = joins ? c.ways : 1, outputs = joins ? 1 : c.ways;
+    const int64_t bytes = c.count * inputs * c.size; /* of each output */
+    char **const in = joins ? c.planes : &c.pixels, **const out = joins ? &c.pixels : c.planes;
+    void *dst = element(job->dst, tile->dst, type);
+    for (int k = 0; k < inputs; k++) in[k] = element(job->src, tile->src + nest->column_src[k], type);
+    for (int k = 0; k < outputs; k++)
+        out[k] = plan->stream ? scratch + k * bytes : element(dst, nest->row_dst[k], type);
+    if (!shuffle_narrow_channels(joins, &c)) return false;
+    for (int k = 0; plan->stream && k < outputs; k++)
+        write_bytes(element(dst, nest->row_dst[k], type), out[k], bytes, true);
     return true;
 }
 
@@ -266,7 +291,7 @@ static void reorder_tile(const struct job *job, void *memory, int64_t task) {
         return;
     }
     if (transpose_directly(job, &tile) || narrow_directly(job, &tile, (char *)scratch.lanes) ||
-        (is_plain && convert_directly(job, &tile)))
+        shuffle_narrowly(job, &tile, (char *)scratch.lanes) || (is_plain && convert_directly(job, &tile)))
         return;
     reorder_in_scratch(job, &tile, &scratch);
 }

@@ -299,6 +299,14 @@ def test_transposes_into_narrow_types(types, shape, stream, stores):
             compare(src, dst, 0, True)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", ["u8", "f16"])
+def test_narrow_transposes_end_anywhere_in_a_piece(dtype):
+    lengths = [(64, 64), (65, 97), (129, 70), (96, 191)] + [(33, 32), (160, 159), (300, 257)] * (not ONLY_ISA)
+    for shape in lengths:
+        compare(desc(shape, f"{dtype}:ab"), desc(shape, f"{dtype}:ba"))
+
+
 @pytest.mark.parametrize(
     ("channels", "source", "axis"),
     cases([2, 3, 4], ["u8", "s8", "s16"], [None, 0, 1, 2], emulated=lambda *case: case == (3, "u8", 1)),

@@ -2,11 +2,15 @@
  * are a half or a quarter as many vectors to transpose, and the rows need no second pass. */
 #include "narrowing.h"
 
+#include "simd/interleave.h"
+
 /* What to do with the source's lanes, as constants. */
 struct conversion {
     int from, to;
-    bool scales;
+    bool scales, zips; /* the type stays, and the runs fill a vector */
 };
+
+INLINE int vectors_of(struct conversion c) { return c.zips ? 4 / size_of(c.to) : 1; }
 
 /* Lane i of the result is lane i of each vector, saturated. */
 INLINE vi join_bytes(const vi v[4], bool is_signed) {
@@ -52,27 +56,91 @@ INLINE vi load_words(struct conversion c, const struct narrow_rows *rows, const 
     return size_of(c.to) == 2 ? (vi)((vu)v[0] | (vu)v[1] << 16) : join_bytes(v, c.to == S8);
 }
 
+/* A vector of each run, as that many vectors of words. Each 16 bytes of them are joined by themselves. */
+INLINE void zip_words(int size, const char *const *from, int64_t i, vi words[4]) {
+    const int ways = 4 / size;
+    UNROLLED (int k = 0; k < ways; k++) words[k] = vi_load(from[k] + i * size);
+    UNROLLED (int round = 1; round < ways; round *= 2) {
+        const vi in[4] = {words[0], words[1], words[2], words[3]};
+        UNROLLED (int k = 0; k < ways; k++) words[k] = zip(in[k / 2], in[k / 2 + ways / 2], size, k % 2);
+    }
+}
+
+/* The words of a strip of runs wait in the first-level cache, a piece of each at a time. */
+enum { PIECE = 128, PITCH = PIECE + 4 * VL + LINE };
+
+struct piece {
+    int32_t (*words)[PITCH];
+    int64_t first, width, top, length; /* its first run, and how many words; its first element, and how many */
+};
+
+INLINE void join_vector(struct conversion c, const struct narrow_rows *rows, const char *const *from, int64_t i,
+                        int32_t *to) {
+    vi v[4] = {0};
+    if (c.zips) zip_words(size_of(c.to), from, i, v);
+    else v[0] = load_words(c, rows, from, i);
+    UNROLLED (int k = 0; k < vectors_of(c); k++) vi_store(to + k * VL, v[k]);
+}
+
+/* A few runs at a time, since many that lie a power of two apart would push each other out of the cache. */
+INLINE void join_piece(struct conversion c, const struct narrow_rows *rows, const struct runs *runs, struct piece p,
+                       int64_t ahead) {
+    const int per_word = 4 / size_of(c.to), step = vectors_of(c) * VL, line = 64 / size_of(c.from);
+    for (int64_t w = 0; w < p.width; w++) {
+        const char *from[4];
+        UNROLLED (int k = 0; k < per_word; k++)
+            from[k] = element(runs->base, runs->offsets[p.first + w * per_word + k] + p.top, c.from);
+        int64_t i = 0;
+        for (; i + line <= p.length; i += line) {
+            UNROLLED (int k = 0; k < per_word; k++) prefetch(element(from[k], i, c.from), ahead);
+            UNROLLED (int at = 0; at < line; at += step) join_vector(c, rows, from, i + at, p.words[w] + i + at);
+        }
+        for (; i < p.length; i += step) join_vector(c, rows, from, min(i, p.length - step), p.words[w] + i);
+    }
+}
+
+/* Likewise, the vectors of a line are stored together. Zipped words come four rows at a time from each 16 bytes. */
+INLINE void write_piece(struct conversion c, int groups, bool listed, const struct narrow_rows *rows, int64_t pitch,
+                        struct piece p) {
+    const int vectors = vectors_of(c), step = vectors * VL;
+    const char *const base = element(rows->base, p.first, c.to);
+    for (int64_t done = 0; done < p.length; done += step)
+        for (int k = 0; k < vectors; k++) {
+            const int64_t i = p.top + min(done, p.length - step) + 4 * k;
+            const char *words = opaque(*p.words + done + k * VL);
+            vi v[LINE / VL][VL];
+            UNROLLED (int g = 0; g < groups; g++) {
+                const char *from[VL];
+                UNROLLED (int r = 0; r < VL; r++) from[r] = words + 4 * PITCH * (g * VL + r);
+                load_transposed(S32, VL, v[g], from, 0);
+            }
+            const char *to = element(base, i * pitch, c.to);
+            UNROLLED (int r = 0; r < VL; r++) {
+                if (listed) to = element(base, rows->offsets[i + r / 4 * 4 * vectors + r % 4], c.to);
+                UNROLLED (int g = 0; g < groups; g++) vi_store((char *)to + 4 * VL * g, v[g][r]);
+                if (!listed) to = opaque(element(to, pitch * (r % 4 < 3 ? 1 : 4 * vectors - 3), c.to));
+            }
+        }
+}
+
 /* Edges overlap the block before them. */
 INLINE void narrow_strips(struct conversion c, const struct narrow_rows rows, const struct runs runs) {
-    const int per_word = 4 / size_of(c.to), strip = per_word * VL, size = size_of(c.from);
-    for (int64_t next = 0; next < runs.count; next += strip) {
-        const int64_t first = min(next, runs.count - strip);
-        const char *from[4 * VL];
-        for (int r = 0; r < strip; r++) from[r] = element(runs.base, runs.offsets[first + r], c.from);
-        const int64_t ahead =
-            size * ((next + strip < runs.count ? runs.offsets[next + strip] : runs.offsets[0] + runs.ahead) -
-                    runs.offsets[first]);
-        for (int64_t done = 0; done < runs.length; done += VL) {
-            const int64_t i = min(done, runs.length - VL);
-            if (done * size % 64 == 0)
-                UNROLLED (int r = 0; r < strip; r++) prefetch(from[r], ahead + done * size);
-            vi words[VL];
-            UNROLLED (int w = 0; w < VL; w++)
-                words[w] = load_words(c, &rows, (const char *const *)opaque(from + w * per_word), i);
-            transpose(words);
-            UNROLLED (int r = 0; r < VL; r++)
-                vi_store(element(rows.base, first + (rows.offsets ? rows.offsets[i + r] : (i + r) * runs.count), c.to),
-                         words[r]);
+    const int per_word = 4 / size_of(c.to), step = vectors_of(c) * VL;
+    _Alignas(64) int32_t words[LINE][PITCH];
+    struct piece p = {.words = words};
+    for (int64_t next = 0; next < runs.count;) {
+        p.width = runs.count >= per_word * LINE && runs.count - next > per_word * VL ? LINE : VL;
+        p.first = min(next, runs.count - per_word * p.width), next += per_word * p.width;
+        const int64_t next_strip =
+            (next < runs.count ? runs.offsets[next] : runs.offsets[0] + runs.ahead) - runs.offsets[p.first];
+        for (p.top = 0; p.top < runs.length; p.top += p.length) {
+            const bool is_last = runs.length - p.top < PIECE + step;
+            p.length = is_last ? runs.length - p.top : PIECE;
+            join_piece(c, &rows, &runs, p, size_of(c.from) * (is_last ? next_strip - p.top : PIECE));
+#define WRITE(listed) \
+    (p.width == VL ? write_piece(c, 1, listed, &rows, runs.count, p) \
+                   : write_piece(c, LINE / VL, listed, &rows, runs.count, p))
+            rows.offsets ? WRITE(true) : WRITE(false);
         }
     }
 }
@@ -80,14 +148,18 @@ INLINE void narrow_strips(struct conversion c, const struct narrow_rows rows, co
 bool transpose_narrowing(const struct narrow_rows *rows, const struct runs *runs) {
     const int from = runs->type, to = rows->type;
     if (runs->length < VL || runs->count * size_of(to) < 4 * VL) return false;
-#define NARROW(from, to, scales) narrow_strips((struct conversion){from, to, scales}, *rows, *runs)
+#define NARROW(from, to, scales) narrow_strips((struct conversion){from, to, scales, false}, *rows, *runs)
+#define KEEP(type) \
+    (runs->length * size_of(type) < 4 * VL \
+         ? NARROW(type, type, false) \
+         : narrow_strips((struct conversion){type, type, false, true}, *rows, *runs))
     if (from == F32 && to == S8) rows->scales ? NARROW(F32, S8, true) : NARROW(F32, S8, false);
     else if (from == F32 && to == U8) rows->scales ? NARROW(F32, U8, true) : NARROW(F32, U8, false);
     else if (rows->scales) return false;
     else if (from == F32 && to == BF16) NARROW(F32, BF16, false);
     else if (from == F32 && to == F16) NARROW(F32, F16, false);
-    else if (from == to && to == S16) NARROW(S16, S16, false);
-    else if (from == to && size_of(to) == 1) NARROW(U8, U8, false);
+    else if (from == to && to == S16) KEEP(S16);
+    else if (from == to && size_of(to) == 1) KEEP(U8);
     else return false;
     return true;
 }
@@ -104,7 +176,7 @@ INLINE void interleave_rows(struct conversion c, const struct word_rows rows, co
 }
 
 void interleave_words(const struct word_rows *rows, const struct runs *runs) {
-#define INTERLEAVE_AS(from, to) interleave_rows((struct conversion){from, to, false}, *rows, *runs)
+#define INTERLEAVE_AS(from, to) interleave_rows((struct conversion){from, to, false, false}, *rows, *runs)
     if (runs->type != F32) size_of(rows->type) == 1 ? INTERLEAVE_AS(U8, U8) : INTERLEAVE_AS(S16, S16);
     else if (size_of(rows->type) == 1) rows->type == S8 ? INTERLEAVE_AS(F32, S8) : INTERLEAVE_AS(F32, U8);
     else rows->type == BF16 ? INTERLEAVE_AS(F32, BF16) : INTERLEAVE_AS(F32, F16);

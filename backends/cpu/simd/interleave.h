@@ -78,3 +78,21 @@ INLINE void split_bytes(vi v[4], int ways, const uint8_t *from) {
     }
     UNROLLED (int k = 0; k < ways; k++) v[k] = (vi)(pixels >> 8 * k & 0xff);
 }
+
+/* The elements of 1 or 2 bytes in the low or the high half of each 16 bytes, from `a` and `b` in turn. */
+INLINE vi zip(vi a, vi b, int size, bool high) {
+#ifdef ISA_portable
+    if (size == 2)
+        return high ? SHUFFLE(halves8, a, b, 4, 12, 5, 13, 6, 14, 7, 15)
+                    : SHUFFLE(halves8, a, b, 0, 8, 1, 9, 2, 10, 3, 11);
+    return high ? SHUFFLE(bytes16, a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31)
+                : SHUFFLE(bytes16, a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+#else
+#ifdef ISA_avx512
+#define UNPACK(how) ((vi)_mm512_unpack##how(M(a), M(b)))
+#else
+#define UNPACK(how) ((vi)_mm256_unpack##how(M(a), M(b)))
+#endif
+    return size == 2 ? high ? UNPACK(hi_epi16) : UNPACK(lo_epi16) : high ? UNPACK(hi_epi8) : UNPACK(lo_epi8);
+#endif
+}

@@ -147,6 +147,16 @@ def test_planes_that_start_anywhere_in_a_line(channels, source, stores):
         compare(desc((1, channels, width), source), desc((1, channels, width), "f32:ncw"))
 
 
+@pytest.mark.parametrize("stream", [True])
+@pytest.mark.parametrize(
+    ("channels", "source"),
+    cases([7, 8, 13, 16, 41, 200], ["f32", "u8", "bf16", "s32"], emulated=lambda *case: case in ((13, "u8"), (41, "f32"))),
+)
+def test_rows_a_power_of_two_apart_stream_in_bursts(channels, source, stores):
+    for width in [128] + [384, 1408] * (not ONLY_ISA):
+        compare(desc((2, channels, width), f"{source}:nwc"), desc((2, channels, width), "f32:ncw"))
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("narrow", ["f32", "bf16", "f16", "s8", "u8"])

@@ -87,14 +87,19 @@ static bool transpose_directly(const struct job *job, const struct tile *tile) {
     const bool whole_lines = nest->rows_on_lines && tile->row_pitch % LINE == 0 && (uintptr_t)dst % 64 == 0;
     const bool to_floats = plan->dst_type == F32 && !is_float(plan->src_type);
     const struct rows rows = {dst, nest->row_dst, 0, tile->row_pitch, to_floats, plan->stream, plan->is_cached};
+    const bool is_even = nest->gather == TRANSPOSE && !nest->padding && nest->column_step;
+    struct runs runs = columns_of(job, tile);
+    runs.offsets = NULL, runs.stride = nest->column_step;
+    /* Single lines a multiple of 512 bytes apart stream at half the speed, on AMD's processors at least. */
+    const bool collides = whole_lines && nest->row_step && nest->row_step % 128 == 0;
     if (plan->stream && !whole_lines && !(in_order && (uintptr_t)dst % (4 * VL) == 0)) {
-        if (nest->gather != TRANSPOSE || nest->padding || !nest->column_step || nest->dense) return false;
-        struct runs runs = columns_of(job, tile);
-        runs.offsets = NULL, runs.stride = nest->column_step;
+        if (!is_even || nest->dense) return false;
         stream_transposed(&rows, &runs);
-        return true;
+    } else if (plan->stream && collides && is_even && runs.count >= BURST && runs.length >= 8) {
+        stream_in_bursts(&(struct rows){.base = dst, .stride = nest->row_step, .to_float = to_floats}, &runs);
+    } else {
+        transpose_tile(job, tile, rows, &scales);
     }
-    transpose_tile(job, tile, rows, &scales);
     return true;
 }
 

@@ -6,6 +6,7 @@
 #define runs_to_rows PER_ISA(runs_to_rows)
 #define transpose_runs PER_ISA(transpose_runs)
 #define stream_transposed PER_ISA(stream_transposed)
+#define stream_in_bursts PER_ISA(stream_in_bursts)
 #define read_bits PER_ISA(read_bits)
 #define write_bits PER_ISA(write_bits)
 #define convert_runs PER_ISA(convert_runs)
@@ -69,12 +70,35 @@ INLINE void load_transposed(int type, int height, vi v[VL], const char *const *f
     transpose(v);
 }
 
+/* As load_transposed, for runs `step` bytes apart. */
+INLINE void load_evenly(int type, int height, vi v[VL], const char *from, int64_t step) {
+#ifndef ISA_portable
+    if (size_of(type) == 4 || height < VL) {
+        const char *second = opaque(from + VL / 2 * step);
+        UNROLLED (int r = 0; r < VL / 2; r++) {
+            if (r) from = opaque(from + step), second = opaque(second + step);
+            UNROLLED (int k = 0; k < height; k += VL / 2)
+                v[r + k] =
+                    widen(load_two(element(from, k, type), element(second, k, type), VL / 2 * size_of(type)), type);
+        }
+        UNROLLED (int k = 0; k < height; k += VL / 2) transpose_halves(v + k);
+        return;
+    }
+#endif
+    UNROLLED (int r = 0; r < height; r++, from = opaque(from + step)) v[r] = load_lanes(from, type, VL);
+    transpose(v);
+}
+
 /* Row i's lane r = run r's element i, or 0 past the last run. A run is at most LONGEST_RUN long if any is 0. */
 enum { LINE = 16, LONGEST_RUN = 8192 };
 void transpose_runs(const struct rows *rows, const struct runs *runs);
 
 /* The same, streamed into rows that start anywhere in a line. The runs have no offsets, and fill the rows. */
 void stream_transposed(const struct rows *rows, const struct runs *runs);
+
+/* Likewise, into rows of whole lines that have no offsets either, BURST lanes or more each, and at least 8 of them. */
+enum { BURST = 4 * LINE };
+void stream_in_bursts(const struct rows *rows, const struct runs *runs);
 
 /* Walks over runs that will be read soon, so that loops that only compute can keep the memory busy. */
 struct prefetcher {

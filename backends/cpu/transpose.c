@@ -96,25 +96,6 @@ INLINE void transpose_strips(struct strip strip, const struct rows *rows, const 
         memcpy(row_start(rows, i) + across, from + 4 * i, 4);
 }
 
-/* As load_transposed, for runs `step` bytes apart. */
-INLINE void load_evenly(int type, int height, vi v[VL], const char *from, int64_t step) {
-#ifndef ISA_portable
-    if (size_of(type) == 4 || height < VL) {
-        const char *second = opaque(from + VL / 2 * step);
-        UNROLLED (int r = 0; r < VL / 2; r++) {
-            if (r) from = opaque(from + step), second = opaque(second + step);
-            UNROLLED (int k = 0; k < height; k += VL / 2)
-                v[r + k] =
-                    widen(load_two(element(from, k, type), element(second, k, type), VL / 2 * size_of(type)), type);
-        }
-        UNROLLED (int k = 0; k < height; k += VL / 2) transpose_halves(v + k);
-        return;
-    }
-#endif
-    UNROLLED (int r = 0; r < height; r++, from = opaque(from + step)) v[r] = load_lanes(from, type, VL);
-    transpose(v);
-}
-
 INLINE void transpose_even_block(struct strip strip, bool converts, bool is_cached, char *to, int64_t pitch,
                                  const char *from, int64_t step) {
     const int groups = strip.width / VL;
@@ -225,30 +206,4 @@ INLINE void transpose_runs_of(int type, const struct rows rows, const struct run
 
 void transpose_runs(const struct rows *rows, const struct runs *runs) {
     FOR_TYPE(runs->type, NUMBER_CASES, transpose_runs_of, *rows, *runs)
-}
-
-/* The rows pass through a buffer a piece at a time. What a piece leaves of its last line goes out with the next. */
-void stream_transposed(const struct rows *rows, const struct runs *runs) {
-    enum { BAND = 64, PIECE = 64, PITCH = PIECE + 2 * LINE };
-    _Alignas(64) int32_t held[BAND][PITCH];
-    for (int64_t top = 0, height; top < runs->length; top += height) {
-        height = runs->length - top <= BAND ? runs->length - top : BAND / 2;
-        const int64_t next_band = top + height < runs->length ? height : runs->ahead - top;
-        for (int64_t first = 0, width; first < runs->count; first += width) {
-            const bool is_last = runs->count - first < PIECE + LINE;
-            const int64_t start = first * runs->stride;
-            width = is_last ? runs->count - first : PIECE;
-            transpose_runs(&(struct rows){held[0] + LINE, NULL, PITCH, width, rows->to_float, false, true},
-                           &(struct runs){element(runs->base, start + top, runs->type), NULL, runs->stride, width,
-                                          height, runs->type, is_last ? next_band - start : width * runs->stride});
-            for (int64_t r = 0; r < height; r++) {
-                int32_t *to = row_start(rows, top + r) + first, *from = held[r] + LINE;
-                const int64_t into_line = (uintptr_t)to % 64 / 4, back = first ? into_line : 0;
-                if (first && !is_last && (uintptr_t)to % 4 == 0)
-                    UNROLLED (int i = 0; i < PIECE; i += VL) stream_vector(to - back + i, vi_load(from - back + i));
-                else write_bytes(to - back, from - back, 4 * (back + width - (is_last ? 0 : into_line)), true);
-                if (!is_last) memcpy(held[r], from + PIECE - LINE, 4 * LINE);
-            }
-        }
-    }
 }

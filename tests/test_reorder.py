@@ -309,6 +309,15 @@ def test_transposes_into_narrow_types(types, shape, stream, stores):
             compare(src, dst, 0, True)
 
 
+@pytest.mark.parametrize("stream", [True])
+@pytest.mark.parametrize("types", cases(["f32 bf16", "f32 s8", "f16 f16", "u8 u8"], emulated=lambda types: types == "f32 bf16"))
+def test_narrow_rows_of_whole_lines_stream_from_registers(types, stores):
+    source, target = types.split()
+    for channels, tag in [(64, "nwc"), (192, "nwc"), (256, "nwc"), (32, "nCw16c"), (64, "nCw32c"), (16, "nCw8c")]:
+        for width in [67] + [1001] * (not ONLY_ISA):
+            compare(desc((1, channels, width), f"{source}:ncw"), desc((1, channels, width), f"{target}:{tag}"))
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", ["u8", "f16"])
 def test_narrow_transposes_end_anywhere_in_a_piece(dtype):

@@ -100,8 +100,8 @@ INLINE void join_piece(struct conversion c, const struct narrow_rows *rows, cons
 }
 
 /* Likewise, the vectors of a line are stored together. Zipped words come four rows at a time from each 16 bytes. */
-INLINE void write_piece(struct conversion c, int groups, bool listed, const struct narrow_rows *rows, int64_t pitch,
-                        struct piece p) {
+INLINE void write_words(struct conversion c, int groups, bool listed, bool stream, const struct narrow_rows *rows,
+                        int64_t pitch, struct piece p) {
     const int vectors = vectors_of(c), step = vectors * VL;
     const char *const base = element(rows->base, p.first, c.to);
     for (int64_t done = 0; done < p.length; done += step)
@@ -117,10 +117,24 @@ INLINE void write_piece(struct conversion c, int groups, bool listed, const stru
             const char *to = element(base, i * pitch, c.to);
             UNROLLED (int r = 0; r < VL; r++) {
                 if (listed) to = element(base, rows->offsets[i + r / 4 * 4 * vectors + r % 4], c.to);
-                UNROLLED (int g = 0; g < groups; g++) vi_store((char *)to + 4 * VL * g, v[g][r]);
+                UNROLLED (int g = 0; g < groups; g++) put_lanes(element(to, g * VL, S32), v[g][r], false, stream);
                 if (!listed) to = opaque(element(to, pitch * (r % 4 < 3 ? 1 : 4 * vectors - 3), c.to));
             }
         }
+}
+
+INLINE void write_piece_as(struct conversion c, const struct narrow_rows rows, int64_t pitch, struct piece p) {
+#define WRITE(listed, stream) \
+    (p.width == VL ? write_words(c, 1, listed, stream, &rows, pitch, p) \
+                   : write_words(c, LINE / VL, listed, stream, &rows, pitch, p))
+    if (rows.stream) rows.offsets ? WRITE(true, true) : WRITE(false, true);
+    else rows.offsets ? WRITE(true, false) : WRITE(false, false);
+}
+
+static void write_piece(const struct narrow_rows *rows, bool zips, int64_t pitch, struct piece p) {
+#define WRITE_AS(type, zips) write_piece_as((struct conversion){type, type, false, zips}, *rows, pitch, p)
+    if (size_of(rows->type) == 1) zips ? WRITE_AS(U8, true) : WRITE_AS(U8, false);
+    else zips ? WRITE_AS(S16, true) : WRITE_AS(S16, false);
 }
 
 /* Edges overlap the block before them. */
@@ -137,10 +151,7 @@ INLINE void narrow_strips(struct conversion c, const struct narrow_rows rows, co
             const bool is_last = runs.length - p.top < PIECE + step;
             p.length = is_last ? runs.length - p.top : PIECE;
             join_piece(c, &rows, &runs, p, size_of(c.from) * (is_last ? next_strip - p.top : PIECE));
-#define WRITE(listed) \
-    (p.width == VL ? write_piece(c, 1, listed, &rows, runs.count, p) \
-                   : write_piece(c, LINE / VL, listed, &rows, runs.count, p))
-            rows.offsets ? WRITE(true) : WRITE(false);
+            write_piece(&rows, c.zips, runs.count, p);
         }
     }
 }

@@ -9,7 +9,7 @@ struct narrow_rows {
     void *base;
     const int64_t *offsets;
     int type;
-    bool scales;
+    bool stream, scales; /* to stream, the rows must be whole lines, or adjacent vectors of a wider source */
     float scale;
     int32_t zero_point;
 };

@@ -2,7 +2,6 @@
 #include "reorder.h"
 
 #include "blocks.h"
-#include "narrow_channels.h"
 #include "narrowing.h"
 #include "short_runs.h"
 
@@ -34,118 +33,6 @@ static struct tile locate(const struct reorder_nest *nest, int64_t task) {
     tile.run_pitch = tile.size[RUN] + (nest->gather == RUNS ? nest->padding : 0);
     tile.row_pitch = tile.size[COLUMNS] * tile.run_pitch + (nest->gather == RUNS ? 0 : nest->padding);
     return tile;
-}
-
-/* Whether the destination's elements are the source's lanes, or those as floats. */
-static bool holds_lanes(const struct reorder_plan *plan) {
-    return plan->dst_type == F32 || (plan->dst_type == S32 && !is_float(plan->src_type));
-}
-
-static bool has_few_channels(const struct job *job, const struct tile *tile) {
-    const int gather = job->nest->gather;
-    return (gather == INTERLEAVE || gather == DEINTERLEAVE) && tile->size[gather == INTERLEAVE ? ROWS : COLUMNS] >= VL;
-}
-
-void transpose_tile(const struct job *job, const struct tile *tile, struct rows rows,
-                    const struct channel_scales *scales) {
-    const struct reorder_nest *nest = job->nest;
-    struct runs runs = columns_of(job, tile);
-    if (has_few_channels(job, tile)) {
-        shuffle_channels(nest->gather == INTERLEAVE, &rows, &runs, scales);
-        return;
-    }
-    if (nest->column_step) runs.offsets = NULL, runs.stride = nest->column_step;
-    if (nest->row_step && rows.offsets) rows.offsets = NULL, rows.stride = nest->row_step;
-    const bool is_simple = runs.count <= LINE || (runs.stride > 0 && runs.stride * size_of(runs.type) <= 64);
-    if (is_simple && !job->plan->stream) runs.ahead = 0; /* the processor's own prefetcher is enough */
-    transpose_runs(&rows, &runs);
-}
-
-/* False unless each row of the tile has one scale, which suits shuffle_channels. */
-static bool find_channel_scales(const struct job *job, const struct tile *tile, struct channel_scales *scales) {
-    const struct reorder_nest *nest = job->nest;
-    const bool splits = nest->gather == DEINTERLEAVE;
-    if (!has_few_channels(job, tile) || job->plan->dst_type != F32 || job->plan->src_type == S32) return false;
-    if (splits ? nest->column_scale[1] != 0 : !nest->one_scale) return false;
-    for (int64_t row = 0; row < (splits ? tile->size[ROWS] : 1); row++) {
-        const int64_t at = tile->scale + nest->row_scale[row];
-        scales->scale[row] = job->scale[at], scales->zero_point[row] = job->zero_point[at];
-    }
-    return true;
-}
-
-/* A transpose into a 32-bit type needs no scratch, unless that is the only way to stream whole lines. */
-static bool transpose_directly(const struct job *job, const struct tile *tile) {
-    const struct reorder_plan *plan = job->plan;
-    const struct reorder_nest *nest = job->nest;
-    if (!holds_lanes(plan) || nest->gather < TRANSPOSE || (nest->gather == INTERLEAVE && !nest->dense)) return false;
-    struct channel_scales scales = UNSCALED;
-    if (plan->quantized && !find_channel_scales(job, tile, &scales)) return false;
-    int32_t *dst = element(job->dst, tile->dst, S32);
-    const bool in_order =
-        nest->dense && (nest->gather == INTERLEAVE ? tile->size[ROWS] % VL == 0 : tile->row_pitch == min(VL, 8));
-    const bool whole_lines = nest->rows_on_lines && tile->row_pitch % LINE == 0 && (uintptr_t)dst % 64 == 0;
-    const bool to_floats = plan->dst_type == F32 && !is_float(plan->src_type);
-    const struct rows rows = {dst, nest->row_dst, 0, tile->row_pitch, to_floats, plan->stream, plan->is_cached};
-    const bool is_even = nest->gather == TRANSPOSE && !nest->padding && nest->column_step;
-    struct runs runs = columns_of(job, tile);
-    runs.offsets = NULL, runs.stride = nest->column_step;
-    /* Single lines a multiple of 512 bytes apart stream at half the speed, on AMD's processors at least. */
-    const bool collides = whole_lines && nest->row_step && nest->row_step % 128 == 0;
-    if (plan->stream && !whole_lines && !(in_order && (uintptr_t)dst % (4 * VL) == 0)) {
-        if (!is_even || nest->dense) return false;
-        stream_transposed(&rows, &runs);
-    } else if (plan->stream && collides && is_even && runs.count >= BURST && runs.length >= 8) {
-        stream_in_bursts(&(struct rows){.base = dst, .stride = nest->row_step, .to_float = to_floats}, &runs);
-    } else {
-        transpose_tile(job, tile, rows, &scales);
-    }
-    return true;
-}
-
-/* A transpose into a narrow type stops in scratch only to stream. */
-static bool narrow_directly(const struct job *job, const struct tile *tile, char *scratch) {
-    const struct reorder_plan *plan = job->plan;
-    const struct reorder_nest *nest = job->nest;
-    if (nest->gather != TRANSPOSE || nest->padding || (plan->quantized && !nest->one_scale)) return false;
-    const int type = plan->dst_type;
-    void *dst = element(job->dst, tile->dst, type);
-    const struct narrow_rows rows = {plan->stream ? scratch : dst,
-                                     plan->stream || nest->dense ? NULL : nest->row_dst,
-                                     type,
-                                     plan->quantized,
-                                     plan->quantized ? job->scale[tile->scale] : 1,
-                                     plan->quantized ? job->zero_point[tile->scale] : 0};
-    const struct runs runs = columns_of(job, tile);
-    if (!transpose_narrowing(&rows, &runs)) return false;
-    const int64_t together = nest->dense ? runs.length : 1, bytes = runs.count * size_of(type);
-    for (int64_t row = 0; plan->stream && row < runs.length; row += together)
-        write_bytes(element(dst, nest->row_dst[row], type), scratch + row * bytes, together * bytes, true);
-    return true;
-}
-
-/* So do a few channels that keep a narrow type. */
-static bool shuffle_narrowly(const struct job *job, const struct tile *tile, char *scratch) {
-    const struct reorder_plan *plan = job->plan;
-    const struct reorder_nest *nest = job->nest;
-    const int type = plan->dst_type;
-    const bool joins = nest->gather == INTERLEAVE;
-    if (!has_few_channels(job, tile) || (joins && !nest->dense)) return false;
-    if (plan->quantized || type != plan->src_type || size_of(type) == 4) return false;
-    struct narrow_channels c = {.count = tile->size[joins ? ROWS : COLUMNS],
-                                .ways = (int)tile->size[joins ? COLUMNS : ROWS],
-                                .size = size_of(type)};
-    const int inputs = joins ? c.ways : 1, outputs = joins ? 1 : c.ways;
-    const int64_t bytes = c.count * inputs * c.size; /* of each output */
-    char **const in = joins ? c.planes : &c.pixels, **const out = joins ? &c.pixels : c.planes;
-    void *dst = element(job->dst, tile->dst, type);
-    for (int k = 0; k < inputs; k++) in[k] = element(job->src, tile->src + nest->column_src[k], type);
-    for (int k = 0; k < outputs; k++)
-        out[k] = plan->stream ? scratch + k * bytes : element(dst, nest->row_dst[k], type);
-    if (!shuffle_narrow_channels(joins, &c)) return false;
-    for (int k = 0; plan->stream && k < outputs; k++)
-        write_bytes(element(dst, nest->row_dst[k], type), out[k], bytes, true);
-    return true;
 }
 
 static void split_windows_of(const struct job *job, const struct tile *tile) {
@@ -295,9 +182,7 @@ static void reorder_tile(const struct job *job, void *memory, int64_t task) {
         copy_tile(job, &tile, (char *)scratch.lanes);
         return;
     }
-    if (transpose_directly(job, &tile) || narrow_directly(job, &tile, (char *)scratch.lanes) ||
-        shuffle_narrowly(job, &tile, (char *)scratch.lanes) || (is_plain && convert_directly(job, &tile)))
-        return;
+    if (transpose_directly(job, &tile, (char *)scratch.lanes) || (is_plain && convert_directly(job, &tile))) return;
     reorder_in_scratch(job, &tile, &scratch);
 }
 

@@ -1,8 +1,9 @@
-/* What reorder.c and reorder_staged.c share. */
+/* What reorder.c shares with the files that move its tiles. */
 #pragma once
 #include "few_channels.h"
 
 #define transpose_tile PER_ISA(transpose_tile)
+#define transpose_directly PER_ISA(transpose_directly)
 #define reorder_in_scratch PER_ISA(reorder_in_scratch)
 
 struct job {
@@ -43,9 +44,18 @@ INLINE struct runs runs_of_row(const struct job *job, const struct tile *tile, i
     return runs;
 }
 
+/* Whether the destination's elements are the source's lanes, or those as floats. */
+INLINE bool holds_lanes(const struct reorder_plan *plan) {
+    return plan->dst_type == F32 || (plan->dst_type == S32 && !is_float(plan->src_type));
+}
+
 static const struct channel_scales UNSCALED = {{1, 1, 1, 1}, {0}};
 
 /* Only few channels can be scaled on the way. */
 void transpose_tile(const struct job *job, const struct tile *tile, struct rows rows,
                     const struct channel_scales *scales);
+
+/* False, with nothing written, if the tile has to be staged in lanes. */
+bool transpose_directly(const struct job *job, const struct tile *tile, char *scratch);
+
 void reorder_in_scratch(const struct job *job, const struct tile *tile, const struct scratch *scratch);

@@ -2,7 +2,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from harness import activation_tags, cases, check, desc, every_backend, implementations, run, storing, using
+from harness import ONLY_ISA, activation_tags, cases, check, desc, every_backend, implementations, run, storing, using
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
@@ -300,6 +300,20 @@ def test_pixels_of_several_vectors(channels, algorithm, stream, stores):
     src = MemoryDesc((1, channels, 5, 5), "f32", "nhwc")
     for window in ((3, 2, 1), ()):
         check(Pooling(src, algorithm, *window))
+
+
+@pytest.mark.parametrize("stream", [True])
+@pytest.mark.parametrize(
+    ("window", "algorithm"),
+    cases(
+        [(2, 1, 0), (2, 2, 0), (3, 1, 1), (3, 2, 1), (3, 3, 1)],
+        ALGORITHMS[::2],
+        emulated=lambda window, algorithm: window == (3, 2, 1),
+    ),
+)
+def test_gradients_of_pixels_a_power_of_two_apart_stream_in_bursts(window, algorithm, stores):
+    for shape in [(1, 128, 4, 9)] + [(2, 384, 9, 14)] * (not ONLY_ISA):
+        check(Pooling(desc(shape, "f32:nhwc"), algorithm, *window))
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,9 @@ def test_planes_that_start_anywhere_in_a_line(channels, source, stores):
 @pytest.mark.parametrize("stream", [True])
 @pytest.mark.parametrize(
     ("channels", "source"),
-    cases([7, 8, 13, 16, 41, 200], ["f32", "u8", "bf16", "s32"], emulated=lambda *case: case in ((13, "u8"), (41, "f32"))),
+    cases(
+        [7, 8, 13, 16, 41, 200], ["f32", "u8", "bf16", "s32"], emulated=lambda *case: case in ((13, "u8"), (41, "f32"))
+    ),
 )
 def test_rows_a_power_of_two_apart_stream_in_bursts(channels, source, stores):
     for width in [128] + [384, 1408] * (not ONLY_ISA):
@@ -310,7 +312,9 @@ def test_transposes_into_narrow_types(types, shape, stream, stores):
 
 
 @pytest.mark.parametrize("stream", [True])
-@pytest.mark.parametrize("types", cases(["f32 bf16", "f32 s8", "f16 f16", "u8 u8"], emulated=lambda types: types == "f32 bf16"))
+@pytest.mark.parametrize(
+    "types", cases(["f32 bf16", "f32 s8", "f16 f16", "u8 u8"], emulated=lambda types: types == "f32 bf16")
+)
 def test_narrow_rows_of_whole_lines_stream_from_registers(types, stores):
     source, target = types.split()
     for channels, tag in [(64, "nwc"), (192, "nwc"), (256, "nwc"), (32, "nCw16c"), (64, "nCw32c"), (16, "nCw8c")]:

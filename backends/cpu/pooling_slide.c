@@ -17,7 +17,7 @@ struct pass {
     float *target;
     int64_t wide, narrow, pixel, line_count, ahead;
     const struct line *lines;
-    vf open[WIDEST][VL == LINE ? TOGETHER : PAIR], all[PAIR];
+    vf open[WIDEST][BURST / VL], all[PAIR];
     vf divisor; /* of a window that has no padding along the row */
     vu code;
 };
@@ -202,6 +202,8 @@ INLINE bool slide_window(int op, int record_type, int side, int stride, const st
     }
     if (VL == 4 || record_type == S32) return SLIDE(0, 1); /* not worth the time that the others take to compile */
     const int usual = op < MAX_BACKWARD ? side : (side + stride - 1) / stride;
+    if (op >= MAX_BACKWARD && row->stream && collide(4 * row->pixel) && row->lanes % BURST == 0)
+        return row->line_count == usual ? SLIDE(usual, BURST / VL) : SLIDE(0, BURST / VL);
     if (row->line_count == usual) return WITH_LINES(usual);
     if (op >= MAX_BACKWARD && stride > 1 && usual > 1 && row->line_count == usual - 1) return WITH_LINES(usual - 1);
     if (op < MAX_BACKWARD && row->line_count == 1) return WITH_LINES(1);

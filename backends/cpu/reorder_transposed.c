@@ -36,9 +36,6 @@ static bool find_channel_scales(const struct job *job, const struct tile *tile, 
     return true;
 }
 
-/* Single lines so many bytes apart stream at half the speed, on AMD's Zen 3 at least. */
-static bool collide(int64_t pitch) { return pitch && pitch % 512 == 0; }
-
 /* A transpose into a 32-bit type needs no scratch, unless that is the only way to stream whole lines. */
 static bool transpose_to_lanes(const struct job *job, const struct tile *tile) {
     const struct reorder_plan *plan = job->plan;
@@ -52,18 +49,14 @@ static bool transpose_to_lanes(const struct job *job, const struct tile *tile) {
     const bool whole_lines = nest->rows_on_lines && tile->row_pitch % LINE == 0 && (uintptr_t)dst % 64 == 0;
     const bool to_floats = plan->dst_type == F32 && !is_float(plan->src_type);
     const struct rows rows = {dst, nest->row_dst, 0, tile->row_pitch, to_floats, plan->stream, plan->is_cached};
-    const bool is_even = nest->gather == TRANSPOSE && !nest->padding && nest->column_step;
-    struct runs runs = columns_of(job, tile);
-    runs.offsets = NULL, runs.stride = nest->column_step;
-    const bool needs_bursts = plan->stream && whole_lines && collide(4 * nest->row_step);
     if (plan->stream && !whole_lines && !(in_order && (uintptr_t)dst % (4 * VL) == 0)) {
-        if (!is_even || nest->dense) return false;
+        if (nest->gather != TRANSPOSE || nest->padding || !nest->column_step || nest->dense) return false;
+        struct runs runs = columns_of(job, tile);
+        runs.offsets = NULL, runs.stride = nest->column_step;
         stream_transposed(&rows, &runs);
-    } else if (needs_bursts && is_even && runs.count >= BURST && runs.length >= 8) {
-        stream_in_bursts(&(struct rows){.base = dst, .stride = nest->row_step, .to_float = to_floats}, &runs);
-    } else {
-        transpose_tile(job, tile, rows, &scales);
+        return true;
     }
+    transpose_tile(job, tile, rows, &scales);
     return true;
 }
 

@@ -96,8 +96,12 @@ void transpose_runs(const struct rows *rows, const struct runs *runs);
 /* The same, streamed into rows that start anywhere in a line. The runs have no offsets, and fill the rows. */
 void stream_transposed(const struct rows *rows, const struct runs *runs);
 
-/* Likewise, into rows of whole lines that have no offsets either, BURST lanes or more each, and at least 8 of them. */
+/* Single lines so many bytes apart stream at half the speed, on AMD's Zen 3 at least. Bursts of four do not. */
+INLINE bool collide(int64_t pitch) { return pitch && pitch % 512 == 0; }
 enum { BURST = 4 * LINE };
+
+/* As stream_transposed, into rows of whole lines that have no offsets either, BURST lanes or more each, and at least 8
+ * of them. */
 void stream_in_bursts(const struct rows *rows, const struct runs *runs);
 
 /* Walks over runs that will be read soon, so that loops that only compute can keep the memory busy. */

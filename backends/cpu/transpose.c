@@ -187,9 +187,12 @@ INLINE void transpose_thin(int type, struct rows rows, struct runs runs) {
     transpose_masked(type, &rows, &runs);
 }
 
+INLINE bool is_even(const struct rows *rows, const struct runs *runs) {
+    return !rows->offsets && !runs->offsets && rows->width == runs->count;
+}
+
 INLINE void transpose_either(struct strip strip, const struct rows *rows, const struct runs *runs) {
-    const bool is_even = !rows->offsets && !runs->offsets && rows->width == runs->count;
-    if (is_even && strip.width >= VL) transpose_evenly(strip, rows, runs);
+    if (is_even(rows, runs) && strip.width >= VL) transpose_evenly(strip, rows, runs);
     else transpose_strips(strip, rows, runs);
 }
 
@@ -205,5 +208,7 @@ INLINE void transpose_runs_of(int type, const struct rows rows, const struct run
 }
 
 void transpose_runs(const struct rows *rows, const struct runs *runs) {
-    FOR_TYPE(runs->type, NUMBER_CASES, transpose_runs_of, *rows, *runs)
+    const bool needs_bursts = rows->stream && is_even(rows, runs) && collide(4 * rows->stride);
+    if (needs_bursts && runs->count >= BURST && runs->length >= 8) stream_in_bursts(rows, runs);
+    else FOR_TYPE(runs->type, NUMBER_CASES, transpose_runs_of, *rows, *runs)
 }

@@ -166,6 +166,16 @@ def test_auto_takes_it_where_it_gains_and_direct_forbids_it():
     assert chosen((4, 64, 40, 40), 64, 5, algorithm="direct") == chosen((1, 256, 7, 7), 256, 3, stride=2) == "direct"
 
 
+@pytest.mark.skipif("avx2" not in ISAS, reason="other instruction sets weigh it otherwise")
+def test_auto_counts_the_input_that_pads_an_odd_count_of_integers():
+    def chosen(kernel):
+        src, weights = desc((1, 3, 224, 224), "u8:any"), desc((64, 3, kernel, kernel), "s8:any")
+        with adapter.config(isa="avx2"):
+            return adapter.primitive(Convolution(src, weights, stride=2, padding=kernel // 2), engine="cpu").impl
+
+    assert (chosen(7), chosen(3)) == ("decomposed:avx2", "direct:avx2")
+
+
 @pytest.mark.parametrize(
     ("options", "direction", "reason"),
     [

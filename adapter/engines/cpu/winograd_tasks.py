@@ -7,7 +7,7 @@ from math import prod
 
 from adapter.engines.cpu.convolution import dot_of
 from adapter.engines.cpu.patch import choose_tile
-from adapter.engines.cpu.tiling import ceil_div, even_piece
+from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
 from adapter.engines.cpu.weighted import PER_WORD, Pass
 from adapter.engines.cpu.winograd_window import Window
 
@@ -45,7 +45,8 @@ def direct_cost(work: Pass) -> float:
     inside = prod(max(1 - (a.before + a.after) / (3 * a.out), 0.3) for a in work.axes) if dot != "quads" else 1
     weights, pixels = taps * _vectors(work), work.descs[work.target].size / (work.problem.groups * work.outputs)
     fetch = _fetch(weights * work.isa.lanes * (4 if dot == "floats" else 1))
-    return _packing(work, taps) + max(pixels * weights * inside * _PRODUCT[dot], fetch)
+    padded = round_up(work.inputs, 2) / work.inputs if dot == "pairs" else 1
+    return _packing(work, taps) + max(pixels * weights * padded * inside * _PRODUCT[dot], fetch)
 
 
 class Tasks:
@@ -112,4 +113,5 @@ class Tasks:
         sources *= 1 + lanes / 32 * (self.words % lanes > 0)  # such pieces straddle cache lines
         moving = size / _REWRITTEN + fetches * size / _CACHED
         taps = prod(axis.kernel for axis in work.axes)
-        return _packing(work, taps) + _MARGIN * waiting * (products + moving + sources + results)
+        margin = 1 if dot_of(work.problem, work.isa) == "pairs" else _MARGIN  # direct's pairs overrun their estimate
+        return _packing(work, taps) + margin * waiting * (products + moving + sources + results)

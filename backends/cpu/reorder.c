@@ -188,14 +188,15 @@ static void reorder_tile(const struct job *job, void *memory, int64_t task) {
 
 /* Nests that take turns. Each task does the same share of each, so lines that they have in common are still cached. */
 struct turns {
-    struct job job; /* of the first */
+    struct job job;  /* of the first */
+    struct job kept; /* the same, without streaming */
     int64_t nests, tasks;
 };
 
 static void take_turn(const void *context, void *memory, int64_t task) {
     const struct turns *turns = context;
     if (turns->nests == 1) {
-        reorder_tile(&turns->job, memory, task);
+        reorder_tile(turns->job.plan->keeps_half && task / 8 % 2 ? &turns->kept : &turns->job, memory, task);
         return;
     }
     for (struct job job = turns->job; job.nest < turns->job.nest + turns->nests; job.nest++) {
@@ -206,10 +207,13 @@ static void take_turn(const void *context, void *memory, int64_t task) {
 }
 
 KERNEL(reorder) {
+    struct reorder_plan unstreamed = *plan;
+    unstreamed.stream = false;
     for (int64_t first = 0; first < plan->count; first += plan->together) {
         const struct job job = {plan,           plan->nests + first, (void *)args[0], (void *)args[1], (void *)args[2],
                                 (void *)args[3]};
-        struct turns turns = {job, plan->together, 0};
+        struct turns turns = {job, job, plan->together, 0};
+        turns.kept.plan = &unstreamed;
         int64_t scratch = 0;
         for (struct job each = job; each.nest < job.nest + plan->together; each.nest++) {
             struct arena needed = {0};

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from math import prod
+from typing import Any
 
 from adapter.core.arrays import host_array, raw_bytes
 from adapter.core.problem import Direction
@@ -12,7 +13,7 @@ from adapter.core.reorder import Reorder
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu.library import Isa, Kernel, Run, implements, in_turn, type_code
 from adapter.engines.cpu.reorder_tiles import TILE, Move, Side, Tile
-from adapter.engines.cpu.tiling import cache_bytes, is_streamed
+from adapter.engines.cpu.tiling import cache_bytes, is_half_kept, is_streamed
 from adapter.layout import DataType, MemoryDesc
 from adapter.layout.loops import Loop, Nest, padding_loops, plan_loops
 
@@ -65,6 +66,11 @@ def _cuts_most_lines(nest: Nest, dst: DataType) -> bool:
     return first.dst == 1 and row.size * dst.bits < 8192 and any(loop.dst * dst.bits % 512 for loop in free)
 
 
+def _is_in_order(tile: dict[str, Any]) -> bool:
+    """Whether it follows few enough streams to be bound by writing them."""
+    return bool(min(tile["rows"], tile["columns"]) <= 16 or tile["run"].extent > 1)
+
+
 def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantized: bool = False) -> Kernel:
     """The kernel that runs these nests."""
     source, target = (same_bits(src),) * 2 if src is dst.dtype else (src, dst.dtype)
@@ -80,6 +86,7 @@ def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantize
         dst_type=type_code(target),
         quantized=quantized,
         stream=stream,
+        keeps_half=stream and target.bits == 32 and len(tiles) == 1 and _is_in_order(tiles[0]) and is_half_kept(moved),
         is_cached=moved <= cache_bytes() // 2,
         count=len(tiles),
         together=1 if lays_out_scales else len(tiles),

@@ -51,6 +51,11 @@ def is_streamed(nbytes: int) -> bool:
     return nbytes > cache_bytes() and not has("slow_streams")
 
 
+def is_half_kept(nbytes: int) -> bool:
+    """Whether a streamed call leaves half its result in the cache, since AMD's cores are slow to write memory."""
+    return nbytes <= 1.75 * cache_bytes() and not has("mesh")
+
+
 def channel_block(desc: MemoryDesc, preferred: int) -> tuple[FormatTag, int]:
     """The nearest format that is (N, C / B, spatial, B), and its B: 1 for nchw, C for nhwc."""
     rank, channels = desc.ndim, desc.shape[1]

@@ -39,6 +39,8 @@ INLINE struct algorithm algorithm_of(const struct convolution_plan *plan) {
     if (!plan->sliding) return (struct algorithm){taps_bytes, convolve_taps};
     if (!plan->by_planes) return (struct algorithm){depthwise_bytes, convolve_depthwise};
     if (plan->integers) return (struct algorithm){pairs_bytes, convolve_pairs};
+    if (plan->patch.axes[H].dilation > 1 || plan->patch.axes[W].dilation > 1)
+        return (struct algorithm){dilated_bytes, convolve_dilated};
     return (struct algorithm){planes_bytes, convolve_planes};
 }
 

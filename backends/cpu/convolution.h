@@ -11,6 +11,8 @@
 #define convolve_depthwise PER_ISA(convolve_depthwise)
 #define planes_bytes PER_ISA(planes_bytes)
 #define convolve_planes PER_ISA(convolve_planes)
+#define dilated_bytes PER_ISA(dilated_bytes)
+#define convolve_dilated PER_ISA(convolve_dilated)
 #define taps_bytes PER_ISA(taps_bytes)
 #define convolve_taps PER_ISA(convolve_taps)
 #define pairs_bytes PER_ISA(pairs_bytes)
@@ -52,6 +54,8 @@ size_t depthwise_bytes(const struct convolution_plan *plan);
 void convolve_depthwise(const struct task *task);
 size_t planes_bytes(const struct convolution_plan *plan);
 void convolve_planes(const struct task *task);
+size_t dilated_bytes(const struct convolution_plan *plan);
+void convolve_dilated(const struct task *task);
 size_t taps_bytes(const struct convolution_plan *plan);
 void convolve_taps(const struct task *task);
 size_t pairs_bytes(const struct convolution_plan *plan);

@@ -67,7 +67,14 @@ class Stage:
             padding = max(-width.offsets[0], (width.target - 1) * width.stride + width.offsets[-1] + 1 - width.source)
             has_loop = self._is_regular_depthwise and side in (2, 3, 4, 5, 7) and padding <= side // 2
             has_loop &= width.stride <= min(side, 3)
+            has_loop |= self._is_dilated_three
         return has_loop and is_square and depth.axis == Axis(1, 1, 1) and self.group_size == 1
+
+    @property
+    def _is_dilated_three(self) -> bool:
+        plane = [each.axis for each in self.axes[2:]]
+        is_three = all((axis.kernel, axis.stride) == (3, 1) for axis in plane)
+        return self.dot == "depthwise" and is_three and any(axis.dilation > 1 for axis in plane)
 
     @property
     def _is_regular_depthwise(self) -> bool:

@@ -128,6 +128,7 @@ def test_more_than_one_tile(shape, source, target, axis, stream, stores):
     compare(desc(shape, source), desc(shape, target), axis, axis is not None)
 
 
+@pytest.mark.skipif(ONLY_ISA == "cuda", reason="only the CPU engine streams")
 @pytest.mark.parametrize("stream", [True])
 @pytest.mark.parametrize(
     ("channels", "source", "target"),

@@ -52,8 +52,11 @@ def is_streamed(nbytes: int) -> bool:
 
 
 def is_half_kept(nbytes: int) -> bool:
-    """Whether a streamed call leaves half its result in the cache, since AMD's cores are slow to write memory."""
-    return nbytes <= 1.75 * cache_bytes() and not has("mesh")
+    """Whether a streamed call leaves half its result in the cache, since Zen 3 is slow to write memory.
+
+    Cores with AVX-512 are not: Zen 5 would take half as long again.
+    """
+    return nbytes <= 1.75 * cache_bytes() and not has("avx512")
 
 
 def channel_block(desc: MemoryDesc, preferred: int) -> tuple[FormatTag, int]:

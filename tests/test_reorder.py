@@ -337,13 +337,13 @@ def test_transposes_into_narrow_types(types, shape, stream, stores):
 def test_narrow_rows_of_whole_lines_stream_from_registers(types, stores):
     source, target = types.split()
     for channels, tag in [(64, "nwc"), (192, "nwc"), (256, "nwc"), (32, "nCw16c"), (64, "nCw32c"), (16, "nCw8c")]:
-        for width in [67] + [1001] * (not ONLY_ISA):
+        for width in [67] + [1001, 1024] * (not ONLY_ISA):
             compare(desc((1, channels, width), f"{source}:ncw"), desc((1, channels, width), f"{target}:{tag}"))
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("dtype", ["u8", "f16"])
-def test_narrow_transposes_end_anywhere_in_a_piece(dtype):
+@pytest.mark.parametrize(("dtype", "stream"), [("u8", False), ("f16", False), ("f16", True)])
+def test_narrow_transposes_end_anywhere_in_a_piece(dtype, stores):
     lengths = [(64, 64), (65, 97), (129, 70), (96, 191)] + [(33, 32), (160, 159), (300, 257)] * (not ONLY_ISA)
     for shape in lengths:
         compare(desc(shape, f"{dtype}:ab"), desc(shape, f"{dtype}:ba"))

@@ -137,6 +137,11 @@ static void write_piece(const struct narrow_rows *rows, bool zips, int64_t pitch
     else zips ? WRITE_AS(S16, true) : WRITE_AS(S16, false);
 }
 
+/* In elements, from run `first` to run `next`, or past the last run to the next tile. */
+INLINE int64_t to_next_strip(const struct runs *runs, int64_t first, int64_t next) {
+    return (next < runs->count ? runs->offsets[next] : runs->offsets[0] + runs->ahead) - runs->offsets[first];
+}
+
 /* Edges overlap the block before them. */
 INLINE void narrow_strips(struct conversion c, const struct narrow_rows rows, const struct runs runs) {
     const int per_word = 4 / size_of(c.to), step = vectors_of(c) * VL;
@@ -145,8 +150,7 @@ INLINE void narrow_strips(struct conversion c, const struct narrow_rows rows, co
     for (int64_t next = 0; next < runs.count;) {
         p.width = runs.count >= per_word * LINE && runs.count - next > per_word * VL ? LINE : VL;
         p.first = min(next, runs.count - per_word * p.width), next += per_word * p.width;
-        const int64_t next_strip =
-            (next < runs.count ? runs.offsets[next] : runs.offsets[0] + runs.ahead) - runs.offsets[p.first];
+        const int64_t next_strip = to_next_strip(&runs, p.first, next);
         for (p.top = 0; p.top < runs.length; p.top += p.length) {
             const bool is_last = runs.length - p.top < PIECE + step;
             p.length = is_last ? runs.length - p.top : PIECE;
@@ -156,14 +160,44 @@ INLINE void narrow_strips(struct conversion c, const struct narrow_rows rows, co
     }
 }
 
+/* Where a vector is a line, a block can go straight from its runs to its rows. That takes more shuffles, but they
+ * overlap the wait for memory, which reading a piece and then writing it does not. */
+INLINE void narrow_blocks(struct conversion c, const struct narrow_rows rows, const struct runs runs) {
+    const int per_word = 4 / size_of(c.to), strip = per_word * VL;
+    for (int64_t next = 0; next < runs.count; next += strip) {
+        const int64_t first = min(next, runs.count - strip), ahead = to_next_strip(&runs, first, next + strip);
+        const char *from[4 * VL];
+        for (int r = 0; r < strip; r++) from[r] = element(runs.base, runs.offsets[first + r], c.from);
+        for (int64_t done = 0; done < runs.length; done += VL) {
+            const int64_t i = min(done, runs.length - VL);
+            if (done * size_of(c.from) % 64 == 0)
+                UNROLLED (int r = 0; r < strip; r++) prefetch(from[r], (ahead + done) * size_of(c.from));
+            vi words[VL];
+            UNROLLED (int w = 0; w < VL; w++)
+                words[w] = load_words(c, &rows, (const char *const *)opaque(from + w * per_word), i);
+            transpose(words);
+            UNROLLED (int r = 0; r < VL; r++) {
+                const int64_t row = rows.offsets ? rows.offsets[i + r] : (i + r) * runs.count;
+                put_lanes(element(rows.base, row + first, c.to), words[r], false, rows.stream);
+            }
+        }
+    }
+}
+
+INLINE void narrow(struct conversion c, const struct narrow_rows *rows, const struct runs *runs) {
+    const bool share_sets = (runs->offsets[1] - runs->offsets[0]) * size_of(c.from) % 2048 == 0;
+    if (VL == LINE && size_of(c.from) > 1 && !rows->is_cached && !share_sets) narrow_blocks(c, *rows, *runs);
+    else narrow_strips(c, *rows, *runs);
+}
+
 bool transpose_narrowing(const struct narrow_rows *rows, const struct runs *runs) {
     const int from = runs->type, to = rows->type;
     if (runs->length < VL || runs->count * size_of(to) < 4 * VL) return false;
-#define NARROW(from, to, scales) narrow_strips((struct conversion){from, to, scales, false}, *rows, *runs)
+#define NARROW(from, to, scales) narrow((struct conversion){from, to, scales, false}, rows, runs)
 #define KEEP(type) \
     (runs->length * size_of(type) < 4 * VL \
          ? NARROW(type, type, false) \
-         : narrow_strips((struct conversion){type, type, false, true}, *rows, *runs))
+         : narrow((struct conversion){type, type, false, true}, rows, runs))
     if (from == F32 && to == S8) rows->scales ? NARROW(F32, S8, true) : NARROW(F32, S8, false);
     else if (from == F32 && to == U8) rows->scales ? NARROW(F32, U8, true) : NARROW(F32, U8, false);
     else if (rows->scales) return false;

@@ -12,6 +12,7 @@ struct narrow_rows {
     bool stream, scales; /* to stream, the rows must be whole lines, or adjacent vectors of a wider source */
     float scale;
     int32_t zero_point;
+    bool is_cached;
 };
 
 /* Row i's element r = run r's element i, for runs that have offsets. False if there is no loop for these types, or

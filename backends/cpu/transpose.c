@@ -209,6 +209,7 @@ INLINE void transpose_runs_of(int type, const struct rows rows, const struct run
 
 void transpose_runs(const struct rows *rows, const struct runs *runs) {
     const bool needs_bursts = rows->stream && is_even(rows, runs) && collide(4 * rows->stride);
-    if (needs_bursts && runs->count >= BURST && runs->length >= 8) stream_in_bursts(rows, runs);
+    const bool pays = VL < LINE || size_of(runs->type) < 4; /* Zen 5 moves 32 bits faster with no buffer */
+    if (needs_bursts && pays && runs->count >= BURST && runs->length >= 8) stream_in_bursts(rows, runs);
     else FOR_TYPE(runs->type, NUMBER_CASES, transpose_runs_of, *rows, *runs)
 }

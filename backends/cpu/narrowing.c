@@ -195,9 +195,8 @@ bool transpose_narrowing(const struct narrow_rows *rows, const struct runs *runs
     if (runs->length < VL || runs->count * size_of(to) < 4 * VL) return false;
 #define NARROW(from, to, scales) narrow((struct conversion){from, to, scales, false}, rows, runs)
 #define KEEP(type) \
-    (runs->length * size_of(type) < 4 * VL \
-         ? NARROW(type, type, false) \
-         : narrow((struct conversion){type, type, false, true}, rows, runs))
+    (runs->length * size_of(type) < 4 * VL ? NARROW(type, type, false) \
+                                           : narrow((struct conversion){type, type, false, true}, rows, runs))
     if (from == F32 && to == S8) rows->scales ? NARROW(F32, S8, true) : NARROW(F32, S8, false);
     else if (from == F32 && to == U8) rows->scales ? NARROW(F32, U8, true) : NARROW(F32, U8, false);
     else if (rows->scales) return false;

@@ -78,7 +78,7 @@ static bool transpose_to_narrow(const struct job *job, const struct tile *tile, 
                                      plan->quantized,
                                      plan->quantized ? job->scale[tile->scale] : 1,
                                      plan->quantized ? job->zero_point[tile->scale] : 0,
- plan->is_cached};
+                                     plan->is_cached};
     const struct runs runs = columns_of(job, tile);
     if (!transpose_narrowing(&rows, &runs)) return false;
     const int64_t together = nest->dense ? runs.length : 1;

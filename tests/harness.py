@@ -3,6 +3,8 @@
 import ctypes
 import mmap
 import os
+import weakref
+from collections import defaultdict
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import product
 from unittest import mock
@@ -24,6 +26,7 @@ from adapter.engines.reference.reorder import read, write
 ONLY_ISA = os.environ.get("ONLY_ISA")
 ISAS = [ONLY_ISA] if ONLY_ISA else supported_isas()
 TOLERANCE = {"f32": 2e-5, "bf16": 2**-7, "f16": 2**-10}
+_spare_mappings = defaultdict(list)
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 
@@ -52,14 +55,26 @@ def using(backend):
     return adapter.config(**{{"ref": "impl", "cuda": "engine"}.get(backend, "isa"): backend})
 
 
+def _between_guards(pages):
+    """Small mappings are used again, since an emulator is slow to make them."""
+    page, spare = mmap.PAGESIZE, _spare_mappings[pages]
+    if spare:
+        mapping = spare.pop()
+    else:
+        mapping = mmap.mmap(-1, (pages + 2) * page)
+        for guard in (0, pages + 1):
+            assert _protect(np.frombuffer(mapping, np.uint8).ctypes.data + guard * page, page, 0) == 0
+    memory = np.frombuffer(mapping, np.uint8, pages * page, page)
+    if pages <= 32:
+        weakref.finalize(memory, spare.append, mapping)
+    return memory
+
+
 def guarded(desc, at_end=True):
     """A tensor full of NaN bytes that ends, or starts, against a page that cannot be touched."""
-    page, size = mmap.PAGESIZE, desc.nbytes
-    inner = -(-size // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
-    for start in (0, page + inner):
-        assert _protect(memory.ctypes.data + start, page, 0) == 0
-    data = memory[page + (inner - size) * at_end :][:size]
+    size = desc.nbytes
+    memory = _between_guards(-(-size // mmap.PAGESIZE))
+    data = memory[(memory.size - size) * at_end :][:size]
     data[:] = 0xFF
     return adapter.from_buffer(data, desc)
 
@@ -93,7 +108,7 @@ def implementations(problem, direction):
     wanted = {*ISAS, "cuda"} if on_gpu else set(ISAS) - {"cuda"}
     way, kernels = adapter.Direction(direction), []
     for kind in ("cpu", "cuda")[: 1 + on_gpu]:
-        for each in registry.implementations(problem, way, kind):
+        for each in registry.implementations(type(problem), way, kind):
             if each.name.partition(":")[2] in wanted:  # `explain` would plan the others too, which is slow to emulate
                 with suppress(adapter.Unimplemented):
                     each.plan(problem, way)

@@ -47,7 +47,7 @@ SAMPLES: list[Callable[[str], Problem]] = [
 
 def chosen(problem: Problem, direction: Direction, kind: str) -> str:
     """Planning needs no GPU, so this asks the implementations themselves."""
-    for implementation in registry.implementations(problem, direction, kind):
+    for implementation in registry.implementations(type(problem), direction, kind):
         try:
             implementation.plan(problem, direction)
         except adapter.Unimplemented:

@@ -54,6 +54,8 @@ def _engine(text: str) -> str:
 def implementation_name(text: str) -> str:
     """A known name, such as "tiled:avx2", or the part of one before the colon."""
     names = {each.name for each in registry.registry().implementations}
+    if isinstance(text, str) and text in names:
+        return text
     families = sorted({"any", *(name.partition(":")[0] for name in names)})
     for spelling in (text, str(text).lower()):
         if spelling in (*names, *families):

@@ -269,7 +269,7 @@ def _is_called(implementation: Implementation, name: str) -> bool:
 
 @registry.cached
 def _plan(problem: Problem, direction: Direction, device: str, isa: str, impl: str, strict: bool) -> Primitive:
-    candidates = registry.implementations(problem, direction, registry.available_engine(device).kind)
+    candidates = registry.implementations(type(problem), direction, registry.available_engine(device).kind)
     named = [each for each in candidates if _is_called(each, impl)]
     reasons = []
     # A setting covers many primitives, so it binds only those that have an implementation of that name.
@@ -310,7 +310,7 @@ def explain(
     device = "cpu" if device == "any" else device
     owner = registry.engine_of(device)
     answers = []
-    for implementation in registry.implementations(problem, way, owner.kind):
+    for implementation in registry.implementations(type(problem), way, owner.kind):
         reason = owner.unavailable(device)
         try:
             if reason is None:

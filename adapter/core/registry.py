@@ -168,9 +168,10 @@ def implements(problem_type: type[Problem], device: str) -> bool:
     return any(issubclass(problem_type, each.problem) and each.engine == kind for each in registry().implementations)
 
 
-def implementations(problem: Problem, direction: Direction, kind: str) -> list[Implementation]:
-    return [
+@cached
+def implementations(problem_type: type[Problem], direction: Direction, kind: str) -> tuple[Implementation, ...]:
+    return tuple(
         each
         for each in registry().implementations
-        if isinstance(problem, each.problem) and direction in each.directions and each.engine == kind
-    ]
+        if issubclass(problem_type, each.problem) and direction in each.directions and each.engine == kind
+    )

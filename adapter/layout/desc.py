@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple, NoReturn
 
@@ -137,11 +137,11 @@ class MemoryDesc:
 
     def replace(self, *, shape: Iterable[int] | None = None, dtype: object = None, format: object = None) -> MemoryDesc:
         """A descriptor for new memory like this one's. A strided or opaque format becomes the plain one."""
-        shape = self.shape if shape is None else tuple(shape)
+        shape = self.shape if shape is None else _integers("shape", shape)
         dtype = self.dtype if dtype is None else require_data_type(dtype)
         if format is None and (self.format.rank == len(shape) or self.format == "any"):
             format = self.format if dtype is DataType.s8 else self.format.removesuffix("_s8s8")
-        return MemoryDesc(shape, dtype, format)
+        return _shared(shape, dtype, None if format is None else parse_format(format))
 
     def _require_concrete(self) -> None:
         if self.format == "any" or (self.format in OPAQUE and not self._packing):
@@ -182,6 +182,12 @@ class MemoryDesc:
     @property
     def _sums_offset(self) -> int:
         return -(-prod(self._stored_shape) // 4) * 4
+
+
+@lru_cache(maxsize=256)
+def _shared(shape: tuple[int, ...], dtype: DataType, tag: FormatTag | None) -> MemoryDesc:
+    """Each planner in turn asks for the same few, and what one has worked out about them serves the next."""
+    return MemoryDesc(shape, dtype, tag)
 
 
 def _integers(name: str, values: Iterable[int]) -> tuple[int, ...]:

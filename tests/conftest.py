@@ -55,3 +55,8 @@ def pytest_collection_modifyitems(items):
         items[:] = [item for item in items if "backend" not in item.fixturenames or _backend(item) != "ref"]
     index, count = map(int, os.environ.get("SHARD", "0/1").split("/"))
     items[:] = items[index::count]
+
+
+def pytest_sessionfinish():
+    if "ONLY_ISA" in os.environ:  # an emulator is spared the collections on the way out
+        gc.freeze()

@@ -341,6 +341,25 @@ def test_narrow_rows_of_whole_lines_stream_from_registers(types, stores):
             compare(desc((1, channels, width), f"{source}:ncw"), desc((1, channels, width), f"{target}:{tag}"))
 
 
+@pytest.mark.parametrize(
+    ("types", "stream"),
+    cases(
+        ["f32 bf16", "f32 f16", "f32 s8", "f32 u8", "f16 f16", "u8 u8"],
+        [False, True],
+        emulated=lambda *case: case in (("f32 bf16", True), ("u8 u8", False)),
+    ),
+)
+def test_planes_narrow_into_blocks_shorter_than_a_vector(types, stream, stores):
+    source, target = types.split()
+    for block in (4, 8, 16, 32):
+        for width in [21, 32] + [3, 16, 5001, 9216] * (not ONLY_ISA):
+            shape = (2, block + 3, width)
+            src, dst = desc(shape, f"{source}:ncw"), desc(shape, f"{target}:nCw{block}c")
+            compare(src, dst, seed=width)
+            if source == "f32" and target.endswith("8"):
+                compare(src, dst, None, True)
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize(("dtype", "stream"), [("u8", False), ("f16", False), ("f16", True)])
 def test_narrow_transposes_end_anywhere_in_a_piece(dtype, stores):

@@ -184,7 +184,29 @@ INLINE void narrow_blocks(struct conversion c, const struct narrow_rows rows, co
     }
 }
 
+/* Adjacent rows that are shorter than a vector, as blocks of channels are, need their words only interleaved. */
+INLINE void narrow_short_rows(struct conversion c, int ways, const struct narrow_rows rows, const struct runs runs) {
+    const int per_word = 4 / size_of(c.to);
+    const char *from[4 * 8];
+    UNROLLED (int r = 0; r < ways * per_word; r++) from[r] = element(runs.base, runs.offsets[r], c.from);
+    for (int64_t done = 0; done < runs.length; done += VL) {
+        const int64_t i = min(done, runs.length - VL);
+        vi words[8];
+        UNROLLED (int w = 0; w < ways; w++) words[w] = load_words(c, &rows, from + w * per_word, i);
+        shuffle_ways(words, ways, true);
+        UNROLLED (int w = 0; w < ways; w++)
+            put_lanes(element(rows.base, i * ways + w * VL, S32), words[w], false, rows.stream);
+    }
+}
+
 INLINE void narrow(struct conversion c, const struct narrow_rows *rows, const struct runs *runs) {
+    const int64_t words = runs->count * size_of(c.to) / 4;
+    if (words < VL && !c.zips) {
+        if (VL > 8 && words == 8) narrow_short_rows(c, 8, *rows, *runs);
+        else if (VL > 4 && words == 4) narrow_short_rows(c, 4, *rows, *runs);
+        else narrow_short_rows(c, 2, *rows, *runs);
+        return;
+    }
     const bool share_sets = (runs->offsets[1] - runs->offsets[0]) * size_of(c.from) % 2048 == 0;
     if (VL == LINE && size_of(c.from) > 1 && !rows->is_cached && !share_sets) narrow_blocks(c, *rows, *runs);
     else narrow_strips(c, *rows, *runs);
@@ -192,11 +214,14 @@ INLINE void narrow(struct conversion c, const struct narrow_rows *rows, const st
 
 bool transpose_narrowing(const struct narrow_rows *rows, const struct runs *runs) {
     const int from = runs->type, to = rows->type;
-    if (runs->length < VL || runs->count * size_of(to) < 4 * VL) return false;
+    const int64_t bytes = runs->count * size_of(to);
+    const bool is_short = bytes < 4 * VL;
+    if (runs->length < VL || (is_short && (rows->offsets || !is_short_row(bytes)))) return false;
 #define NARROW(from, to, scales) narrow((struct conversion){from, to, scales, false}, rows, runs)
 #define KEEP(type) \
-    (runs->length * size_of(type) < 4 * VL ? NARROW(type, type, false) \
-                                           : narrow((struct conversion){type, type, false, true}, rows, runs))
+    (is_short || runs->length * size_of(type) < 4 * VL \
+         ? NARROW(type, type, false) \
+         : narrow((struct conversion){type, type, false, true}, rows, runs))
     if (from == F32 && to == S8) rows->scales ? NARROW(F32, S8, true) : NARROW(F32, S8, false);
     else if (from == F32 && to == U8) rows->scales ? NARROW(F32, U8, true) : NARROW(F32, U8, false);
     else if (rows->scales) return false;

@@ -9,14 +9,17 @@ struct narrow_rows {
     void *base;
     const int64_t *offsets;
     int type;
-    bool stream, scales; /* to stream, the rows must be whole lines, or adjacent vectors of a wider source */
+    bool stream, scales; /* to stream, the rows must be whole lines, or follow each other in whole vectors */
     float scale;
     int32_t zero_point;
     bool is_cached;
 };
 
+/* Whether rows of so many bytes fill a vector between them. */
+INLINE bool is_short_row(int64_t bytes) { return bytes >= 8 && bytes < 4 * VL && 4 * VL % bytes == 0; }
+
 /* Row i's element r = run r's element i, for runs that have offsets. False if there is no loop for these types, or
- * the runs or rows are shorter than a vector. */
+ * the runs are shorter than a vector, or the rows are, unless they are adjacent short rows. */
 bool transpose_narrowing(const struct narrow_rows *rows, const struct runs *runs);
 
 /* Rows of 32-bit words, and how far from the first row's runs each one's are. */

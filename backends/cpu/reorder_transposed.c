@@ -68,7 +68,9 @@ static bool transpose_to_narrow(const struct job *job, const struct tile *tile, 
     const int type = plan->dst_type;
     void *dst = element(job->dst, tile->dst, type);
     const int64_t bytes = tile->size[COLUMNS] * size_of(type), pitch = nest->row_step * size_of(type);
-    const bool in_order = pitch == 4 * VL && bytes == pitch && plan->src_type == F32;
+    if (bytes < 4 * VL && !nest->dense) return false;
+    const bool in_order =
+        is_short_row(bytes) ? tile->size[ROWS] % VL == 0 : pitch == 4 * VL && bytes == pitch && plan->src_type == F32;
     const bool on_lines = (uintptr_t)dst % 64 == 0 && !collide(pitch) && (in_order || (pitch | bytes) % 64 == 0);
     const bool stops = plan->stream && !(pitch && on_lines);
     const struct narrow_rows rows = {stops ? scratch : dst,

@@ -1,4 +1,4 @@
-/* Interleaving of two to four vectors, and its reverse. */
+/* Interleaving of two, three, four or eight vectors, and its reverse. */
 #pragma once
 #include "simd.h"
 
@@ -32,9 +32,9 @@ INLINE void alternate_lanes(vf v[2]) {
 }
 
 /* Between `ways` vectors of one channel each, and the same values with the channels innermost. */
-INLINE void shuffle_ways(vi v[4], int ways, bool interleave) {
+INLINE void shuffle_ways(vi v[], int ways, bool interleave) {
     const vi lane = lane_numbers();
-    vi in[4];
+    vi in[8];
     UNROLLED (int k = 0; k < ways; k++) in[k] = v[k];
     if (ways == 3) { /* 3 and VL share no factor, so a channel has each lane in just one vector: one permute will do */
         UNROLLED (int k = 0; k < 3 && interleave; k++) {

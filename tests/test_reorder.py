@@ -360,6 +360,22 @@ def test_planes_narrow_into_blocks_shorter_than_a_vector(types, stream, stores):
                 compare(src, dst, None, True)
 
 
+@pytest.mark.parametrize(
+    ("types", "stream"),
+    cases(
+        ["f32 bf16", "f32 f16", "f32 u8", "f32 s32", "s32 s16", "bf16 f32", "s8 f32", "f16 s8"],
+        [False, True],
+        emulated=lambda *case: case == ("f32 bf16", False),
+    ),
+)
+def test_runs_of_a_few_elements_change_type(types, stream, stores):
+    source, target = types.split()
+    for run in [2, 3] + [4, 5, 7] * (not ONLY_ISA):
+        for shape in [(19, 5, run)] + [(16, 33, run), (301, 70, run)] * (not ONLY_ISA):
+            compare(desc(shape, f"{source}:abc"), desc(shape, f"{target}:bac"), seed=run)
+    compare(desc((35, 50), f"{source}:oi"), desc((35, 50), f"{target}:OI8i16o2i"))
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize(("dtype", "stream"), [("u8", False), ("f16", False), ("f16", True)])
 def test_narrow_transposes_end_anywhere_in_a_piece(dtype, stores):

@@ -152,6 +152,8 @@ static bool convert_directly(const struct job *job, const struct tile *tile) {
     const struct reorder_nest *nest = job->nest;
     const int from = plan->src_type, to = plan->dst_type;
     if (plan->quantized || from == BIN || to == BIN || (size_of(from) != 4 && !holds_lanes(plan))) return false;
+    /* Short runs are faster to narrow once they are joined, unless each is one plain store. */
+    if (!holds_lanes(plan) && tile->size[RUN] < 8 && tile->size[RUN] * size_of(to) != 8) return false;
     void *dst = element(job->dst, tile->dst, to);
     const bool on_lines = (nest->dense || nest->rows_on_lines) && (uintptr_t)dst % 64 == 0 && tile->size[RUN] % VL == 0;
     if (plan->stream && !(on_lines && holds_lanes(plan))) return false;

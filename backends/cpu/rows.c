@@ -11,6 +11,13 @@ INLINE vi read_lanes(struct reading how, const void *from, int count) {
     return how.to_floats ? (vi)to_float(v) : v;
 }
 
+/* Two pieces that overlap, since only AVX-512 is quick to mask one. */
+INLINE void read_ends(struct reading how, int piece, int32_t *lanes, const char *from, int64_t length) {
+    store_bytes(lanes, read_lanes(how, from, piece), 4 * piece);
+    if (length > piece)
+        store_bytes(lanes + length - piece, read_lanes(how, element(from, length - piece, how.type), piece), 4 * piece);
+}
+
 INLINE void read_runs_as(struct reading how, int32_t *lanes, int64_t pitch, const struct runs runs) {
     const int type = how.type;
     const int64_t ahead = runs.ahead * size_of(type), last = runs.length - VL;
@@ -28,6 +35,10 @@ INLINE void read_runs_as(struct reading how, int32_t *lanes, int64_t pitch, cons
         }
     } else if (VL == 16 && runs.length == 8) {
         EACH_RUN prefetch(from, ahead), store_bytes(lanes, read_lanes(how, from, VL / 2), 2 * VL);
+    } else if (VL < 16 && runs.length >= 4 && runs.length < 8) {
+        EACH_RUN read_ends(how, 4, lanes, from, runs.length);
+    } else if (VL < 16 && runs.length >= 2 && runs.length < 4) {
+        EACH_RUN read_ends(how, 2, lanes, from, runs.length);
     } else {
         EACH_RUN store_bytes(lanes, read_lanes(how, from, (int)runs.length), 4 * (int)runs.length);
     }

@@ -11,10 +11,15 @@ struct joining {
 /* The line's `i`th vector of lanes. A source too large for the cache is fetched a tile ahead. */
 INLINE vi load_joined(struct joining j, const struct runs *runs, const int64_t *offsets, int i) {
     const int within = i * VL % j.length;
-    const void *from[4];
+    const void *from[8];
     UNROLLED (int k = 0; k < ceil_div(VL, j.length); k++) {
         from[k] = element(runs->base, offsets[i * VL / j.length + k] + within, j.from);
         if (j.stream && !within) prefetch(from[k], runs->ahead * size_of(j.from));
+    }
+    if (j.length == 2) {
+        int64_t pairs __attribute__((vector_size(4 * VL))) = {0}, pair;
+        UNROLLED (int k = 0; k < VL / 2; k++) memcpy(&pair, from[k], 8), pairs[k] = pair;
+        return (vi)pairs;
     }
 #ifndef ISA_portable
     const int bytes = j.length * size_of(j.from);
@@ -82,6 +87,8 @@ bool join_runs(const struct joined_row *row, const struct runs *runs) {
 #define JOIN(...) (runs->length == 8 ? JOIN_OF(8, __VA_ARGS__) : JOIN_OF(16, __VA_ARGS__))
     if (runs->length == 4 && from == F32 && to == S8) /* 1x1 weights */
         row->scales ? JOIN_OF(4, F32, S8, true) : JOIN_OF(4, F32, S8, false);
+    else if (runs->length == 2 && from == F32 && to == BF16 && !row->scales) JOIN_OF(2, F32, BF16, false);
+    else if (runs->length == 2 && from == F32 && to == F16 && !row->scales) JOIN_OF(2, F32, F16, false);
     else if (runs->length != 8 && runs->length != 16) return false;
     else if (from == F32 && to == S8) row->scales ? JOIN(F32, S8, true) : JOIN(F32, S8, false);
     else if (from == F32 && to == U8) row->scales ? JOIN(F32, U8, true) : JOIN(F32, U8, false);

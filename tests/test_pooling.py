@@ -304,6 +304,22 @@ def test_pixels_of_several_vectors(channels, algorithm, stream, stores):
 
 @pytest.mark.parametrize("stream", [True])
 @pytest.mark.parametrize(
+    ("channels", "algorithm"),
+    cases([128, 147, 192, 256, 303, 320], ALGORITHMS[::2], emulated=lambda *case: case == (256, "max")),
+)
+def test_pixels_that_fill_the_registers(channels, algorithm, stores):
+    shape = (1, channels, 4, 5)
+    for window in ((2, 2), (3, 2, 1), (4, 2, 1)):
+        problem = Pooling(MemoryDesc(shape, "f32", "nhwc"), algorithm, *window)
+        check(problem, directions=["forward_inference"])
+        for channel in range(0, channels * (algorithm == "max" and not ONLY_ISA), 16):
+            src = np.ones(shape, np.float32)
+            src[0, channel, 1, 2] = np.nan
+            check(problem, directions=["forward_inference"], src=src)
+
+
+@pytest.mark.parametrize("stream", [True])
+@pytest.mark.parametrize(
     ("window", "algorithm"),
     cases(
         [(2, 1, 0), (2, 2, 0), (3, 1, 1), (3, 2, 1), (3, 3, 1)],

@@ -27,7 +27,7 @@ INLINE void add_tap(struct shape shape, int vectors, bool is_fresh, const char *
         if (shape.fetches && is_fresh && v * VL % LINE == 0) prefetch(from + 4 * v * VL, ahead);
         const vf x = load_tap(is_fresh ? shape.op : MEAN, from + 4 * v * VL);
         value[v] = shape.op == MAX ? vf_max(value[v], x) : value[v] + x;
-        if (is_fresh) probe[v] += x;
+        if (is_fresh) probe[v % TOGETHER] += x;
     }
 }
 
@@ -40,7 +40,7 @@ INLINE void add_line(struct shape shape, int vectors, bool is_fresh, const struc
 }
 
 INLINE void reduce_vectors(struct shape shape, int vectors, const struct windows *w, int64_t at, vf probe[]) {
-    vf value[TOGETHER];
+    vf value[4 * TOGETHER];
     EACH_VECTOR (v) value[v] = vf_splat(shape.op == MAX ? -INFINITY : 0);
     const struct line *line = w->lines;
     for (; line < w->fresh; line++)
@@ -56,9 +56,15 @@ INLINE void reduce_vectors(struct shape shape, int vectors, const struct windows
 INLINE bool reduce_windows(struct shape shape, struct windows w) {
     enum { VECTOR = 4 * VL, GROUP = TOGETHER * VECTOR };
     const int64_t whole = w.bytes & -GROUP, rest = w.bytes - whole;
+    /* A pixel that fits the registers comes from memory fastest in one go. */
+    const int64_t groups = VL == LINE && shape.fetches ? whole / GROUP : 0;
     vf probe[TOGETHER] = {0};
     for (; w.count; w.count--, w.source = element(w.source, w.advance, U8), w.target += w.pixel) {
-        for (int64_t at = 0; at < whole; at += GROUP) reduce_vectors(shape, TOGETHER, &w, at, probe);
+        if (groups == 4) reduce_vectors(shape, 4 * TOGETHER, &w, 0, probe);
+        else if (groups == 3) reduce_vectors(shape, 3 * TOGETHER, &w, 0, probe);
+        else if (groups == 2) reduce_vectors(shape, 2 * TOGETHER, &w, 0, probe);
+        else
+            for (int64_t at = 0; at < whole; at += GROUP) reduce_vectors(shape, TOGETHER, &w, at, probe);
         if (!rest) continue;
         if (rest >= 3 * VECTOR) reduce_vectors(shape, 3, &w, whole, probe);
         else if (rest >= 2 * VECTOR) reduce_vectors(shape, 2, &w, whole, probe);

@@ -49,6 +49,9 @@ function(add_isa isa)
   add_library(${isa} OBJECT ${kernels})
   target_compile_definitions(${isa} PRIVATE ISA_${isa})
   target_compile_options(${isa} PRIVATE ${ARGN})
+  if(NOT isa STREQUAL portable) # Every kernel includes the intrinsics, which are slow to parse.
+    target_precompile_headers(${isa} PRIVATE <immintrin.h>)
+  endif()
   target_link_libraries(kernels PRIVATE ${isa})
 endfunction()
 

@@ -178,17 +178,41 @@ def test_rows_a_power_of_two_apart_stream_in_bursts(channels, source, stores):
         compare(desc((2, channels, width), f"{source}:nwc"), desc((2, channels, width), "f32:ncw"))
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("narrow", ["f32", "bf16", "f16", "s8", "u8"])
-def test_blocks_of_channels_join_into_lines(narrow, stores):
-    for seed, (source, target) in enumerate(
-        [("nwc", "nCw8c"), ("nCw16c", "nwc"), ("nCw8c", "nCw16c"), ("nwc", "nCw4c")]
-    ):
-        for types in [("f32", narrow), (narrow, "f32")]:
-            src, dst = desc((1, 48, 19), f"{types[0]}:{source}"), desc((1, 48, 19), f"{types[1]}:{target}")
-            for quantized in {False, "8" in narrow}:
-                compare(src, dst, None, quantized, seed)
+JOINED = ["f32", "bf16", "f16", "s8", "u8"]
+each_joined_pair = pytest.mark.parametrize(
+    ("source", "target", "stream"),
+    cases(JOINED, JOINED, [False, True], emulated=lambda *case: case[2] == ("f32" in case) and "f16" not in case),
+)
+
+
+@each_joined_pair
+def test_blocks_of_channels_join_into_lines(source, target, stores):
+    for seed, tags in enumerate([("nwc", "nCw8c"), ("nCw16c", "nwc"), ("nCw8c", "nCw16c"), ("nwc", "nCw4c")]):
+        src, dst = desc((1, 48, 19), f"{source}:{tags[0]}"), desc((1, 48, 19), f"{target}:{tags[1]}")
+        for quantized in {False, "8" in source + target}:
+            compare(src, dst, None, quantized, seed)
+
+
+@each_joined_pair
+def test_long_runs_start_and_end_anywhere_in_a_line(source, target, stores):
+    for seed, length in [(0, 531), (3, 577)] + [(1, 512), (2, 40_001)] * (not ONLY_ISA):
+        rows, spaced = MemoryDesc((3, length), target), MemoryDesc((3, length), source, strides=(length + 5, 1))
+        for quantized in {False, "8" in source + target}:
+            compare(spaced, rows, None, quantized, seed)
+
+
+@every_backend
+@pytest.mark.parametrize("source", JOINED)
+@pytest.mark.parametrize(("target", "zero_point"), [("s8", -128), ("s8", 127), ("u8", 0), ("u8", 255)])
+def test_a_zero_point_at_either_end_saturates(source, target, zero_point, backend):
+    steps = np.tile([-1e38, -1e10, -4e4, *range(-400, 401), 4e4, 1e10, 1e38, np.nan], 2)
+    with np.errstate(over="ignore"):
+        values = adapter.reorder(steps.astype(np.float32) / 4, dtype=source)
+        rounded = np.rint(np.nan_to_num(values.numpy().astype(np.float32) * 4)).astype(np.float64)
+    limits = np.iinfo({"s8": np.int8, "u8": np.uint8}[target])
+    with using(backend):
+        result = on_host(adapter.reorder(values, dtype=target, scale=0.25, zero_point=zero_point))
+    np.testing.assert_array_equal(result.data, np.clip(rounded + zero_point, limits.min, limits.max))
 
 
 VIEWS = {

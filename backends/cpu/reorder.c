@@ -2,8 +2,8 @@
 #include "reorder.h"
 
 #include "blocks.h"
+#include "lines.h"
 #include "narrowing.h"
-#include "short_runs.h"
 
 static struct scratch carve(const struct job *job, struct arena *arena) {
     const struct reorder_nest *nest = job->nest;

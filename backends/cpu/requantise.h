@@ -45,7 +45,7 @@ INLINE vi requantised(const struct requantiser *q, vf sum) {
 /* Four pixels' vectors of s32 as bytes, `block` apart. */
 INLINE void store_four(int type, char *to, int64_t block, const vi v[4]) {
 #ifndef ISA_portable
-    const vi bytes = narrow_four((const int32_t *)v, false, type == S8);
+    const vi bytes = narrow_four((const int32_t *)v, false, type == S8, 0);
     if (block == VL) vi_store(to, bytes);
     else
         UNROLLED (int u = 0; u < 4; u++) memcpy(to + u * block, (const char *)&bytes + u * VL, VL);

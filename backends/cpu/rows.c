@@ -100,7 +100,7 @@ INLINE void convert_row(int type, void *to, const int32_t *lanes, bool floats, i
     int64_t i = 0;
 #ifndef ISA_portable
     for (; size_of(type) == 1 && i + 4 * VL <= count; i += 4 * VL)
-        vi_store(element(to, i, type), narrow_four(lanes + i, floats, type == S8));
+        vi_store(element(to, i, type), narrow_four(lanes + i, floats, type == S8, 0));
 #endif
     _Pragma("GCC unroll 2") for (; i + VL <= count; i += VL)
         store_lanes(element(to, i, type), lanes_for(type, vi_load(lanes + i), floats), type, VL);

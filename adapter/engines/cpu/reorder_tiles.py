@@ -155,8 +155,7 @@ class Tile:
             columns.grow(beyond, most, "dst")
             self.free = _in_source_order(for_rows + beyond)
         row = columns.size + padding
-        has_one_scale = not any(loop.scale for loop in self.nest.loops)
-        is_narrowed = (src is dst and not quantized) or (src is DataType.f32 and has_one_scale and dst.bits > 1)
+        is_narrowed = (src is dst and not quantized) or (src is DataType.f32 and self._has_one_scale and dst.bits > 1)
         if is_narrowed and not padding:  # in narrowing.c, with no stop in lanes
             tile *= 32 // dst.bits
         rows.grow(self.free, max(tile // max(row, 4), 16), "src")
@@ -165,12 +164,24 @@ class Tile:
         is_few = rows.size <= 4 and not padding and not rows.steps and columns.step("src") == rows.size
         return "deinterleave" if is_few else "transpose"
 
+    @property
+    def _joins_blocks(self) -> bool:
+        """Whether lines.c takes it, with no stop in lanes."""
+        is_block = self.first.src == self.first.dst == 1 and self.first.extent in (8, 16) and not self.nest.padding
+        return is_block and self._has_one_scale and {self.move.src, self.move.dst} <= {"f32", "bf16", "s8", "u8"}
+
+    @property
+    def _has_one_scale(self) -> bool:
+        return not any(loop.scale for loop in self.nest.loops)
+
     def _cut_runs(self) -> str:
-        (src, dst, quantized, stream, _), nest, first, run = self.move, self.nest, self.first, self.run
+        (src, dst, quantized, stream, lanes), nest, first, run = self.move, self.nest, self.first, self.run
         is_copy = src is dst is not DataType.bin and first.src == first.dst == 1 and not quantized and not nest.padding
         gather = "zeros" if nest.zeros else "copy" if is_copy else "runs"
-        tile = TILE * 32 // src.bits if gather == "copy" else TILE
-        has_many_tiles = is_copy and prod(loop.extent for loop in nest.loops) >= 32 * tile
+        tile = TILE * 32 // src.bits if gather == "copy" or (self._joins_blocks and not stream) else TILE
+        # Runs of less than a vector come back to each line of the source, which should stay in the first-level cache.
+        fills_vectors = is_copy and first.extent * src.bits >= 32 * lanes
+        has_many_tiles = fills_vectors and prod(loop.extent for loop in nest.loops) >= 32 * tile
         if (stream or has_many_tiles) and first.extent <= 16 and not quantized:
             tile *= 4  # the ends of a streamed row are slow, and the processor only fetches ahead in a long one
         run.take(first, tile)

@@ -117,14 +117,17 @@ INLINE vi widen_to_pairs(const void *from, bool is_signed, int16_t zero_point) {
                                 _mm256_set1_epi16(zero_point));
 }
 
-/* Four vectors of f32 or s32 as one of bytes, in a third of the steps that they take one by one. */
-INLINE vi narrow_four(const int32_t *lanes, bool floats, bool is_signed) {
+/* Four vectors of f32 or s32 and a zero point as one of bytes, in a third of the steps that they take one by one. */
+INLINE vi narrow_four(const int32_t *lanes, bool floats, bool is_signed, int16_t zero_point) {
     __m256i v[4];
     UNROLLED (int k = 0; k < 4; k++) {
         const vf x = (vf)load_bytes(lanes + k * VL, 32); /* below the range of s32, the conversion gives its lowest */
-        v[k] = floats ? _mm256_cvtps_epi32(vf_min((vf)((vi)x & (x == x)), (vf){0} + 256)) : M(x);
+        v[k] = floats ? _mm256_cvtps_epi32(vf_min((vf)((vi)x & (x == x)), (vf){0} + 512)) : M(x);
     }
-    const __m256i a = _mm256_packs_epi32(v[0], v[1]), b = _mm256_packs_epi32(v[2], v[3]);
+    __m256i a = _mm256_packs_epi32(v[0], v[1]), b = _mm256_packs_epi32(v[2], v[3]);
+    if (!__builtin_constant_p(zero_point) || zero_point)
+        a = _mm256_adds_epi16(a, _mm256_set1_epi16(zero_point)),
+        b = _mm256_adds_epi16(b, _mm256_set1_epi16(zero_point));
     return vi_permute((vi)(is_signed ? _mm256_packs_epi16(a, b) : _mm256_packus_epi16(a, b)),
                       (vi){0, 4, 1, 5, 2, 6, 3, 7});
 }

@@ -125,14 +125,17 @@ INLINE vi widen_to_pairs(const void *from, bool is_signed, int16_t zero_point) {
                                 _mm512_set1_epi16(zero_point));
 }
 
-/* Four vectors of f32 or s32 as one of bytes, in half the steps that they take one by one. */
-INLINE vi narrow_four(const int32_t *lanes, bool floats, bool is_signed) {
+/* Four vectors of f32 or s32 and a zero point as one of bytes, in half the steps that they take one by one. */
+INLINE vi narrow_four(const int32_t *lanes, bool floats, bool is_signed, int16_t zero_point) {
     __m512i v[4];
     UNROLLED (int k = 0; k < 4; k++) {
         const vf x = (vf)load_bytes(lanes + k * VL, 64); /* below the range of s32, the conversion gives its lowest */
-        v[k] = floats ? _mm512_maskz_cvtps_epi32(vf_equal(x, x), vf_min(x, (vf){0} + 256)) : M(x);
+        v[k] = floats ? _mm512_maskz_cvtps_epi32(vf_equal(x, x), vf_min(x, (vf){0} + 512)) : M(x);
     }
-    const __m512i a = _mm512_packs_epi32(v[0], v[1]), b = _mm512_packs_epi32(v[2], v[3]);
+    __m512i a = _mm512_packs_epi32(v[0], v[1]), b = _mm512_packs_epi32(v[2], v[3]);
+    if (!__builtin_constant_p(zero_point) || zero_point)
+        a = _mm512_adds_epi16(a, _mm512_set1_epi16(zero_point)),
+        b = _mm512_adds_epi16(b, _mm512_set1_epi16(zero_point));
     return vi_permute((vi)(is_signed ? _mm512_packs_epi16(a, b) : _mm512_packus_epi16(a, b)),
                       (vi){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15});
 }

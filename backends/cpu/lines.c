@@ -53,6 +53,13 @@ INLINE vi converted(struct joining j, bool scales, const struct joined_row *row,
 #endif
 }
 
+/* Between s8 and u8. The bytes whose top bit is set are the ones out of range. */
+INLINE vi change_sign(vi bytes, bool to_signed) {
+    typedef int8_t signed_bytes __attribute__((vector_size(4 * VL)));
+    const vi is_out = (vi)((signed_bytes)bytes < 0);
+    return to_signed ? (bytes | is_out) & 0x7f7f7f7f : bytes & ~is_out;
+}
+
 /* A source too large for the cache is fetched a tile ahead. */
 INLINE void join_line(struct joining j, bool scales, bool stream, const struct joined_row *row, const struct runs *runs,
                       int64_t run, char *to) {
@@ -61,8 +68,9 @@ INLINE void join_line(struct joining j, bool scales, bool stream, const struct j
         UNROLLED (int i = 0; i < LINE * per_vector; i += piece) prefetch(place(j, runs, run, i), runs->ahead * size);
     UNROLLED (int i = 0; i < LINE / VL; i++) {
         vi v[4];
-        if (j.from == j.to) {
+        if (j.from == j.to || (size == 1 && per_vector == 4 && !scales)) {
             *v = load_joined(j, runs, run, i * per_vector * VL, per_vector * VL);
+            if (j.from != j.to) *v = change_sign(*v, j.to == S8);
         } else {
             UNROLLED (int k = 0; k < per_vector; k++)
                 v[k] = widen(load_joined(j, runs, run, (i * per_vector + k) * VL, VL), j.from);

@@ -165,10 +165,11 @@ class Tile:
         return "deinterleave" if is_few else "transpose"
 
     @property
-    def _joins_blocks(self) -> bool:
+    def _is_in_lines(self) -> bool:
         """Whether lines.c takes it, with no stop in lanes."""
-        is_block = self.first.src == self.first.dst == 1 and self.first.extent in (8, 16) and not self.nest.padding
-        return is_block and self._has_one_scale and {self.move.src, self.move.dst} <= {"f32", "bf16", "s8", "u8"}
+        first = self.first
+        has_loop = first.src == first.dst == 1 and (first.extent in (8, 16) or first.extent >= 16 * TILE)
+        return has_loop and not self.nest.padding and self._has_one_scale and {self.move.src, self.move.dst} <= {"f32", "bf16", "s8", "u8"}
 
     @property
     def _has_one_scale(self) -> bool:
@@ -178,7 +179,7 @@ class Tile:
         (src, dst, quantized, stream, lanes), nest, first, run = self.move, self.nest, self.first, self.run
         is_copy = src is dst is not DataType.bin and first.src == first.dst == 1 and not quantized and not nest.padding
         gather = "zeros" if nest.zeros else "copy" if is_copy else "runs"
-        tile = TILE * 32 // src.bits if gather == "copy" or (self._joins_blocks and not stream) else TILE
+        tile = TILE * 32 // src.bits if gather == "copy" or (self._is_in_lines and not stream) else TILE
         # Runs of less than a vector come back to each line of the source, which should stay in the first-level cache.
         fills_vectors = is_copy and first.extent * src.bits >= 32 * lanes
         has_many_tiles = fills_vectors and prod(loop.extent for loop in nest.loops) >= 32 * tile

@@ -15,6 +15,7 @@ from adapter.errors import InvalidArgument
 from adapter.layout import DataType, FormatTag, MemoryDesc
 from adapter.layout.data_type import COMMON_NAMES, require_data_type
 
+SMALL_BYTES = 1 << 16
 _word_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__
 
@@ -43,7 +44,7 @@ def new_array(shape: tuple[int, ...], dtype: DataType) -> np.ndarray:
     """A large one starts on a cache line, which NumPy does not promise and streaming stores want."""
     kind = numpy_dtype(dtype)
     nbytes = prod(shape) * kind.itemsize
-    if nbytes < 1 << 16:
+    if nbytes < SMALL_BYTES:
         return np.empty(shape, kind)
     raw = np.empty(nbytes + 63, np.uint8)
     return np.ndarray(shape, kind, raw, -address(raw) % 64)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from adapter.core import registry
-from adapter.core.arrays import address, new_array
-from adapter.core.config import Settings, current
+from adapter.core.arrays import SMALL_BYTES, address, new_array
+from adapter.core.config import current
 from adapter.core.primitive import Primitive
 from adapter.core.tensor import Tensor
 
@@ -17,11 +18,7 @@ from adapter.core.tensor import Tensor
 class Shortcut:
     """For one call's options, and one shape, strides and type of its array."""
 
-    _known: tuple[Settings | None, Callable[[np.ndarray], np.ndarray | None] | None] = (None, None)
-
-    def take(self, array: np.ndarray) -> np.ndarray | None:
-        settings, again = self._known
-        return again(array) if again and settings is current() else None
+    take: Callable[[np.ndarray], np.ndarray | None] = staticmethod(lambda array: None)
 
     def learn(self, planned: Primitive, tensors: Mapping[str, Tensor], result: Any) -> None:
         """From a call that went the long way, if that was one kernel from the array into a new contiguous one."""
@@ -29,18 +26,23 @@ class Shortcut:
         is_plain = type(result) is np.ndarray and result.flags.c_contiguous
         if not (is_direct and is_plain) or planned.engine != "cpu" or current().verbose:
             return
-        run, src, dst, shape = planned._run, tensors["src"]._desc, tensors["dst"]._desc, result.shape
+        src, dst, settings = tensors["src"]._desc, tensors["dst"]._desc, current()
+        width, is_small = src.dtype.bits // 8, result.nbytes < SMALL_BYTES
+        new = partial(np.empty, result.shape, result.dtype) if is_small else partial(new_array, result.shape, dst.dtype)
+        run, between = planned._run, getattr(planned._run, "between", None)
 
-        def again(array: np.ndarray) -> np.ndarray | None:
-            if (pointer := address(array)) % array.itemsize:
+        def take(array: np.ndarray) -> np.ndarray | None:
+            if (pointer := address(array)) % width or current() is not settings:
                 return None
-            made = new_array(shape, dst.dtype)
-            run(
-                {"src": Tensor(src, pointer, array, False, "cpu"), "dst": Tensor(dst, address(made), made, True, "cpu")}
-            )
+            made: np.ndarray = new()
+            if between:
+                between(pointer, address(made))
+            else:
+                source = Tensor(src, pointer, array, False, "cpu")
+                run({"src": source, "dst": Tensor(dst, address(made), made, True, "cpu")})
             return made
 
-        self._known = current(), again
+        self.take = take
 
 
 @registry.cached

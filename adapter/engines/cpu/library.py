@@ -135,7 +135,14 @@ class Kernel:
             pointers = [tensors[each]._pointer if type(each) is str else each for each in passed]
             return partial(self.__call__, self._ffi.new(self._addresses, pointers))
 
+        def between(src: int, dst: int) -> None:
+            pointers = passed.copy()
+            pointers[0], pointers[last] = src, dst
+            self(pointers)
+
         vars(run)["bind"] = bind
+        if [each for each in passed if type(each) is str] == ["src", "dst"] and passed[0] == "src":
+            last, vars(run)["between"] = passed.index("dst"), between
         return run
 
 

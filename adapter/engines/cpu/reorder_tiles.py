@@ -169,7 +169,12 @@ class Tile:
         """Whether lines.c takes it, with no stop in lanes."""
         first = self.first
         has_loop = first.src == first.dst == 1 and (first.extent in (8, 16) or first.extent >= 16 * TILE)
-        return has_loop and not self.nest.padding and self._has_one_scale and {self.move.src, self.move.dst} <= {"f32", "bf16", "s8", "u8"}
+        return (
+            has_loop
+            and not self.nest.padding
+            and self._has_one_scale
+            and {self.move.src, self.move.dst} <= {"f32", "bf16", "s8", "u8"}
+        )
 
     @property
     def _has_one_scale(self) -> bool:

@@ -320,10 +320,11 @@ struct convolution_plan {
     int32_t folds;      /* if more than 1, that many adjacent sums add up to one channel of the target */
     int32_t by_planes;  /* the source is blocked, and read where it lies */
     int32_t weights, bias, weights_type, weights_zero_point;
+    int32_t in_pairs; /* for depthwise_pairs.c */
     int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */
     struct chain chain;
     int32_t floats;      /* the chain's result */
-    int32_t in_kernel;   /* the algorithm writes the target: f32 after at most an ADD and a CLAMP, or planes of u8 */
+    int32_t in_kernel;   /* the algorithm writes the target: f32 after at most an ADD and a CLAMP, or bytes */
     int32_t requantises; /* see requantise.h */
     struct image target;
     const struct convolution_plan *producer; /* if any, it makes the source, tile by tile */

@@ -179,36 +179,6 @@ def test_random_inner_products(window, batch, inputs, outputs, data):
     check_all(problem, bias=np.arange(outputs))
 
 
-@given(windows(["u8", "s8"]), st.data())
-def test_random_integer_sums_are_exact(window, data):
-    src, weights, bias, options = window
-    zero_points = [data.draw(st.sampled_from([0, 0, 5, 127])) for _ in range(2)]
-    quant = {"src": Quant(1, zero_points[0]), "weights": Quant(1, zero_points[1])}
-    bias = bias and bias.replace(dtype="s32")
-    check_all(
-        valid(Convolution, src, weights, bias, **options, quant=quant, dtype="s32"),
-        bias=np.arange(bias.size if bias else 0),
-    )
-
-
-@pytest.mark.kernels
-@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
-@pytest.mark.parametrize(
-    ("src", "weights", "zero_point", "dtype"),
-    [("u8:nhwc", "s8:any", 0, "f32"), ("s8:nchw", "s8:OIhw4i16o4i_s8s8", 0, "u8"), ("u8:nChw8c", "u8:oihw", 130, "s8")],
-)
-def test_quantised_results(src, weights, zero_point, dtype, algorithm):
-    quant = {"src": Quant(0.02, 7), "weights": Quant(np.linspace(0.001, 0.002, 18), zero_point), "dst": Quant(0.05, 9)}
-    options = {
-        "padding": 1,
-        "quant": quant,
-        "dtype": dtype,
-        "post_ops": [post.Eltwise("relu", 0.5)],
-        "algorithm": algorithm,
-    }
-    check_all(convolution((1, 7, 4, 5), 18, 3, src, weights=weights, **options), rounded=True)
-
-
 @st.composite
 def post_ops(draw):
     def eltwise(name):
@@ -288,14 +258,6 @@ def test_known_gradients(backend):
         )
         gradient = step(**{name: ones(step.descs[name]) for name in step.inputs})["diff_src"]
         assert gradient.numpy()[0, 0, 0, -6:].tolist() == [6, 6, 3, 3, 3, 0]
-
-
-@pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
-def test_extreme_integers_stay_exact(isa, algorithm):
-    x, w = np.full((1, 1800, 4, 4), 255, np.uint8), np.full((2, 1800, 3, 3), -128, np.int8)
-    with using(isa):
-        assert (ops.conv(x, w, algorithm=algorithm) == -128 * 255 * 1800 * 9).all()
 
 
 @pytest.mark.parametrize(
@@ -458,12 +420,6 @@ def test_a_repeated_call_checks_new_tensors_again():
         assert (step(**arguments)["dst"].data == 4 * value).all()
     with pytest.raises(adapter.InvalidArgument, match="overlaps"):
         step(**arguments | {"dst": arguments["src"]})
-
-
-def test_a_sum_past_s32_does_not_wrap():
-    x, w = np.full((1, 70000, 1), 255, np.uint8), np.full((1, 70000, 1), 127, np.int8)
-    assert ops.conv(x, w).item() == 2**31 - 1
-    assert ops.conv(x, w, dtype="f32").item() == np.float32(70000 * 255 * 127)
 
 
 def test_each_blob_is_read_by_its_own_scale():
@@ -632,47 +588,10 @@ def test_the_data_gradient_of_a_depth_multiplier(multiplier, spec, window):
             check_all(problem)
 
 
-@pytest.mark.parametrize("kernel", [(21, 3), (22, 3), (31, 31)])
-def test_groups_of_bytes_sum_exactly_past_what_f32_holds(kernel):
-    x, w = np.full((1, 32, kernel[0], 40), 255, np.uint8), np.full((32, 4, *kernel), 127, np.int8)
-    y = ops.conv(x, w, groups=8, quant={"weights": Quant(1, -128)}, dtype="s32")
-    assert (y == 255 * 255 * 4 * np.prod(kernel)).all()
-
-
-@every_backend
-def test_requantising_rounds_the_true_quotient(backend):
-    """Each bias is within a few units in the last place of half a step, where a reciprocal alone would differ."""
-    x, w = np.zeros((1, 4, 1), np.uint8), np.zeros((7 * 255, 1, 1), np.int8)
-    for scale in np.float32([0.1, 3, 0.0123, 1.9999999, 7e-20, 7e-38, 3e29][: 2 if ONLY_ISA else None]):
-        halves = (np.arange(255, dtype=np.float32) + 0.5) * scale
-        bias = (halves.view(np.int32)[:, None] + np.arange(-3, 4, dtype=np.int32)).view(np.float32).ravel()
-        with using(backend):
-            y = ops.conv(x, w, bias, quant={"dst": Quant(float(scale))}, dtype="u8", layout="NWC")
-        np.testing.assert_array_equal(y[0, 0], np.rint(bias / scale))
-
-
-@pytest.mark.parametrize(
-    ("channels", "width", "zero_point"), cases([1, 3], [15, 16, 37], [0, -3], emulated=lambda _, width, __: width == 37)
-)
-def test_a_first_layer_on_bytes(channels, width, zero_point):
-    options = {"quant": {"src": Quant(1, 201), "weights": Quant(1, zero_point)}, "padding": 1, "bias": "s32"}
-    problem = convolution((2, channels, 3, width), 8, 3, "u8:nhwc", weights="s8:any", **options)
-    check(problem, directions=["forward_inference"])
-
-
 @pytest.mark.parametrize("layout", ["any", "nhwc"])
 def test_a_depthwise_row_of_several_strips(layout):
     options = {"groups": 16, "dilation": 2, "padding": 9, "post_ops": [post.Sum()]}
     check(convolution((1, 16, 2, 4001), 16, (3, 8), f"f32:{layout}", **options), directions=["forward_inference"])
-
-
-@pytest.mark.parametrize("channels", [16, 3])
-@pytest.mark.parametrize("kernel", [(31, 31), (70, 5), (1, 300), (300, 1), (9, 9, 7)])
-def test_depthwise_bytes_sum_exactly_past_what_f32_holds(channels, kernel):
-    x = np.full((1, *kernel[:-1], kernel[-1] + 8, channels), 255, np.uint8)
-    w = np.full((channels, 1, *kernel), 127, np.int8)
-    y = ops.conv(np.moveaxis(x, -1, 1), w, groups=channels, quant={"weights": Quant(1, -128)}, dtype="s32")
-    assert (y == 255 * 255 * np.prod(kernel)).all()
 
 
 @pytest.mark.parametrize(
@@ -703,13 +622,6 @@ def test_groups_add_to_their_own_result(outputs):
     assert (out == 7).all()
 
 
-@pytest.mark.kernels
-def test_depthwise_bytes_without_vnni(monkeypatch):
-    monkeypatch.setattr("adapter.engines.cpu.stage.has", lambda feature: False)
-    problem = convolution((1, 17, 3, 7), 17, 3, "u8:any", groups=17, weights="s8:any", padding=1, bias=None)
-    check(problem, directions=["forward_inference"])
-
-
 def test_depthwise_weights_packed_in_groups_suit_the_depthwise_kernel():
     problem = convolution((1, 4, 31, 31), 4, 31, "u8:nhwc", groups=4, weights="s8:any", bias=None, dtype="s32")
     w = np.arange(4 * 31 * 31).astype(np.int8).reshape(4, 1, 1, 31, 31)
@@ -728,53 +640,6 @@ def test_weights_packed_by_one_kernel_suit_another():
     packed = adapter.reorder(w, direct.descs["weights"])
     results = [each(src=x, weights=packed)["dst"].numpy() for each in (direct, multiplied)]
     np.testing.assert_array_equal(*results)
-
-
-@pytest.mark.parametrize(
-    ("kernel", "stride", "width"),
-    cases([3, 5, 7], [1, 2], [1, 6, 13, 9000], emulated=lambda *case: case in [(3, 1, 6), (5, 2, 13)]),
-)
-def test_depthwise_bytes_sum_exactly_up_to_each_edge(kernel, stride, width):
-    quant = {"src": Quant(1, 201), "weights": Quant(1, -3), "dst": Quant(1024, 128)}
-    options = {"groups": 19, "stride": stride, "weights": "s8:any", "bias": "s32"}
-    for before, dtype in [(kernel // 2, "s32"), (kernel, "s32"), (kernel - 1, "u8")]:
-        padding = [(kernel // 2,) * 2, (before, kernel // 2)]
-        scales = quant if dtype == "u8" else quant | {"dst": Quant(1)}
-        problem = convolution(
-            (1, 19, 3, width), 19, kernel, "u8:any", padding=padding, quant=scales, dtype=dtype, **options
-        )
-        check(problem, directions=["forward_inference"], bias=np.arange(19))
-
-
-@pytest.mark.parametrize(
-    ("shape", "groups"),
-    cases([(1, 19, 5, 4), (2, 19, 41, 9), (1, 19, 3, 9000)], [1, 19], emulated=lambda shape, _: shape[2] == 5),
-)
-def test_requantising_saturates_and_takes_nan_to_the_zero_point(shape, groups):
-    quant = {"src": Quant(0.02, 9), "weights": Quant(0.01), "dst": Quant(0.1, 7)}
-    options = {"groups": groups, "padding": 1, "weights": "s8:any", "quant": quant, "dtype": "u8", "bias": "f32"}
-    problem = convolution(shape, 19, 3, "u8:any", post_ops=[post.Eltwise("clamp", 0.3, 1e9)], **options)
-    bias = np.resize([np.nan, np.inf, -np.inf, 1e30, 0, 5], 19)
-    result = check(problem, directions=["forward_inference"], rounded=True, bias=bias)["dst"]
-    assert [set(result[:, i].flat) for i in range(4)] == [{7}, {255}, {10}, {255}]
-
-
-@pytest.mark.parametrize(
-    ("channels", "size", "types"),
-    cases([3, 114, 115, 300], [4, 14], ["u8 s8", "s8 u8"], emulated=lambda *case: case == (115, 4, "u8 s8")),
-)
-def test_integer_winograd_is_exact_at_the_largest_sums(channels, size, types, monkeypatch, fresh_plans):
-    monkeypatch.setattr(winograd.Tasks, "cost", property(lambda tasks: -tasks.window.m))
-    src, weights = types.split()
-    quant = {"src": Quant(1, 0 if src == "u8" else 127), "weights": Quant(1)}
-    options = {"weights": weights, "bias": "s32", "algorithm": "winograd", "padding": 1, "quant": quant, "dtype": "s32"}
-    problem = convolution((1, channels, size, size), 3, 3, f"{src}:nhwc", **options)
-    assert adapter.primitive(problem)._wanted["weights"]._packing.parameters[0] == 4
-    ends = {"u8": (255, 0), "s8": (-128, 127)}
-    for pattern in (0, np.indices(problem.src.shape)[2:].sum(0) % 2, np.indices(problem.src.shape)[2:].sum(0) // 2 % 2):
-        values = np.broadcast_to(np.take(ends[src], pattern), problem.src.shape)
-        extreme = np.full(problem.weights.shape, ends[weights][0])
-        check(problem, directions=["forward_inference"], src=values, weights=extreme, bias=np.arange(3))
 
 
 @pytest.mark.parametrize("impl", ["grouped", "lengthwise"])

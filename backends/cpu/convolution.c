@@ -1,7 +1,6 @@
 /* Convolution, its data gradient, deconvolution and inner product: stage a patch, sum, and run the post-ops. */
 #include "convolution.h"
 
-#include "requantise.h"
 #include "simd/interleave.h"
 #include "spare.h"
 
@@ -37,8 +36,8 @@ INLINE struct algorithm algorithm_of(const struct convolution_plan *plan) {
     if (plan->patch.dot != DEPTHWISE && plan->sliding) return (struct algorithm){runs_bytes, convolve_runs};
     if (plan->patch.dot != DEPTHWISE) return (struct algorithm){direct_bytes, convolve_direct};
     if (!plan->sliding) return (struct algorithm){taps_bytes, convolve_taps};
+    if (plan->in_pairs) return (struct algorithm){pairs_bytes, convolve_pairs};
     if (!plan->by_planes) return (struct algorithm){depthwise_bytes, convolve_depthwise};
-    if (plan->integers) return (struct algorithm){pairs_bytes, convolve_pairs};
     if (plan->patch.axes[H].dilation > 1 || plan->patch.axes[W].dilation > 1)
         return (struct algorithm){dilated_bytes, convolve_dilated};
     return (struct algorithm){planes_bytes, convolve_planes};
@@ -98,16 +97,6 @@ static void fold_channels(struct task *task) {
     task->channel /= 2, task->channels /= 2;
 }
 
-INLINE void requantise(int type, const struct convolution_plan *plan, const uintptr_t *args, const struct piece *piece,
-                       const int32_t *sums, void *target) {
-    for (int64_t i = 0; i < piece->channels; i += VL) {
-        const int lanes = (int)min(VL, piece->channels - i);
-        const struct requantiser q = requantiser(&plan->chain, args, piece->channel + i, lanes);
-        char *to = element(target, image_offset(&plan->target, piece->image, piece->channel + i, piece->pixel), type);
-        requantise_pixels(type, &q, to, plan->target.block, sums + i, piece->pitch, piece->pixels, lanes);
-    }
-}
-
 /* Run the post-ops over the sums and, given a target, store them. */
 static void finish_tile(const struct task *task, const uintptr_t *args, int32_t *operand, void *target) {
     const struct convolution_plan *plan = task->plan;
@@ -125,7 +114,8 @@ static void finish_tile(const struct task *task, const uintptr_t *args, int32_t 
                                         task->channels,
                                         task->pitch};
             if (plan->requantises) {
-                FOR_TYPE(plan->target.type, BYTE_CASES, requantise, plan, args, &piece, lanes, target)
+                const int64_t first = image_offset(&plan->target, piece.image, piece.channel, piece.pixel);
+                requantise(&task->requantiser, &piece, lanes, element(target, first, U8), plan->target.block);
                 continue;
             }
             run_chain(&plan->chain,
@@ -159,6 +149,7 @@ static void convolve(struct task *task, const uintptr_t *args, struct staged *st
     task->args = args;
     task->bias = plan->bias ? (const int32_t *)args[plan->bias] : NULL;
     task->sums = scratch.sums, task->pitch = round_up(task->channels, VL), task->scratch = scratch.algorithm;
+    if (plan->requantises) task->requantiser = requantiser(&plan->chain, args, plan->target.type);
     if (plan->in_kernel) finish_in_kernel(&task->finish, plan, args);
 
     const bool depthwise = patch->dot == DEPTHWISE;
@@ -171,7 +162,7 @@ static void convolve(struct task *task, const uintptr_t *args, struct staged *st
         task->new_shape |= staged->count[axis] != task->tile.count[axis], staged->count[axis] = task->tile.count[axis];
     staged->tile = number + 1, staged->first = first, staged->end = end, staged->pitch = task->pitch;
     task->patch = scratch.patch;
-    const bool finds_its_source = plan->by_planes && plan->sliding;
+    const bool finds_its_source = (plan->by_planes && plan->sliding) || plan->in_pairs;
     if (!finds_its_source && (task->new_patch || patch->in_place)) {
         struct source source = whole_source(patch, args[0]);
         if (plan->producer) {

@@ -2,6 +2,7 @@
 #pragma once
 #include "patch.h"
 #include "product.h"
+#include "requantise.h"
 
 #define direct_bytes PER_ISA(direct_bytes)
 #define convolve_direct PER_ISA(convolve_direct)
@@ -43,6 +44,7 @@ struct task {
     int32_t *sums; /* the tile's positions in order, `pitch` apart */
     int64_t pitch;
     struct finish finish;
+    struct requantiser requantiser; /* if the plan requantises */
     void *scratch;
 };
 

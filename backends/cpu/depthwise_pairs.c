@@ -1,186 +1,178 @@
-/* Depthwise convolution of blocked u8, one plane at a time. Each row of the source is widened once into a ring, as
- * pairs of adjacent pixels less their zero point, so that one multiplication takes two taps and there are no borders.
- */
+/* Depthwise convolution of u8. Each vector of channels is copied into a plane of bytes with its padding. A run of
+ * outputs widens pairs of adjacent pixels from that, so that one multiplication takes two taps. The source's zero point
+ * goes into the bias. */
 #include "convolution.h"
-#include "requantise.h"
 
-enum { WIDEST = 7, GROUP = 4 }; /* outputs summed at once */
-enum { HELD = 96 };             /* vectors of sums that wait to be requantised */
+enum { WIDEST = 7, LONGEST = 8 }; /* of a window, and of a run */
+enum { BUNDLE = 64 / VL };        /* vectors of channels-last data that are copied together: a cache line */
+enum { HELD = 2048 / VL };        /* vectors of sums that wait to be requantised */
 
 /* Constants, of which each combination has its own loop. */
 struct shape {
-    int side, stride;
+    int side, stride, outputs;
     bool vnni;
 };
 
-/* The pairs that a tile's row of outputs reads, one for each stride. Only those from `first` to `end` are whole. */
-struct columns {
-    int64_t origin, first, end, width; /* pair 0 starts at column `origin`, of `width` */
-    bool has_left, has_right;          /* half a pair, on either side of the whole ones */
-    int32_t zero_point;
+/* A tile's planes, in bytes. Its runs may read past the ends of rows. */
+struct planes {
+    int64_t line, size;
 };
 
-INLINE int64_t ring_pitch(int64_t outputs) { return outputs + GROUP + WIDEST; }
+INLINE struct planes planes_of(const struct patch *patch, int64_t rows, int64_t columns) {
+    const int64_t side = patch->axes[W].kernel, stride = patch->axes[W].stride;
+    const int64_t line = VL * ((columns - 1) * stride + side);
+    return (struct planes){line, round_up(((rows - 1) * stride + side) * line + 2 * LONGEST * VL, 128) + 64};
+}
+
+INLINE int bundle_of(const struct convolution_plan *plan) { return plan->by_planes ? 1 : BUNDLE; }
 
 size_t pairs_bytes(const struct convolution_plan *plan) {
-    return 4 * VL * (WIDEST + 1) * ring_pitch(plan->patch.axes[W].tile);
+    return bundle_of(plan) * planes_of(&plan->patch, plan->patch.axes[H].tile, plan->patch.axes[W].tile).size;
 }
 
-INLINE vi load_pair(const uint8_t *from, int32_t zero_point) {
+/* The part of a tile's planes that is not padding. */
+struct inside {
+    int64_t rows, columns, pixel, place; /* where it starts in the source, and in a plane */
+};
+
+INLINE struct inside find_inside(const struct task *task, struct planes planes) {
+    int64_t origin[AXES], first[AXES], count[AXES];
+    UNROLLED (int axis = H; axis < AXES; axis++) {
+        const struct patch_axis *a = &task->plan->patch.axes[axis];
+        origin[axis] = task->tile.first[axis] * a->stride + a->starts[0], first[axis] = max(origin[axis], 0);
+        count[axis] = min(origin[axis] + (task->tile.count[axis] - 1) * a->stride + a->kernel, a->source) - first[axis];
+    }
+    return (struct inside){count[W] > 0 ? count[H] : 0, count[W],
+                           first[H] * task->plan->patch.axes[W].source + first[W],
+                           (first[H] - origin[H]) * planes.line + (first[W] - origin[W]) * VL};
+}
+
+/* The last vector of a row overlaps the one before it. */
+static void copy_planes(const struct patch *patch, struct planes planes, struct inside inside, int vectors, char *to,
+                        const char *from) {
+    const int64_t step = patch->image.block, line = patch->axes[W].source * step, last = (inside.columns - 4) * VL;
+    for (int64_t y = 0; y < inside.rows; y++, to += planes.line, from += line) {
+        if (step == VL && last >= 0) {
+            for (int64_t i = 0; i < last; i += 4 * VL) vi_store(to + i, vi_load(from + i));
+            vi_store(to + last, vi_load(from + last));
+        } else if (vectors == BUNDLE) {
+            for (int64_t x = 0; x < inside.columns; x++)
+                UNROLLED (int v = 0; v < BUNDLE; v++)
+                    memcpy(to + v * planes.size + x * VL, from + x * step + v * VL, VL);
+        } else {
+            for (int v = 0; v < vectors; v++)
+                _Pragma("GCC unroll 4") for (int64_t x = 0; x < inside.columns; x++)
+                    memcpy(to + v * planes.size + x * VL, from + x * step + v * VL, VL);
+        }
+    }
+}
+
+INLINE vi load_pair(const char *from) {
 #if defined(ISA_avx512)
-    const vi order = (lane_numbers() + 16) << 16 | lane_numbers();
-    const __m512i words =
-        _mm512_permutexvar_epi16(M(order), _mm512_cvtepu8_epi16(_mm256_loadu_si256((const void *)from)));
-    return (vi)_mm512_sub_epi16(words, _mm512_set1_epi16((int16_t)zero_point));
+#define PIXEL(at) _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)(at)))
+    const __m512i order = M(lane_numbers() * 0x10001),
+                  first = _mm512_maskz_shuffle_epi8(0x1111111111111111, PIXEL(from), order);
+    return (vi)_mm512_mask_shuffle_epi8(first, 0x4444444444444444, PIXEL(from + VL), order);
 #elif defined(ISA_avx2)
     const vi order = (lane_numbers() + 8) << 16 | lane_numbers() | (int32_t)0x80008000;
-    const __m256i words =
-        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)from)), M(order));
-    return (vi)_mm256_sub_epi16(words, _mm256_set1_epi16((int16_t)zero_point));
+    return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)from)), M(order));
 #else
-    return ((load_lanes(from, U8, VL) - zero_point) & 0xffff) | (load_lanes(from + VL, U8, VL) - zero_point) * 0x10000;
+    return load_lanes(from, U8, VL) | load_lanes(from + VL, U8, VL) << 16;
 #endif
 }
 
-INLINE struct columns find_columns(struct shape shape, const struct task *task) {
-    const struct patch_axis *w = &task->plan->patch.axes[W];
-    const int64_t stride = shape.stride, origin = task->tile.first[W] * stride + w->starts[0];
-    const int64_t count = task->tile.count[W] + (shape.side - 1) / stride;
-    const int64_t first = min(ceil_div(max(-origin, 0), stride), count);
-    const int64_t end = max(min(ceil_div(max(w->source - 1 - origin, 0), stride), count), first);
-    return (struct columns){origin,
-                            first,
-                            end,
-                            w->source,
-                            first > 0 && origin + (first - 1) * stride == -1,
-                            end < count && origin + end * stride == w->source - 1,
-                            -task->plan->patch.offset};
+INLINE vi add_pair(bool vnni, vi sum, vi pair, vi weights) {
+#ifdef ISA_avx512
+    if (vnni) return add_dot_pairs(sum, pair, weights);
+#endif
+#ifdef ISA_avx2 /* the compiler would copy the sums from register to register */
+    vi product;
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(pair), "xm"(weights));
+    return (void)vnni, sum;
+#else
+    return (void)vnni, add_in_place(sum, dot_pairs(pair, weights));
+#endif
 }
 
-INLINE void widen_row(int stride, const struct columns *c, vi *to, const uint8_t *row) {
-    if (c->has_left) to[c->first - 1] = (load_lanes(row, U8, VL) - c->zero_point) * 0x10000;
-    if (c->has_right) to[c->end] = (load_lanes(row + (c->width - 1) * VL, U8, VL) - c->zero_point) & 0xffff;
-    _Pragma("GCC unroll 4") for (int64_t i = c->first; i < c->end; i++) to[i] =
-        load_pair(row + (c->origin + i * stride) * VL, c->zero_point);
-}
+/* What one vector of channels needs. */
+struct filter {
+    vi weights[WIDEST][WIDEST + 1]; /* entry k of a row holds its taps k - 1 and k, or zeros past its ends */
+    vi bias;
+};
 
-/* One vector of channels' weights in pairs, the last of each row with a zero. */
-INLINE void pair_weights(int side, const struct task *task, int64_t channel, vi pairs[]) {
+INLINE void prepare(int side, const struct task *task, int64_t channel, int lanes, struct filter *filter) {
     const struct convolution_plan *plan = task->plan;
     const float *panel = (const float *)task->weights + channel / PANEL * side * side * PANEL + channel % PANEL;
-    UNROLLED (int y = 0; y < side; y++)
-        UNROLLED (int x = 0; x < side; x++) {
-            const int tap = plan->flip ? side * side - 1 - y * side - x : y * side + x, at = (y * (side + 1) + x) / 2;
-            const vu weight =
-                (vu) __builtin_convertvector(vf_load(panel + tap * PANEL), vi) - (uint32_t)plan->weights_zero_point;
-            pairs[at] = x % 2 ? pairs[at] | (vi)(weight << 16) : (vi)(weight & 0xffff);
+    const int64_t step = plan->flip ? -PANEL : PANEL;
+    if (plan->flip) panel += (side * side - 1) * PANEL;
+    const uint32_t zero_point = plan->weights_zero_point;
+    vu total = {0};
+    for (int y = 0; y < side; y++) {
+        vu before = {0};
+        UNROLLED (int k = 0; k < side; k++, panel = element(panel, step, F32)) {
+            const vu weight = (vu) __builtin_convertvector(vf_load(panel), vi) - zero_point, high = weight << 16;
+            filter->weights[y][k] = (vi)(before | high), before = high >> 16, total += weight;
         }
-}
-
-INLINE vi add_pair(bool vnni, vi sum, vi a, vi b) {
-#ifdef ISA_avx512
-    if (vnni) return add_dot_pairs(sum, a, b);
-#endif
-    return (void)vnni, add_in_place(sum, dot_pairs(a, b));
-}
-
-INLINE void sum_group(struct shape shape, const vi *const lines[], const vi *weights, vi bias, int64_t x, vi sums[]) {
-    const int pairs = (shape.side + 1) / 2, step = 2 / shape.stride;
-    if (shape.side > 3) weights = (const vi *)opaque(weights); /* too many for the registers */
-    UNROLLED (int u = 0; u < GROUP; u++) sums[u] = bias;
-    UNROLLED (int y = 0; y < shape.side; y++) {
-        const vi *line = (const vi *)opaque(lines[y] + x);
-        vi row[(WIDEST + 1) / 2];
-        UNROLLED (int k = 0; k < pairs; k++) row[k] = (vi)held((vf)weights[y * pairs + k]);
-        UNROLLED (int i = 0; i < GROUP + (pairs - 1) * step; i++) {
-            const vi pair = shape.side > 3 ? (vi)held((vf)line[i]) : line[i];
-            UNROLLED (int k = 0; k < pairs; k++) {
-                const int u = i - k * step;
-                if (u >= 0 && u < GROUP) sums[u] = add_pair(shape.vnni, sums[u], pair, row[k]);
-            }
-        }
+        filter->weights[y][side] = (vi)before;
     }
-}
-
-/* The last group overlaps the one before it. */
-INLINE void sum_row(struct shape shape, const vi *const lines[], const vi *weights, vi bias, int64_t count, int32_t *to,
-                    int64_t pitch) {
-    vi sums[GROUP];
-    if (count < GROUP) {
-        sum_group(shape, lines, weights, bias, 0, sums);
-        UNROLLED (int u = 0; u < GROUP - 1; u++)
-            if (u < count) vi_store(to + u * pitch, sums[u]);
-        return;
-    }
-    for (int64_t next = 0; next < count; next += GROUP) {
-        const int64_t x = min(next, count - GROUP);
-        sum_group(shape, lines, weights, bias, x, sums);
-        UNROLLED (int u = 0; u < GROUP; u++) vi_store(to + (x + u) * pitch, sums[u]);
-    }
-}
-
-/* In a pass of its own: at the end of each sum, its long chain of steps would hold up the next ones. */
-static __attribute__((noinline)) void requantise_sums(const struct requantiser *shared, char *to, const int32_t *sums,
-                                                      int64_t pixels) {
-    const struct requantiser q = *shared;
-    requantise_pixels(U8, &q, to, VL, sums, VL, pixels, VL);
-}
-
-INLINE void convolve_plane(struct shape shape, const struct task *task, const struct columns columns, int64_t n,
-                           int64_t channel) {
-    const struct convolution_plan *plan = task->plan;
-    const struct patch_axis *h = &plan->patch.axes[H];
-    const struct box *tile = &task->tile;
-    const int side = shape.side, lanes = (int)min(VL, task->channel + task->channels - channel);
-    const int64_t image = tile->first[N] + n, count = tile->count[W], pitch = ring_pitch(count),
-                  line = columns.width * VL;
-    const int64_t width = plan->patch.axes[W].target, height = h->source, rows = tile->count[H];
-    const uint8_t *plane = (const uint8_t *)task->args[0] + image_offset(&plan->patch.image, image, channel, 0);
-    char *const out = task->finish.out
-                          ? (char *)task->finish.out +
-                                image_offset(&plan->target, image, channel, tile->first[H] * width + tile->first[W])
-                          : NULL;
     const vi bias = task->bias ? load_bytes(task->bias + channel, 4 * lanes) : (vi){0};
-    const struct requantiser q = out ? requantiser(&plan->chain, task->args, channel, lanes) : (struct requantiser){0};
-    vi weights[WIDEST * (WIDEST + 1) / 2], *const ring = task->scratch, *const zeros = ring + side * pitch,
-                                                  *slot = ring;
-    pair_weights(side, task, channel, weights);
-    const vi *lines[WIDEST] = {0};
-    int64_t waiting = 0;
-    int64_t source = tile->first[H] * shape.stride + h->starts[0];
-    for (int64_t y = 0, missing = side; y < rows; y++, missing = shape.stride) {
-        for (; missing; missing--, source++, slot = slot + pitch < zeros ? slot + pitch : ring) {
-            const bool is_inside = (uint64_t)source < (uint64_t)height;
-            UNROLLED (int i = 0; i < side - 1; i++) lines[i] = lines[i + 1];
-            lines[side - 1] = is_inside ? slot : zeros;
-            if (is_inside) widen_row(shape.stride, &columns, slot, plane + source * line);
-        }
-        if (!out) {
-            sum_row(shape, lines, weights, bias, count,
-                    task->sums + (n * rows + y) * count * task->pitch + channel - task->channel, task->pitch);
-            continue;
-        }
-        sum_row(shape, lines, weights, bias, count, task->sums + waiting * VL, VL), waiting += count;
-        if (waiting < HELD && count == width && y + 1 < rows) continue;
-        requantise_sums(&q, out + (y * width + count - waiting) * VL, task->sums, waiting), waiting = 0;
-    }
-    for (int64_t y = 0; lanes < VL && out && y < rows; y++)
-        zero_runs(out + y * width * VL + lanes, count, VL, VL - lanes);
+    filter->bias = (vi)((vu)bias + total * (uint32_t)plan->patch.offset);
 }
 
-INLINE void convolve_tile(struct shape shape, const struct task *task) {
-    const struct columns columns = find_columns(shape, task);
-    memset(task->scratch, 0, 4 * VL * (shape.side + 1) * ring_pitch(task->tile.count[W]));
-    for (int64_t n = 0; n < task->tile.count[N]; n++)
-        for (int64_t channel = task->channel; channel < task->channel + task->channels; channel += VL)
-            convolve_plane(shape, task, columns, n, channel);
+/* Pairs start at even columns, whichever column a window starts at. */
+INLINE void add_row(struct shape shape, const vi weights[], const char *from, vi sums[LONGEST]) {
+    vi held[WIDEST + 1];
+    UNROLLED (int k = 0; k <= shape.side; k++) held[k] = weights[k];
+    UNROLLED (int column = 0; column < (shape.outputs - 1) * shape.stride + shape.side; column += 2) {
+        const vi pair = load_pair(from + column * VL);
+        UNROLLED (int u = 0; u < shape.outputs; u++) {
+            const int k = column + 1 - u * shape.stride;
+            if (k >= 0 && k <= shape.side) sums[u] = add_pair(shape.vnni, sums[u], pair, held[k]);
+        }
+    }
+}
+
+INLINE void sum_run(struct shape shape, const struct filter *filter, const char *from, int64_t line, vi sums[LONGEST]) {
+    UNROLLED (int u = 0; u < LONGEST; u++) sums[u] = filter->bias;
+    if (shape.side == 3)
+        UNROLLED (int y = 0; y < 3; y++, from = opaque(from + line))
+            add_row(shape, (const vi *)opaque(filter->weights[y]), from, sums);
+    else
+        _Pragma("GCC unroll 1") for (int y = 0; y < shape.side; y++, from += line)
+            add_row(shape, filter->weights[y], from, sums);
+}
+
+/* Some rows of one plane's outputs. */
+struct band {
+    const char *from;
+    int32_t *sums;
+    int64_t rows, count, line, pitch; /* the last two from row to row of the plane, and from sum to sum */
+};
+
+/* Each row's last run overlaps the one before it. */
+INLINE void sum_band(struct shape shape, const struct filter *filter, struct band band) {
+    const int64_t last = max(band.count - shape.outputs, 0);
+    for (; band.rows--; band.from += shape.stride * band.line, band.sums += band.count * band.pitch)
+        for (int64_t next = 0; next < band.count; next += shape.outputs) {
+            const int64_t x = min(next, last);
+            vi sums[LONGEST];
+            sum_run(shape, filter, band.from + x * shape.stride * VL, band.line, sums);
+            const char *to = (const char *)(band.sums + x * band.pitch);
+            UNROLLED (int u = 0; u < shape.outputs; u++, to = opaque(to + 4 * band.pitch))
+                if (__builtin_expect(band.count >= shape.outputs, true) || u < band.count)
+                    vi_store((void *)to, sums[u]);
+        }
 }
 
 /* A function each: the compiler's time grows faster than a function's length. */
+typedef void window(bool vnni, const struct filter *filter, const struct band *band);
+#define SUM_BAND(side, stride, outputs) \
+    (VL == 16 && vnni ? sum_band((struct shape){side, stride, outputs, true}, filter, *band) \
+                      : sum_band((struct shape){side, stride, outputs, false}, filter, *band))
 #define WINDOW_FUNCTION(name, side, stride) \
-    static __attribute__((noinline)) void name(const struct task *task) { \
-        if (VL == 16 && task->plan->vnni) convolve_tile((struct shape){side, stride, true}, task); \
-        else convolve_tile((struct shape){side, stride, false}, task); \
+    static void name(bool vnni, const struct filter *filter, const struct band *band) { \
+        const bool takes_sevens = round_up(band->count, 7) < round_up(band->count, LONGEST); \
+        takes_sevens ? SUM_BAND(side, stride, 7) : SUM_BAND(side, stride, LONGEST); \
     }
 WINDOW_FUNCTION(three_by_one, 3, 1)
 WINDOW_FUNCTION(three_by_two, 3, 2)
@@ -189,9 +181,54 @@ WINDOW_FUNCTION(five_by_two, 5, 2)
 WINDOW_FUNCTION(seven_by_one, 7, 1)
 WINDOW_FUNCTION(seven_by_two, 7, 2)
 
+/* Sums are requantised in a pass of their own, whose long chains of steps would hold up the next sums. */
+INLINE void convolve_plane(const struct task *task, int64_t n, int64_t channel, struct band band, int64_t most) {
+    static window *const windows[][2] = {
+        {three_by_one, three_by_two}, {five_by_one, five_by_two}, {seven_by_one, seven_by_two}};
+    const struct convolution_plan *plan = task->plan;
+    const struct patch_axis *w = &plan->patch.axes[W];
+    window *const sum = windows[w->kernel / 2 - 1][w->stride - 1];
+    const int lanes = (int)min(VL, task->channel + task->channels - channel);
+    struct filter filter;
+    w->kernel == 3 ? prepare(3, task, channel, lanes, &filter) : prepare((int)w->kernel, task, channel, lanes, &filter);
+    if (!task->finish.out) {
+        band.sums += n * band.rows * band.count * task->pitch + channel - task->channel, band.pitch = task->pitch;
+        sum(plan->vnni, &filter, &band);
+        return;
+    }
+    const int64_t *first = task->tile.first, step = plan->target.block;
+    char *to =
+        (char *)task->finish.out + image_offset(&plan->target, first[N] + n, channel, first[H] * w->target + first[W]);
+    for (int64_t left = band.rows; left > 0;
+         left -= most, band.from += most * w->stride * band.line, to += most * w->target * step) {
+        band.rows = min(left, most);
+        sum(plan->vnni, &filter, &band);
+        const struct piece piece = {
+            .pixels = band.rows * band.count, .channel = channel, .channels = lanes, .pitch = VL};
+        requantise(&task->requantiser, &piece, band.sums, to, step);
+        if (lanes < VL) zero_runs(to + lanes, piece.pixels, VL, VL - lanes);
+    }
+}
+
 void convolve_pairs(const struct task *task) {
-    const struct patch_axis *w = &task->plan->patch.axes[W];
-    if (w->kernel == 3) w->stride == 1 ? three_by_one(task) : three_by_two(task);
-    else if (w->kernel == 5) w->stride == 1 ? five_by_one(task) : five_by_two(task);
-    else w->stride == 1 ? seven_by_one(task) : seven_by_two(task);
+    const struct patch *patch = &task->plan->patch;
+    const int64_t rows = task->tile.count[H], count = task->tile.count[W];
+    const int64_t most =
+        count == patch->axes[W].target ? ceil_div(rows, ceil_div(rows * count, HELD)) : 1; /* adjacent rows */
+    const struct planes planes = planes_of(patch, rows, count);
+    const struct inside inside = find_inside(task, planes);
+    const int64_t bundle = bundle_of(task->plan), end = task->channel + task->channels;
+    char *const scratch =
+        memset(task->scratch, -patch->offset, min(bundle, ceil_div(task->channels, VL)) * planes.size);
+    for (int64_t n = 0; n < task->tile.count[N]; n++)
+        for (int64_t first = task->channel; first < end; first += bundle * VL) {
+            const int vectors = (int)min(bundle, ceil_div(end - first, VL));
+            const int64_t source = image_offset(&patch->image, task->tile.first[N] + n, first, inside.pixel);
+            copy_planes(patch, planes, inside, vectors, element(scratch, inside.place, U8),
+                        element((const void *)task->args[0], source, U8));
+            for (int v = 0; v < vectors; v++) {
+                const struct band band = {scratch + v * planes.size, task->sums, rows, count, planes.line, VL};
+                convolve_plane(task, n, first + v * VL, band, most);
+            }
+        }
 }

@@ -26,9 +26,28 @@ static void read_nibbles(const struct patch *patch, int32_t *to, const struct pi
         }
 }
 
+/* At least a vector of words, the last of which overlaps the one before it. Quads are offset by 0 or 128. */
+INLINE void read_words(int type, int staged, int offset, char *to, const char *from, int64_t count) {
+    const int step = 4 * VL / size_of(staged);
+    for (int64_t next = 0; next < count; next += step) {
+        const int64_t i = min(next, count - step);
+        vi_store(element(to, i, staged), staged == S16 ? widen_to_pairs(from + i, type == S8, (int16_t)-offset)
+                                                       : vi_load(from + i) ^ (int32_t)(offset * 0x01010101u));
+    }
+}
+
 /* Channels-last bytes, in one pass. A short pixel is moved as a whole vector wherever more pixels follow it. */
-INLINE void read_bytes(int type, int staged, int offset, char *to, const char *from, const struct piece piece,
-                       int64_t block, int64_t width) {
+INLINE void read_bytes(int type, int staged, int offset, char *to, const char *from, struct piece piece, int64_t block,
+                       int64_t width) {
+    if (staged != F32 && width == piece.channels) {
+        const bool adjoin = block == width && 4 * piece.pitch == width * size_of(staged);
+        const int64_t runs = adjoin ? 1 : piece.pixels, count = adjoin ? piece.pixels * width : width;
+        if (count * size_of(staged) >= 4 * VL) {
+            for (int64_t i = 0; i < runs; i++)
+                read_words(type, staged, offset, to + 4 * i * piece.pitch, from + i * block, count);
+            return;
+        }
+    }
     const int64_t whole = piece.channels / VL * VL, rest = piece.channels - whole;
     const int64_t roomy = piece.pixels - (4 * piece.pitch == width * size_of(staged) ? VL : piece.pixels);
     for (int64_t pixel = 0; pixel < piece.pixels; pixel++, from += block, to += 4 * piece.pitch) {

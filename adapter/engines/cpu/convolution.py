@@ -8,7 +8,7 @@ from typing import Any
 from adapter.core.problem import Direction
 from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.chain import Chain
-from adapter.engines.cpu.convolution_tiles import fused_tile, tile_of_pixels, tile_of_planes
+from adapter.engines.cpu.convolution_tiles import fused_tile, tile_of_bundles, tile_of_pixels, tile_of_planes
 from adapter.engines.cpu.direct_runs import refusal
 from adapter.engines.cpu.library import Isa, chosen_isa, has, implements
 from adapter.engines.cpu.patch import sweeps
@@ -145,12 +145,15 @@ def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
     work.add_post_ops(chain, post_ops[:fused])
     if fused is not None:
         return _plan_fused(first, source, chain, bias, post_ops[fused:])
-    return _plan_tiles(first, source, work.stage(chain, "weights", bias, by_planes=first.by_planes(source)))
+    finish = work.stage(chain, "weights", bias, by_planes=first.by_planes(source), in_pairs=first.in_pairs(source))
+    return _plan_tiles(first, source, finish)
 
 
 def _plan_tiles(stage: Stage, source: dict[str, int], finish: dict[str, Any]) -> Plan:
     if stage.by_planes(source):
         tile = tile_of_planes(stage, finish["in_kernel"])
+    elif stage.in_pairs(source):
+        tile = tile_of_bundles(stage, finish["in_kernel"])
     else:
         tile = tile_of_pixels(stage, stage.reads_in_place(source))
     return stage.work.plan(stage.fields(*tile, source) | finish)

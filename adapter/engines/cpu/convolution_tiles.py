@@ -12,6 +12,7 @@ from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up
 
 _FEWEST, _MOST = 48, 256  # positions in a tile: enough to repay fetching the weights
 _TILE_CHANNELS = 64
+_BUNDLE_COLUMNS = 64
 _FEW_TASKS = 24
 _SHORT = 48  # words in a sum
 _BLOCK_ROWS = 6  # of the micro-kernel
@@ -27,6 +28,16 @@ def tile_of_planes(stage: Stage, in_kernel: bool) -> _Tile:
     if tasks < 2 * threads and (tasks % threads or stage.outputs % (panels * panel)):  # some would stand idle
         rows = even_piece(height.cycles, min(rows, ceil_div(height.cycles, threads)))
     return [1, 1, rows, even_piece(width.cycles, PATCH // panel // width.period)], panels
+
+
+def tile_of_bundles(stage: Stage, in_kernel: bool) -> _Tile:
+    """For channels-last bytes: so few pixels that a cache line of each stays near the first-level cache."""
+    _, _, height, width = stage.axes
+    columns = even_piece(width.cycles, _BUNDLE_COLUMNS, 8)
+    rows = even_piece(height.cycles, (2 * _MOST if in_kernel else _MOST) // width.stride // columns)
+    tiles = stage.work.batch * ceil_div(height.cycles, rows) * ceil_div(width.cycles, columns)
+    channels = min(stage.outputs * tiles // few_tasks(), (PATCH if in_kernel else CHUNK) // (rows * columns))
+    return [1, 1, rows, columns], ceil_div(even_piece(stage.outputs, channels, _TILE_CHANNELS), stage.width)
 
 
 def _tile_of_outputs(stage: Stage) -> _Tile:

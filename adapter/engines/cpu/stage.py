@@ -103,6 +103,10 @@ class Stage:
         fits = source and source["block"] == self.work.isa.lanes and source["type"] in (constant("f32"), constant("u8"))
         return bool(fits) and self.takes_planes
 
+    def in_pairs(self, source: dict[str, int] | None) -> bool:
+        """Whether depthwise_pairs.c takes it."""
+        return not self._on_floats and self.takes_planes and self.reads_in_place(source)
+
     def reads_in_place(self, source: dict[str, int] | None) -> bool:
         if self.by_planes(source):
             return True
@@ -168,6 +172,7 @@ class Stage:
             "sliding": sliding,
             "group_size": self.group_size,
             "by_planes": self.by_planes(source),
+            "in_pairs": self.in_pairs(source),
             "prefetch": in_place and self._prefetches(tile_panels, sliding),
             "flip": sliding and work.widen and self.weights == "weights",
             "phase_count": len(phases),

@@ -135,7 +135,13 @@ class Pass:
         return chain
 
     def stage(
-        self, chain: Chain, weights: str, bias: str | None, is_last: bool = True, by_planes: bool = False
+        self,
+        chain: Chain,
+        weights: str,
+        bias: str | None,
+        is_last: bool = True,
+        by_planes: bool = False,
+        in_pairs: bool = False,
     ) -> dict[str, Any]:
         """The fields of a plan that say what to do with its sums. Its algorithm writes channels last, or in blocks."""
         quant, dtype = self.problem._quants.dst, self.descs[self.target].dtype
@@ -149,23 +155,22 @@ class Pass:
         sums_are_floats = self.problem.src.dtype.is_float or weights != "weights"
         requantises = is_in_order and dtype.bits == 8 and self._requantises(chain)
         finishes_floats = is_in_order and is_f32 and sums_are_floats and _only_adds_and_clamps(chain)
-        in_kernel = is_last and (finishes_floats or (requantises and by_planes and dtype is DataType.u8))
+        in_kernel = is_last and (finishes_floats or (requantises and in_pairs))
         return {
             "weights": chain.index(weights),
             "bias": chain.index(bias) if bias else 0,
             "chain": chain.struct(self.kernel, images),
             "floats": chain.floats,
             "in_kernel": in_kernel,
-            "requantises": requantises and (in_kernel or target["channels"] % block == 0),
+            "requantises": requantises,
             "target": target,
         }
 
     def _requantises(self, chain: Chain) -> bool:
-        """Whether requantise.h can run the chain."""
+        """Whether requantise.c can run the chain. Its estimate cannot tell that a real value has overflowed."""
         kinds = [(step["kind"], step["algorithm"]) for step in chain.steps]
         usual = [(constant(kind), constant(name)) for kind, name in _REQUANTISING]
-        src, weights, dst = (np.max(np.abs(quant.scale)) for quant in self.problem._quants)
-        return kinds in (usual, usual[::2]) and src * weights < 1e30 and 1e-20 < dst < 1e30
+        return kinds in (usual, usual[::2]) and bool(np.abs(self.problem._quants.dst.scale) < 1e30)
 
     def plan(self, fields: dict[str, Any]) -> Plan:
         return Plan(self.descs, self.kernel.fill(**fields).on(*self.arguments))

@@ -1,0 +1,201 @@
+import numpy as np
+import pytest
+from harness import (
+    ISAS,
+    ONLY_ISA,
+    cases,
+    check,
+    every_backend,
+    using,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from test_convolution import check_all, convolution, valid, windows
+
+import adapter
+from adapter import Convolution, Quant, ops, post
+from adapter.engines.cpu import winograd
+
+
+@given(windows(["u8", "s8"]), st.data())
+def test_random_integer_sums_are_exact(window, data):
+    src, weights, bias, options = window
+    zero_points = [data.draw(st.sampled_from([0, 0, 5, 127])) for _ in range(2)]
+    quant = {"src": Quant(1, zero_points[0]), "weights": Quant(1, zero_points[1])}
+    bias = bias and bias.replace(dtype="s32")
+    check_all(
+        valid(Convolution, src, weights, bias, **options, quant=quant, dtype="s32"),
+        bias=np.arange(bias.size if bias else 0),
+    )
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
+@pytest.mark.parametrize(
+    ("src", "weights", "zero_point", "dtype"),
+    [("u8:nhwc", "s8:any", 0, "f32"), ("s8:nchw", "s8:OIhw4i16o4i_s8s8", 0, "u8"), ("u8:nChw8c", "u8:oihw", 130, "s8")],
+)
+def test_quantised_results(src, weights, zero_point, dtype, algorithm):
+    quant = {"src": Quant(0.02, 7), "weights": Quant(np.linspace(0.001, 0.002, 18), zero_point), "dst": Quant(0.05, 9)}
+    options = {
+        "padding": 1,
+        "quant": quant,
+        "dtype": dtype,
+        "post_ops": [post.Eltwise("relu", 0.5)],
+        "algorithm": algorithm,
+    }
+    check_all(convolution((1, 7, 4, 5), 18, 3, src, weights=weights, **options), rounded=True)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
+def test_extreme_integers_stay_exact(isa, algorithm):
+    x, w = np.full((1, 1800, 4, 4), 255, np.uint8), np.full((2, 1800, 3, 3), -128, np.int8)
+    with using(isa):
+        assert (ops.conv(x, w, algorithm=algorithm) == -128 * 255 * 1800 * 9).all()
+
+
+def test_a_sum_past_s32_does_not_wrap():
+    x, w = np.full((1, 70000, 1), 255, np.uint8), np.full((1, 70000, 1), 127, np.int8)
+    assert ops.conv(x, w).item() == 2**31 - 1
+    assert ops.conv(x, w, dtype="f32").item() == np.float32(70000 * 255 * 127)
+
+
+@pytest.mark.parametrize("kernel", [(21, 3), (22, 3), (31, 31)])
+def test_groups_of_bytes_sum_exactly_past_what_f32_holds(kernel):
+    x, w = np.full((1, 32, kernel[0], 40), 255, np.uint8), np.full((32, 4, *kernel), 127, np.int8)
+    y = ops.conv(x, w, groups=8, quant={"weights": Quant(1, -128)}, dtype="s32")
+    assert (y == 255 * 255 * 4 * np.prod(kernel)).all()
+
+
+@every_backend
+def test_requantising_rounds_the_true_quotient(backend):
+    """Each bias is within a few units in the last place of half a step, where a reciprocal alone would differ."""
+    x, w = np.zeros((1, 4, 1), np.uint8), np.zeros((7 * 255, 1, 1), np.int8)
+    for scale in np.float32([0.1, 3, 0.0123, 1.9999999, 7e-20, 7e-38, 3e29][: 2 if ONLY_ISA else None]):
+        halves = (np.arange(255, dtype=np.float32) + 0.5) * scale
+        bias = (halves.view(np.int32)[:, None] + np.arange(-3, 4, dtype=np.int32)).view(np.float32).ravel()
+        with using(backend):
+            y = ops.conv(x, w, bias, quant={"dst": Quant(float(scale))}, dtype="u8", layout="NWC")
+        np.testing.assert_array_equal(y[0, 0], np.rint(bias / scale))
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("target", "steps"),
+    cases([("u8", 0, 0.0123), ("u8", 131, 0.37), ("s8", -7, -0.9)], [0, 400, 40000], emulated=lambda _, n: n == 400),
+)
+def test_requantising_equals_quantising_the_real_result(backend, target, steps):
+    """The sums cancel a bias of so many steps. Some fall by chance within a rounding error of a tie."""
+    dtype, zero_point, scale = target
+    rng, pixels = np.random.default_rng(0), 37 if ONLY_ISA else 9001
+    x, w = rng.integers(0, 256, (1, pixels, 3), np.uint8), rng.integers(-128, 128, (123, 3, 1), np.int8)
+    x[..., 0], w[:, 0] = 255, 127
+    factors = rng.uniform(0.5, 1, 123) * abs(scale) * max(steps, 100) / (255 * 127)
+    w[:, 1:] //= 1 + steps // 400
+    quant, bias = {"weights": Quant(factors)}, np.float32(-factors * 255 * 127 * (steps > 0))
+    options = {"layout": "NWC", "post_ops": [post.Eltwise("clamp", -99 * abs(scale), 999)][: zero_point != 0]}
+    with using(backend):
+        real = ops.conv(x, w, bias, quant=quant, **options)
+        result = ops.conv(x, w, bias, quant=quant | {"dst": Quant(scale, zero_point)}, dtype=dtype, **options)
+    limits = np.iinfo(result.dtype)
+    np.testing.assert_array_equal(
+        result, np.clip(np.rint(real / np.float32(scale)) + zero_point, limits.min, limits.max)
+    )
+
+
+@pytest.mark.parametrize(
+    ("channels", "width", "zero_point"), cases([1, 3], [15, 16, 37], [0, -3], emulated=lambda _, width, __: width == 37)
+)
+def test_a_first_layer_on_bytes(channels, width, zero_point):
+    options = {"quant": {"src": Quant(1, 201), "weights": Quant(1, zero_point)}, "padding": 1, "bias": "s32"}
+    problem = convolution((2, channels, 3, width), 8, 3, "u8:nhwc", weights="s8:any", **options)
+    check(problem, directions=["forward_inference"])
+
+
+@pytest.mark.parametrize("channels", [16, 3])
+@pytest.mark.parametrize("kernel", [(31, 31), (70, 5), (1, 300), (300, 1), (9, 9, 7)])
+def test_depthwise_bytes_sum_exactly_past_what_f32_holds(channels, kernel):
+    x = np.full((1, *kernel[:-1], kernel[-1] + 8, channels), 255, np.uint8)
+    w = np.full((channels, 1, *kernel), 127, np.int8)
+    y = ops.conv(np.moveaxis(x, -1, 1), w, groups=channels, quant={"weights": Quant(1, -128)}, dtype="s32")
+    assert (y == 255 * 255 * np.prod(kernel)).all()
+
+
+@pytest.mark.kernels
+def test_depthwise_bytes_without_vnni(monkeypatch):
+    monkeypatch.setattr("adapter.engines.cpu.stage.has", lambda feature: False)
+    problem = convolution((1, 17, 3, 7), 17, 3, "u8:any", groups=17, weights="s8:any", padding=1, bias=None)
+    check(problem, directions=["forward_inference"])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "width", "layout"),
+    cases(
+        [3, 5, 7],
+        [1, 2],
+        [1, 6, 13, 16, 9000],
+        ["any", "nhwc"],
+        emulated=lambda *case: case in [(3, 1, 6, "any"), (5, 2, 16, "nhwc")],
+    ),
+)
+def test_depthwise_bytes_sum_exactly_up_to_each_edge(kernel, stride, width, layout):
+    quant = {"src": Quant(1, 201), "weights": Quant(1, -3), "dst": Quant(1024, 128)}
+    channels = 19 if layout == "any" else 80 if width < 99 else 16
+    options = {"groups": channels, "stride": stride, "weights": "s8:any", "bias": "s32"}
+    for before, dtype in [(kernel // 2, "s32"), (kernel, "s32"), (kernel - 1, "u8")]:
+        padding = [(kernel // 2,) * 2, (before, kernel // 2)]
+        scales = quant if dtype == "u8" else quant | {"dst": Quant(1)}
+        problem = convolution(
+            (1, channels, 3, width),
+            channels,
+            kernel,
+            f"u8:{layout}",
+            padding=padding,
+            quant=scales,
+            dtype=dtype,
+            **options,
+        )
+        check(problem, directions=["forward_inference"], bias=np.arange(channels))
+
+
+@pytest.mark.parametrize("layout", ["any", "nhwc"])
+@pytest.mark.parametrize("dtype", ["s8", "f32"])
+@pytest.mark.parametrize("padding", [1, ((70, 0), (0, 70))])
+def test_depthwise_bytes_in_several_tiles(layout, dtype, padding):
+    """Some of which lie wholly in the padding."""
+    quant = {"src": Quant(1, 77), "weights": Quant(1)} | ({"dst": Quant(512, -5)} if dtype == "s8" else {})
+    options = {"groups": 144, "weights": "s8:any", "bias": "s32", "quant": quant, "dtype": dtype, "padding": padding}
+    problem = convolution((2, 144, 41, 67), 144, 3, f"u8:{layout}", **options)
+    check(problem, directions=["forward_inference"], bias=np.arange(144))
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    cases([(1, 19, 5, 4), (2, 19, 41, 9), (1, 19, 3, 9000)], [1, 19], emulated=lambda shape, _: shape[2] == 5),
+)
+def test_requantising_saturates_and_takes_nan_to_the_zero_point(shape, groups):
+    quant = {"src": Quant(0.02, 9), "weights": Quant(0.01), "dst": Quant(0.1, 7)}
+    options = {"groups": groups, "padding": 1, "weights": "s8:any", "quant": quant, "dtype": "u8", "bias": "f32"}
+    problem = convolution(shape, 19, 3, "u8:any", post_ops=[post.Eltwise("clamp", 0.3, 1e9)], **options)
+    bias = np.resize([np.nan, np.inf, -np.inf, 1e30, 0, 5], 19)
+    result = check(problem, directions=["forward_inference"], rounded=True, bias=bias)["dst"]
+    assert [set(result[:, i].flat) for i in range(4)] == [{7}, {255}, {10}, {255}]
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "types"),
+    cases([3, 114, 115, 300], [4, 14], ["u8 s8", "s8 u8"], emulated=lambda *case: case == (115, 4, "u8 s8")),
+)
+def test_integer_winograd_is_exact_at_the_largest_sums(channels, size, types, monkeypatch, fresh_plans):
+    monkeypatch.setattr(winograd.Tasks, "cost", property(lambda tasks: -tasks.window.m))
+    src, weights = types.split()
+    quant = {"src": Quant(1, 0 if src == "u8" else 127), "weights": Quant(1)}
+    options = {"weights": weights, "bias": "s32", "algorithm": "winograd", "padding": 1, "quant": quant, "dtype": "s32"}
+    problem = convolution((1, channels, size, size), 3, 3, f"{src}:nhwc", **options)
+    assert adapter.primitive(problem)._wanted["weights"]._packing.parameters[0] == 4
+    ends = {"u8": (255, 0), "s8": (-128, 127)}
+    for pattern in (0, np.indices(problem.src.shape)[2:].sum(0) % 2, np.indices(problem.src.shape)[2:].sum(0) // 2 % 2):
+        values = np.broadcast_to(np.take(ends[src], pattern), problem.src.shape)
+        extreme = np.full(problem.weights.shape, ends[weights][0])
+        check(problem, directions=["forward_inference"], src=values, weights=extreme, bias=np.arange(3))

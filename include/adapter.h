@@ -28,6 +28,8 @@ struct loop {
 enum tile_side { RUN, COLUMNS, ROWS, WHOLE };
 enum gather { WORDS, WINDOWS, TO_BLOCKS, FROM_BLOCKS, COPY, ZEROS, RUNS, TRANSPOSE, INTERLEAVE, DEINTERLEAVE };
 
+enum { MOST_WINDOW_ROWS = 384 };
+
 struct tile_loop {
     struct loop step;
     int32_t cuts; /* the side that this loop steps along, which is `last` long in its last step */
@@ -45,6 +47,7 @@ struct reorder_nest {
     int64_t columns, rows;
     int64_t column_step, row_step; /* of column_src and of row_dst, or 0 if they are uneven */
     const int64_t *column_src, *column_scale, *row_src, *row_dst, *row_scale;
+    const int64_t *row_words; /* row_dst in 32-bit words, if each run is one and reorder_windows.c takes the nest */
     int64_t depth, tiles;
     const struct tile_loop *loops; /* innermost first */
 };
@@ -320,7 +323,7 @@ struct convolution_plan {
     int32_t folds;      /* if more than 1, that many adjacent sums add up to one channel of the target */
     int32_t by_planes;  /* the source is blocked, and read where it lies */
     int32_t weights, bias, weights_type, weights_zero_point;
-    int32_t in_pairs; /* for depthwise_pairs.c */
+    int32_t in_pairs;               /* for depthwise_pairs.c */
     int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */
     struct chain chain;
     int32_t floats;      /* the chain's result */

@@ -1,3 +1,4 @@
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -446,6 +447,25 @@ def test_inputs_are_interleaved_into_words(types, tag):
     source, target = types.split()
     for shape in [(32, 16, 1), (40, 22, 2)] + [(272, 130, 3)] * (not ONLY_ISA):
         compare(desc(shape, f"{source}:wio"), desc(shape, f"{target}:{tag}"))
+
+
+@pytest.mark.parametrize(
+    ("types", "taps"),
+    cases(
+        ["f32 s8", "bf16 u8", "s8 s8", "f32 bf16", "f32 f16", "f16 f16", "s16 s16", "f32 s16", "s32 s8"],
+        [2, 5, 9, 12, 13, 17, 49, 256, 257],
+        emulated=lambda *case: case in [("f32 s8", 9), ("f32 bf16", 13)],
+    ),
+)
+def test_windows_are_interleaved_into_words(types, taps):
+    source, target = types.split()
+    tags = ["OIw4i16o4i", "OIw2i8o4i", "OwI64o4i"] if "8" in target else ["OIw8i16o2i", "wIo2i"]
+    shapes = [(16, 16, taps)] + [(72, 4, taps), (41, 2 + 2400 // taps, taps)] * (not ONLY_ISA)
+    for shape, tag in product(shapes, tags):
+        src, dst = desc(shape, f"{source}:oiw"), desc(shape, f"{target}:{tag}")
+        compare(src, dst)
+        for axis in (None, 0, 1, 2)[: 2 if ONLY_ISA else None] * dst.dtype.is_integer:
+            compare(src, dst, axis, True)
 
 
 @pytest.mark.parametrize("stream", [False, True])

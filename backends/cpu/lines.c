@@ -145,12 +145,14 @@ static bool join_row(const struct joined_row *row, const struct runs *runs) {
     return true;
 }
 
+bool convert_run(const struct joined_row *row, const void *from, int type, int64_t count, int64_t ahead) {
+    return join_row(row, &(struct runs){from, NULL, 1, count, 1, type, ahead});
+}
+
 bool join_runs(const struct joined_row *row, const struct runs *runs) {
     if (runs->length < LONG_RUN) return runs->length > 1 && runs->length <= LINE && join_row(row, runs);
     struct joined_row part = *row;
-    for (int64_t r = 0; r < runs->count; r++, part.base += runs->length * size_of(row->type)) {
-        const struct runs each = {run_start(runs, r, runs->type), NULL, 1, runs->length, 1, runs->type, runs->ahead};
-        if (!join_row(&part, &each)) return false;
-    }
+    for (int64_t r = 0; r < runs->count; r++, part.base += runs->length * size_of(row->type))
+        if (!convert_run(&part, run_start(runs, r, runs->type), runs->type, runs->length, runs->ahead)) return false;
     return true;
 }

@@ -2,6 +2,7 @@
 #include "rows.h"
 
 #define join_runs PER_ISA(join_runs)
+#define convert_run PER_ISA(convert_run)
 
 struct joined_row {
     char *base;
@@ -14,3 +15,6 @@ struct joined_row {
 /* The row is the runs, which have offsets, end to end. False if there is no loop for their length and these types, or
  * they do not fill a cache line. */
 bool join_runs(const struct joined_row *row, const struct runs *runs);
+
+/* Likewise for one run of any length. `ahead` is as in struct runs. */
+bool convert_run(const struct joined_row *row, const void *from, int type, int64_t count, int64_t ahead);

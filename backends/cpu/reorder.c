@@ -176,6 +176,7 @@ static void reorder_tile(const struct job *job, void *memory, int64_t task) {
                                    : transpose_slabs_of)(job, &tile);
         return;
     }
+    if (nest->row_words && pack_windows(job, &tile)) return;
     const struct scratch scratch = carve(job, &(struct arena){memory, 0});
     const bool is_plain =
         (nest->gather == RUNS || nest->gather == COPY) && !nest->padding && nest->run.src == 1 && nest->run.dst == 1;

@@ -4,6 +4,7 @@
 
 #define transpose_tile PER_ISA(transpose_tile)
 #define transpose_directly PER_ISA(transpose_directly)
+#define pack_windows PER_ISA(pack_windows)
 #define reorder_in_scratch PER_ISA(reorder_in_scratch)
 
 struct job {
@@ -57,5 +58,8 @@ void transpose_tile(const struct job *job, const struct tile *tile, struct rows 
 
 /* False, with nothing written, if the tile has to be staged in lanes. */
 bool transpose_directly(const struct job *job, const struct tile *tile, char *scratch);
+
+/* For a nest that has row_words. False, with nothing written, if there is no loop for its types or so short a tile. */
+bool pack_windows(const struct job *job, const struct tile *tile);
 
 void reorder_in_scratch(const struct job *job, const struct tile *tile, const struct scratch *scratch);

@@ -94,7 +94,8 @@ class Tile:
         self.run, self.columns, self.rows = Side("run"), Side("columns"), Side("rows")
         only_moves = not (move.quantized or move.stream or nest.padding or nest.zeros) and self.first.dst == 1
         in_registers = only_moves and (self._cut_words() or self._cut_windows() or self._cut_slabs())
-        self.gather = in_registers or self._cut_transpose() or self._cut_runs()
+        self.packs_windows = not in_registers and self._cut_packed_windows()
+        self.gather = "runs" if self.packs_windows else in_registers or self._cut_transpose() or self._cut_runs()
 
     def _cut_words(self) -> str | None:
         """A few runs of whole vectors that are interleaved into 32-bit words, as in packed weights."""
@@ -138,6 +139,28 @@ class Tile:
                     self.run.take(self.free.pop(0), TILE // (step * along.size))
                 return gather
         return None
+
+    def _cut_packed_windows(self) -> bool:
+        """A few adjacent windows whose taps are interleaved into 32-bit words, for each of 8 or more outputs."""
+        (src, dst, *_), word, outputs = self.move, self.first, self.nest.loops[:2][-1]
+        taps = next((loop for loop in self.free if (loop.extent, loop.src) == (word.src, 1)), None)
+        is_word = dst.bits in (8, 16) and word.extent * dst.bits == 32 and word.dst == 1 and not self.nest.padding
+        has_loop = src is dst or (src.is_float and dst.bits == 8) or (src is DataType.f32 and dst.is_float)
+        most = constant("most_window_rows") * 2 // 3  # a side may take half as many again
+        if not (is_word and has_loop and taps) or taps is outputs or taps.extent > most:
+            return False
+        is_whole = outputs.dst == word.extent and not any(loop.dst % word.extent for loop in self.free)
+        if not is_whole or outputs.extent % 8 or word.scale or taps.scale:
+            return False
+        rest = [loop for loop in self.free if loop is not taps and loop is not outputs]
+        inputs = [loop for loop in rest if not loop.scale]
+        self.run.take(word, word.extent)
+        self.rows.take(taps, taps.extent)
+        self.rows.grow(inputs, most, "src", word.extent)
+        self.free = _in_source_order([loop for loop in rest if loop.scale] + inputs)
+        self.columns.take(outputs, 32)
+        self.columns.grow(self.free, 16, "dst", word.extent)
+        return True
 
     def _cut_transpose(self) -> str | None:
         (src, dst, quantized, stream, _), padding = self.move, self.nest.padding
@@ -216,6 +239,8 @@ class Tile:
         inner = run.loops[0] if run.loops else Loop(1, 1, 1)
         tables = {"column_src": columns.offsets("src"), "column_scale": columns.offsets("scale")}
         tables |= {"row_src": rows.offsets("src"), "row_dst": row_dst, "row_scale": row_scale}
+        if self.packs_windows:
+            tables["row_words"] = [offset // run.size for offset in row_dst]
         return {
             "gather": constant(self.gather),
             "dense": dense,

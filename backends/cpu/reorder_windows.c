@@ -1,0 +1,68 @@
+/* Weights of 8 or 16 bits, whose windows are interleaved into words. Each output's weights change type as one run, in
+ * the source's order, and their windows are then zipped. That leaves a half or a quarter as many vectors to transpose.
+ */
+#include "lines.h"
+#include "reorder.h"
+#include "simd/interleave.h"
+
+enum { PITCH = MOST_WINDOW_ROWS + LINE }; /* words; what is loaded or stored past the last stays inside */
+
+/* The first so many bytes of each window's next 16, as words. */
+INLINE void zip_piece(int size, int bytes, int32_t *to, const char *from, int64_t step) {
+    const int ways = 4 / size;
+    vi v[4];
+    UNROLLED (int k = 0; k < ways; k++) v[k] = load_bytes(from + k * step, 16);
+    UNROLLED (int i = 0; i < bytes / size; i += 4) {
+        const vi words =
+            size == 2 ? zip(v[0], v[1], 2, i) : zip(zip(v[0], v[1], 1, i / 8), zip(v[2], v[3], 1, i / 8), 2, i % 8);
+        store_bytes(to + i, words, 16);
+    }
+}
+
+/* The words past a window's last tap are overwritten by the next. */
+INLINE void zip_windows(int size, int64_t taps, int32_t *to, const int32_t *from, int64_t words) {
+    const int64_t bytes = taps * size;
+    for (const int32_t *end = from + words; from < end; from += taps, to += taps)
+        for (int64_t i = 0; i < bytes; i += 16) {
+            if (bytes - i <= 4 * size) zip_piece(size, 4 * size, to + i / size, (const char *)from + i, bytes);
+            else if (bytes - i <= 12 && size == 1) zip_piece(size, 12, to + i, (const char *)from + i, bytes);
+            else zip_piece(size, 16, to + i / size, (const char *)from + i, bytes);
+        }
+}
+
+static bool convert_column(const struct job *job, const struct tile *tile, int64_t column, int32_t *to) {
+    const struct reorder_plan *plan = job->plan;
+    const int64_t at = tile->scale + job->nest->column_scale[column], count = tile->size[ROWS] * tile->size[RUN];
+    const void *from = element(job->src, tile->src + job->nest->column_src[column], plan->src_type);
+    if (plan->src_type == plan->dst_type && !plan->quantized)
+        return write_bytes(to, from, 4 * tile->size[ROWS], false), true;
+    struct joined_row row = {(char *)to, plan->dst_type, false, plan->quantized, 1, 0};
+    if (plan->quantized) row.scale = job->scale[at], row.zero_point = job->zero_point[at];
+    return convert_run(&row, from, plan->src_type, count, 0);
+}
+
+/* A column is zipped while the next is converted, since its loads would wait for stores that they only overlap. */
+bool pack_windows(const struct job *job, const struct tile *tile) {
+    const struct reorder_nest *nest = job->nest;
+    const int type = job->plan->dst_type;
+    const int64_t rows = tile->size[ROWS], columns = tile->size[COLUMNS], taps = nest->run.src;
+    _Alignas(64) int32_t runs[2][PITCH], words[LINE][PITCH];
+    if (!convert_column(job, tile, 0, runs[0])) return false;
+    for (int64_t first = 0; first < columns; first += LINE) {
+        const int64_t width = min(LINE, columns - first);
+        for (int64_t i = 0; i < width; i++) {
+            if (first + i + 1 < columns) convert_column(job, tile, first + i + 1, runs[(i + 1) % 2]);
+#define ZIP(taps) \
+    size_of(type) == 1 ? zip_windows(1, taps, words[i], runs[i % 2], rows) \
+                       : zip_windows(2, taps, words[i], runs[i % 2], rows)
+            if (taps == 9) ZIP(9);
+            else ZIP(taps);
+        }
+        transpose_runs(&(struct rows){.base = (int32_t *)element(job->dst, tile->dst, type) + first,
+                                      .offsets = nest->row_words,
+                                      .width = width,
+                                      .is_cached = true},
+                       &(struct runs){.base = words, .stride = PITCH, .count = width, .length = rows, .type = S32});
+    }
+    return true;
+}

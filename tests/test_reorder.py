@@ -1,4 +1,4 @@
-from itertools import product
+from itertools import permutations, product
 from pathlib import Path
 from unittest import mock
 
@@ -447,6 +447,42 @@ def test_inputs_are_interleaved_into_words(types, tag):
     source, target = types.split()
     for shape in [(32, 16, 1), (40, 22, 2)] + [(272, 130, 3)] * (not ONLY_ISA):
         compare(desc(shape, f"{source}:wio"), desc(shape, f"{target}:{tag}"))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("types", "tag"),
+    cases(
+        ["u8 u8", "f16 f16", "f32 s8", "f32 bf16", "s8 bf16", "s32 s16", "f32 bin"],
+        ["nCw8c", "nCw16c"],
+        emulated=lambda *case: case in [("u8 u8", "nCw16c"), ("f32 bf16", "nCw8c")],
+    ),
+)
+def test_blocks_are_split_into_narrow_planes(types, tag, stream, stores):
+    source, target = types.split()
+    for pixels in [67] + [15, 16, 32, 5003] * (not ONLY_ISA):
+        src, dst = desc((1, 19, pixels), f"{source}:{tag}"), desc((1, 19, pixels), f"{target}:ncw")
+        compare(src, dst, seed=pixels)
+        for axis in (None, 1) * (src.dtype.is_integer != dst.dtype.is_integer and target != "bin"):
+            compare(src, dst, axis, True)
+
+
+@pytest.mark.parametrize(
+    ("types", "channels"),
+    cases(
+        ["f32 f32", "u8 u8", "bf16 bf16", "u8 f32", "f16 f32", "s8 s32", "f32 u8", "bf16 s8"],
+        [1, 3, 9, 15, 24, 100],
+        emulated=lambda *case: case in [("u8 f32", 3), ("f32 u8", 100)],
+    ),
+)
+def test_channels_that_end_inside_a_block(types, channels):
+    source, target = types.split()
+    for first, second in permutations(["nwc", "nCw8c", "nCw16c"], 2):
+        shape = (1, channels, 18 if ONLY_ISA else 531)
+        src, dst = desc(shape, f"{source}:{first}"), desc(shape, f"{target}:{second}")
+        compare(src, dst)
+        if src.dtype.is_float != dst.dtype.is_float:
+            compare(src, dst, None, True)
 
 
 @pytest.mark.parametrize(

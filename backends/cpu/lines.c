@@ -80,24 +80,39 @@ INLINE void join_line(struct joining j, bool scales, bool stream, const struct j
     }
 }
 
-/* `count` lines, the first of which starts with `run`. */
+/* `count` lines, the first of which starts with `run`, in each of some rows. */
 struct lines {
     char *to;
     int64_t run, count;
     bool stream;
+    struct short_rows rows;
 };
 
-INLINE bool join_lines_as(struct joining j, const struct joined_row row, const struct runs runs, struct lines l) {
-    const bool may_scale = j.from != j.to && (size_of(j.from) == 1 || size_of(j.to) == 1);
+static const int64_t NO_OFFSET;
+static const struct short_rows ONE_ROW = {&NO_OFFSET, &NO_OFFSET, 1};
+
+INLINE void join_lines_of_row(struct joining j, bool may_scale, const struct joined_row *row, const struct runs *runs,
+                              struct lines l) {
     const int step = 64 / (j.length * size_of(j.to));
     const char *const end = l.to + 64 * l.count;
-    if (row.scales && !may_scale) return false;
 #define EACH_LINE for (; l.to < end; l.run += step, l.to += 64)
     if (l.stream || VL == 4) /* more loops gain too little there to be worth compiling */
         EACH_LINE
-            join_line(j, may_scale && row.scales, l.stream, &row, &runs, l.run, l.to);
-    else if (row.scales) _Pragma("GCC unroll 2") EACH_LINE join_line(j, true, false, &row, &runs, l.run, l.to);
-    else _Pragma("GCC unroll 2") EACH_LINE join_line(j, false, false, &row, &runs, l.run, l.to);
+            join_line(j, may_scale && row->scales, l.stream, row, runs, l.run, l.to);
+    else if (may_scale && row->scales)
+        _Pragma("GCC unroll 2") EACH_LINE join_line(j, true, false, row, runs, l.run, l.to);
+    else _Pragma("GCC unroll 2") EACH_LINE join_line(j, false, false, row, runs, l.run, l.to);
+}
+
+INLINE bool join_lines_as(struct joining j, const struct joined_row row, const struct runs runs, const struct lines l) {
+    const bool may_scale = j.from != j.to && (size_of(j.from) == 1 || size_of(j.to) == 1);
+    if (row.scales && !may_scale) return false;
+    struct runs moved = runs;
+    struct lines own = l;
+    for (int64_t i = 0; i < (j.length == 1 ? 1 : l.rows.count); i++) {
+        moved.base = element(runs.base, l.rows.run_offsets[i], j.from), own.to = element(l.to, l.rows.offsets[i], j.to);
+        join_lines_of_row(j, may_scale, &row, &moved, own);
+    }
     return true;
 }
 
@@ -134,12 +149,13 @@ static bool join_lines(const struct joined_row *row, const struct runs *runs, st
 static bool join_row(const struct joined_row *row, const struct runs *runs) {
     const int bytes = (int)runs->length * size_of(row->type), shift = __builtin_ctz(bytes), step = 64 >> shift;
     const int64_t gap = -(uintptr_t)row->base & 63, head = gap >> shift, rest = runs->count - head;
-    const struct lines whole = {row->base + head * bytes, head, rest * bytes / 64, row->stream && gap == head * bytes};
+    const struct lines whole = {row->base + head * bytes, head, rest * bytes / 64, row->stream && gap == head * bytes,
+                                ONE_ROW};
     if (runs->count < step || !join_lines(row, runs, whole)) return false;
     for (int is_tail = 0; is_tail < 2; is_tail++) {
         const int64_t own = (is_tail ? rest & (step - 1) : head) * bytes, run = is_tail ? runs->count - step : 0;
         char line[64], *const to = row->base + run * bytes;
-        if (own) join_lines(row, runs, (struct lines){whole.stream ? line : to, run, 1, false});
+        if (own) join_lines(row, runs, (struct lines){whole.stream ? line : to, run, 1, false, ONE_ROW});
         if (own && whole.stream) write_bytes(to + is_tail * (64 - own), line + is_tail * (64 - own), own, false);
     }
     return true;
@@ -154,5 +170,19 @@ bool join_runs(const struct joined_row *row, const struct runs *runs) {
     struct joined_row part = *row;
     for (int64_t r = 0; r < runs->count; r++, part.base += runs->length * size_of(row->type))
         if (!convert_run(&part, run_start(runs, r, runs->type), runs->type, runs->length, runs->ahead)) return false;
+    return true;
+}
+
+/* A few rows at a time, so that their last lines, which overlap the others, find them cached. */
+bool join_short_rows(const struct joined_row *first, const struct runs *runs, struct short_rows rows) {
+    enum { BAND = 16 };
+    const int64_t bytes = runs->length * size_of(first->type), total = runs->count * bytes;
+    if (runs->length < 2 || runs->length > LINE || total < 64) return false;
+    for (int64_t top = 0; top < rows.count; top += BAND) {
+        const struct short_rows band = {rows.run_offsets + top, rows.offsets + top, min(BAND, rows.count - top)};
+        if (!join_lines(first, runs, (struct lines){first->base, 0, total / 64, false, band})) return false;
+        if (total % 64)
+            join_lines(first, runs, (struct lines){first->base + total - 64, runs->count - 64 / bytes, 1, false, band});
+    }
     return true;
 }

@@ -1,5 +1,7 @@
 #include "narrow_channels.h"
 
+#include "simd/interleave.h"
+
 /* Bytes are shuffled within each part of a vector, so each part takes its own pixels. */
 enum { PART = 16, NOTHING = 0x80 };
 
@@ -14,11 +16,34 @@ INLINE vi load_parts(const char *from, int step) {
 #define PICK(v, index) _mm256_shuffle_epi8(M(v), M(index))
 
 INLINE vi load_parts(const char *from, int step) { return load_two(from, from + step, PART); }
-#elif defined(__aarch64__)
+#else
+#ifdef __aarch64__
 #define PICK(v, index) vqtbl1q_u8((uint8x16_t)(v), (uint8x16_t)(index))
+#endif
 
 INLINE vi load_parts(const char *from, int step) { return (void)step, vi_load(from); }
 #endif
+
+/* Each round of zips turns the bits of an element's number by one, until its pixel's are the lowest. */
+INLINE void split_blocks_of(int ways, int size, const struct narrow_blocks b) {
+    const int64_t bytes = b.count * size;
+    for (int64_t next = 0; next < bytes; next += 4 * VL) {
+        const int64_t i = min(next, bytes - 4 * VL);
+        vi v[LINE], in[LINE];
+        UNROLLED (int k = 0; k < ways; k++) v[k] = load_parts(b.pixels + i * ways + k * PART, ways * PART);
+        UNROLLED (int round = size; round < PART; round *= 2) {
+            UNROLLED (int k = 0; k < ways; k++) in[k] = v[k];
+            UNROLLED (int k = 0; k < ways; k++) v[k] = zip(in[k / 2], in[k / 2 + ways / 2], size, k % 2);
+        }
+        const char *to = b.planes + i;
+        UNROLLED (int k = 0; k < ways; k++, to = opaque(to + b.plane)) vi_store((void *)to, v[k]);
+    }
+}
+
+void split_narrow_blocks(const struct narrow_blocks *b) {
+    if (b->size == 1) b->ways == 8 ? split_blocks_of(8, 1, *b) : split_blocks_of(16, 1, *b);
+    else b->ways == 8 ? split_blocks_of(8, 2, *b) : split_blocks_of(16, 2, *b);
+}
 
 #ifdef PICK
 INLINE void store_parts(char *to, int step, vi v) {

@@ -1,8 +1,7 @@
-/* Reorder: finds each tile, and moves it directly where a loop can do that. The rest go to reorder_staged.c. */
+/* Reorder: finds each tile, and hands it to a loop that moves it directly, or else to reorder_staged.c. */
 #include "reorder.h"
 
 #include "blocks.h"
-#include "lines.h"
 #include "narrowing.h"
 
 static struct scratch carve(const struct job *job, struct arena *arena) {
@@ -64,109 +63,6 @@ static void join_words_of(const struct job *job, const struct tile *tile) {
         &runs);
 }
 
-/* Runs of at least `piece` bytes, whose last piece overlaps the one before it. */
-INLINE void copy_runs(int piece, bool stream, char *to, const struct runs runs, int64_t bytes) {
-    const int size = size_of(runs.type);
-    _Pragma("GCC unroll 4") for (int64_t column = 0; column < runs.count; column++, to += bytes) {
-        const char *from = (const char *)runs.base + runs.offsets[column] * size;
-        for (int64_t next = 0; next < bytes; next += piece) {
-            const int64_t i = min(next, bytes - piece);
-            if (piece >= 16 && next % 64 == 0) prefetch(from + i, runs.ahead * size);
-            if (piece >= 16 && next % 64 == 0 && !stream) prefetch(to + i, 1024);
-            if (piece == 4 * VL) put_lanes((int32_t *)(to + i), vi_load(from + i), false, stream);
-#ifdef ISA_avx512
-            else if (piece == 32) put_half(to + i, load_bytes(from + i, 32), false, stream);
-#endif
-            else memcpy(to + i, from + i, piece);
-        }
-    }
-}
-
-static void copy_row(char *to, const struct runs *runs, bool stream) {
-    const int64_t bytes = runs->length * size_of(runs->type);
-#define PIECES(piece, bytes) \
-    (piece >= min(32, 4 * VL) && stream ? copy_runs(min(piece, 4 * VL), true, to, *runs, bytes) \
-                                        : copy_runs(min(piece, 4 * VL), false, to, *runs, bytes))
-    if (bytes >= 1024)
-        for (int64_t i = 0; i < runs->count; i++)
-            write_bytes(to + i * bytes, element(runs->base, runs->offsets[i], runs->type), bytes, stream);
-    else if (bytes >= 64) bytes == 64 ? PIECES(64, 64) : PIECES(64, bytes);
-    else if (bytes >= 32) bytes == 32 ? PIECES(32, 32) : PIECES(32, bytes);
-    else if (bytes >= 16) bytes == 16 ? PIECES(16, 16) : PIECES(16, bytes);
-    else if (bytes >= 8) bytes == 8 ? PIECES(8, 8) : PIECES(8, bytes);
-    else if (bytes >= 4) bytes == 4 ? PIECES(4, 4) : PIECES(4, bytes);
-    else PIECES(1, bytes);
-}
-
-/* Runs of one type need no lanes. To stream short, unaligned ones, join them in scratch first. */
-static void copy_tile(const struct job *job, const struct tile *tile, char *scratch) {
-    const struct reorder_nest *nest = job->nest;
-    const int type = job->plan->src_type;
-    const int64_t bytes = tile->size[RUN] * size_of(type), row_bytes = tile->size[COLUMNS] * bytes;
-    const int64_t together = nest->dense ? tile->size[ROWS] : 1, unit = bytes == 32 ? min(32, 4 * VL) : 4 * VL;
-    for (int64_t first = 0; first < tile->size[ROWS]; first += together) {
-        char *dst = element(job->dst, tile->dst + nest->row_dst[first], type);
-        const bool join = job->plan->stream && bytes < 1024 && ((uintptr_t)dst | bytes) & (unit - 1);
-        for (int64_t row = 0; row < together; row++) {
-            const struct runs runs = runs_of_row(job, tile, first + row);
-            copy_row((join ? scratch : dst) + row * row_bytes, &runs, job->plan->stream && !join);
-        }
-        if (join) write_bytes(dst, scratch, together * row_bytes, true);
-    }
-}
-
-/* Short rows that lie apart, as where a block is cut off, go a column at a time. Their source is lanes already. */
-static bool convert_columns(const struct job *job, const struct tile *tile) {
-    const struct reorder_plan *plan = job->plan;
-    const int from = plan->src_type, to = plan->dst_type;
-    if (job->nest->dense || tile->row_pitch > 4 * LINE || tile->size[ROWS] < 4 * tile->size[COLUMNS]) return false;
-    if ((from != F32 && from != S32) || to == BIN || plan->quantized) return false;
-    for (int64_t i = 0; i < tile->size[COLUMNS]; i++) {
-        const void *first = element(job->src, tile->src + job->nest->column_src[i], from);
-        convert_runs(&(struct runs){.base = element(job->dst, tile->dst + i * tile->size[RUN], to),
-                                    .offsets = job->nest->row_dst,
-                                    .type = to},
-                     &(struct runs){first, job->nest->row_src, 0, tile->size[ROWS], tile->size[RUN], from, 0});
-    }
-    return true;
-}
-
-/* Every row is like the first, so nothing has been written if that is refused. */
-static bool join_directly(const struct job *job, const struct tile *tile) {
-    const struct reorder_plan *plan = job->plan;
-    const struct reorder_nest *nest = job->nest;
-    if (plan->quantized && !nest->one_scale) return false;
-    struct joined_row row = {NULL, plan->dst_type, plan->stream, plan->quantized, 1, 0};
-    if (plan->quantized) row.scale = job->scale[tile->scale], row.zero_point = job->zero_point[tile->scale];
-    for (int64_t i = 0; i < tile->size[ROWS]; i++) {
-        const struct runs runs = runs_of_row(job, tile, i);
-        row.base = element(job->dst, tile->dst + nest->row_dst[i], row.type);
-        if (!join_runs(&row, &runs)) return false;
-    }
-    return true;
-}
-
-/* Runs of 32-bit elements are lanes already, on either side. */
-static bool convert_directly(const struct job *job, const struct tile *tile) {
-    const struct reorder_plan *plan = job->plan;
-    const struct reorder_nest *nest = job->nest;
-    const int from = plan->src_type, to = plan->dst_type;
-    if (plan->quantized || from == BIN || to == BIN || (size_of(from) != 4 && !holds_lanes(plan))) return false;
-    /* Short runs are faster to narrow once they are joined, unless each is one plain store. */
-    if (!holds_lanes(plan) && tile->size[RUN] < 8 && tile->size[RUN] * size_of(to) != 8) return false;
-    void *dst = element(job->dst, tile->dst, to);
-    const bool on_lines = (nest->dense || nest->rows_on_lines) && (uintptr_t)dst % 64 == 0 && tile->size[RUN] % VL == 0;
-    if (plan->stream && !(on_lines && holds_lanes(plan))) return false;
-    for (int64_t row = 0; row < tile->size[ROWS]; row++) {
-        const struct runs runs = runs_of_row(job, tile, row);
-        void *first = element(dst, nest->row_dst[row], to);
-        if (holds_lanes(plan))
-            runs_to_rows(&(struct rows){first, NULL, runs.length, 0, to == F32, plan->stream, false}, &runs);
-        else convert_runs(&(struct runs){.base = first, .stride = runs.length, .type = to}, &runs);
-    }
-    return true;
-}
-
 static void reorder_tile(const struct job *job, void *memory, int64_t task) {
     const struct reorder_nest *nest = job->nest;
     const struct tile tile = locate(nest, task);
@@ -178,14 +74,7 @@ static void reorder_tile(const struct job *job, void *memory, int64_t task) {
     }
     if (nest->row_words && pack_windows(job, &tile)) return;
     const struct scratch scratch = carve(job, &(struct arena){memory, 0});
-    const bool is_plain =
-        (nest->gather == RUNS || nest->gather == COPY) && !nest->padding && nest->run.src == 1 && nest->run.dst == 1;
-    if (is_plain && (convert_columns(job, &tile) || join_directly(job, &tile))) return;
-    if (nest->gather == COPY) {
-        copy_tile(job, &tile, (char *)scratch.lanes);
-        return;
-    }
-    if (transpose_directly(job, &tile, (char *)scratch.lanes) || (is_plain && convert_directly(job, &tile))) return;
+    if ((nest->gather < TRANSPOSE ? move_runs_directly : transpose_directly)(job, &tile, (char *)scratch.lanes)) return;
     reorder_in_scratch(job, &tile, &scratch);
 }
 

@@ -1,9 +1,11 @@
 /* What reorder.c shares with the files that move its tiles. */
 #pragma once
 #include "few_channels.h"
+#include "lines.h"
 
 #define transpose_tile PER_ISA(transpose_tile)
 #define transpose_directly PER_ISA(transpose_directly)
+#define move_runs_directly PER_ISA(move_runs_directly)
 #define pack_windows PER_ISA(pack_windows)
 #define reorder_in_scratch PER_ISA(reorder_in_scratch)
 
@@ -45,9 +47,24 @@ INLINE struct runs runs_of_row(const struct job *job, const struct tile *tile, i
     return runs;
 }
 
+/* In the destination's type, by the scale at this place. */
+INLINE struct joined_row row_of(const struct job *job, int64_t scale, void *base, bool stream) {
+    const bool scales = job->plan->quantized;
+    return (struct joined_row){
+        base, job->plan->dst_type, stream, scales, scales ? job->scale[scale] : 1, scales ? job->zero_point[scale] : 0};
+}
+
 /* Whether the destination's elements are the source's lanes, or those as floats. */
 INLINE bool holds_lanes(const struct reorder_plan *plan) {
     return plan->dst_type == F32 || (plan->dst_type == S32 && !is_float(plan->src_type));
+}
+
+/* Whether pad_runs takes its rows. */
+INLINE bool pads_to_block(const struct job *job, const struct tile *tile) {
+    const struct reorder_nest *nest = job->nest;
+    const bool is_plain =
+        nest->gather == RUNS && nest->run.src == 1 && nest->run.dst == 1 && job->plan->src_type != BIN;
+    return is_plain && nest->padding && (tile->run_pitch == 8 || tile->run_pitch == 16);
 }
 
 static const struct channel_scales UNSCALED = {{1, 1, 1, 1}, {0}};
@@ -58,6 +75,7 @@ void transpose_tile(const struct job *job, const struct tile *tile, struct rows 
 
 /* False, with nothing written, if the tile has to be staged in lanes. */
 bool transpose_directly(const struct job *job, const struct tile *tile, char *scratch);
+bool move_runs_directly(const struct job *job, const struct tile *tile, char *scratch);
 
 /* For a nest that has row_words. False, with nothing written, if there is no loop for its types or so short a tile. */
 bool pack_windows(const struct job *job, const struct tile *tile);

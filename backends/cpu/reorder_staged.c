@@ -32,11 +32,17 @@ static void gather(const struct job *job, const struct tile *tile, int32_t *lane
             job, tile,
             (struct rows){.base = lanes, .stride = tile->row_pitch, .width = tile->row_pitch, .is_cached = true},
             &UNSCALED);
+    } else if (type != BIN && nest->run.src == 1 && !nest->padding && rows > 4 * columns) {
+        for (int64_t i = 0; i < columns; i++)
+            read_runs(lanes + i * length, tile->row_pitch,
+                      &(struct runs){element(job->src, tile->src + nest->column_src[i], type), nest->row_src, 0, rows,
+                                     length, type, tile->ahead});
     } else {
         for (int64_t row = 0; row < rows; row++, lanes += tile->row_pitch) {
             const struct runs runs = runs_of_row(job, tile, row);
             if (type != BIN && nest->run.src == 1) {
-                read_runs(lanes, tile->run_pitch, &runs);
+                if (pads_to_block(job, tile)) pad_runs(lanes, (int)tile->run_pitch, false, &runs);
+                else read_runs(lanes, tile->run_pitch, &runs);
                 continue;
             }
             for (int64_t column = 0; column < columns; column++) {
@@ -168,7 +174,7 @@ void reorder_in_scratch(const struct job *job, const struct tile *tile, const st
     const int64_t rows = tile->size[ROWS], together = nest->dense || nest->one_scale ? rows : 1;
     if (job->plan->quantized && nest->gather != ZEROS)
         for (int64_t row = 0; row < rows; row += together) rescale(job, tile, scratch, row, together);
-    if (nest->padding && (nest->gather == RUNS || job->plan->quantized)) {
+    if (nest->padding && ((nest->gather == RUNS && !pads_to_block(job, tile)) || job->plan->quantized)) {
         const int64_t pitch = nest->gather == RUNS ? tile->run_pitch : tile->row_pitch;
         zero_runs(scratch->lanes + pitch - nest->padding, rows * tile->row_pitch / pitch, 4 * pitch, 4 * nest->padding);
     }

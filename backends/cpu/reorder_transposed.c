@@ -113,7 +113,32 @@ static bool shuffle_narrowly(const struct job *job, const struct tile *tile, cha
     return true;
 }
 
+/* Blocks of channels change to a narrow type where they are still one run, in scratch. */
+static bool split_narrowly(const struct job *job, const struct tile *tile, char *scratch) {
+    const struct reorder_plan *plan = job->plan;
+    const struct reorder_nest *nest = job->nest;
+    const int type = plan->dst_type, size = size_of(type), ways = (int)tile->size[ROWS];
+    const int64_t count = tile->size[COLUMNS], bytes = count * size;
+    const bool is_blocked = nest->gather == TRANSPOSE && (ways == 8 || ways == 16) && nest->column_step == ways;
+    if (!is_blocked || !nest->row_step || nest->padding || size == 4 || type == BIN || bytes < 4 * VL) return false;
+    char *const dst = element(job->dst, tile->dst, type);
+    struct narrow_blocks b = {
+        element(job->src, tile->src, plan->src_type), dst, count, nest->row_step * size, ways, size};
+    if (plan->src_type != type || plan->quantized) {
+        if (plan->stream) return false; /* memory would stand idle between the passes */
+        const struct joined_row row = row_of(job, tile->scale, scratch, false);
+        if ((plan->quantized && !nest->one_scale) || !convert_run(&row, b.pixels, plan->src_type, count * ways, 0))
+            return false;
+        b.pixels = scratch;
+    }
+    if (plan->stream) b.planes = scratch, b.plane = bytes;
+    split_narrow_blocks(&b);
+    for (int k = 0; plan->stream && k < ways; k++)
+        write_bytes(dst + k * nest->row_step * size, b.planes + k * bytes, bytes, true);
+    return true;
+}
+
 bool transpose_directly(const struct job *job, const struct tile *tile, char *scratch) {
-    return transpose_to_lanes(job, tile) || transpose_to_narrow(job, tile, scratch) ||
-           shuffle_narrowly(job, tile, scratch);
+    return transpose_to_lanes(job, tile) || split_narrowly(job, tile, scratch) ||
+           transpose_to_narrow(job, tile, scratch) || shuffle_narrowly(job, tile, scratch);
 }

@@ -1,7 +1,6 @@
 /* Weights of 8 or 16 bits, whose windows are interleaved into words. Each output's weights change type as one run, in
  * the source's order, and their windows are then zipped. That leaves a half or a quarter as many vectors to transpose.
  */
-#include "lines.h"
 #include "reorder.h"
 #include "simd/interleave.h"
 
@@ -36,8 +35,7 @@ static bool convert_column(const struct job *job, const struct tile *tile, int64
     const void *from = element(job->src, tile->src + job->nest->column_src[column], plan->src_type);
     if (plan->src_type == plan->dst_type && !plan->quantized)
         return write_bytes(to, from, 4 * tile->size[ROWS], false), true;
-    struct joined_row row = {(char *)to, plan->dst_type, false, plan->quantized, 1, 0};
-    if (plan->quantized) row.scale = job->scale[at], row.zero_point = job->zero_point[at];
+    const struct joined_row row = row_of(job, at, to, false);
     return convert_run(&row, from, plan->src_type, count, 0);
 }
 

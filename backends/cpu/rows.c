@@ -54,6 +54,29 @@ void runs_to_rows(const struct rows *rows, const struct runs *runs) {
     FOR_TYPE(runs->type, NUMBER_CASES, read_runs_of, rows, runs)
 }
 
+/* Only AVX-512 is quick to load part of a vector. The others load on, if that is before the end of the last run. */
+INLINE void pad_runs_as(int type, int block, int32_t *lanes, bool to_floats, const struct runs runs) {
+    const int length = (int)runs.length, whole = length / VL * VL, rest = length - whole, width = min(block, VL);
+    const char *const limit = element(run_start(&runs, runs.count - 1, type), length - whole - VL, type);
+    const vmask real = first_lanes(rest);
+    for (int64_t r = 0; r < runs.count; r++, lanes += block) {
+        const char *const from = run_start(&runs, r, type), *const last = element(from, whole, type);
+        vi v = VL < 16 && from <= limit ? vi_where(real, load_lanes(last, type, VL)) : load_lanes(last, type, rest);
+        UNROLLED (int i = 0; i < block; i += VL) {
+            const vi part = i == whole ? v : i < whole ? load_lanes(element(from, i, type), type, VL) : (vi){0};
+            store_bytes(lanes + i, !is_float(type) && to_floats ? (vi)to_float(part) : part, 4 * width);
+        }
+    }
+}
+
+INLINE void pad_runs_of(int type, int32_t *lanes, int block, bool to_floats, const struct runs *runs) {
+    block == 8 ? pad_runs_as(type, 8, lanes, to_floats, *runs) : pad_runs_as(type, 16, lanes, to_floats, *runs);
+}
+
+void pad_runs(int32_t *lanes, int block, bool to_floats, const struct runs *runs) {
+    FOR_TYPE(runs->type, NUMBER_CASES, pad_runs_of, lanes, block, to_floats, runs)
+}
+
 void write_bytes(void *destination, const void *source, int64_t count, bool stream) {
     char *to = destination;
     const char *from = source;

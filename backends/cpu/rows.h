@@ -4,6 +4,7 @@
 #include "simd/simd.h"
 
 #define runs_to_rows PER_ISA(runs_to_rows)
+#define pad_runs PER_ISA(pad_runs)
 #define transpose_runs PER_ISA(transpose_runs)
 #define stream_transposed PER_ISA(stream_transposed)
 #define stream_in_bursts PER_ISA(stream_in_bursts)
@@ -52,6 +53,9 @@ void runs_to_rows(const struct rows *rows, const struct runs *runs);
 INLINE void read_runs(int32_t *lanes, int64_t pitch, const struct runs *runs) {
     runs_to_rows(&(struct rows){.base = lanes, .stride = pitch}, runs);
 }
+
+/* Adjacent blocks of 8 or 16 lanes, each a shorter run and then zeros. */
+void pad_runs(int32_t *lanes, int block, bool to_floats, const struct runs *runs);
 
 /* `height` elements of each of VL runs, as rows. */
 INLINE void load_transposed(int type, int height, vi v[VL], const char *const *from, int64_t i) {

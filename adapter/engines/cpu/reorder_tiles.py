@@ -72,13 +72,15 @@ def _contiguous(loops: list[Loop]) -> int:
     return side.size
 
 
-def _rows_needed(free: list[Loop], run: int, pitch: int, tile: int) -> int:
-    """For a tile of runs to be long in the source too. One will do if the columns go on where each run ends."""
+def _rows_needed(free: list[Loop], run: int, pitch: int, tile: int, src: DataType) -> int:
+    """For a tile of runs to be long in the source too. One will do if the columns use up the lines that they read."""
     columns = Side("columns")
     columns.grow(list(free), tile // pitch, "dst", pitch)
-    if any(loop.src == run and loop.extent > 1 for loop in columns.loops):
-        return 1
-    return min(next((loop.extent for loop in free if loop.src == run), 16), 16)
+    after = next((loop for loop in free if loop.src == run), None)
+    needed = min(after.extent if after else 16, 16)
+    is_nearest = not after and columns.loops and columns.loops[0].src == free[0].src and columns.size >= needed
+    fewest = 2 if run * src.bits >= 512 else needed
+    return 1 if is_nearest or any(loop.src == run and loop.extent >= fewest for loop in columns.loops) else needed
 
 
 def _in_source_order(loops: list[Loop]) -> list[Loop]:
@@ -216,7 +218,7 @@ class Tile:
         run.take(first, tile)
         pitch = run.size + nest.padding
         if first.dst == 1 and not run.steps:
-            most = tile // _rows_needed(self.free, run.size, pitch, tile) // pitch
+            most = tile // _rows_needed(self.free, run.size, pitch, tile, src) // pitch
             self.columns.grow(self.free, max(most, 16 if pitch * 16 <= tile else 1), "dst", pitch)
         if not run.steps:
             self.rows.grow(self.free, tile // (self.columns.size * pitch))

@@ -1,0 +1,161 @@
+/* Picks the loop for a reorder's tile whose rows are the source's runs, end to end. */
+#include "reorder.h"
+
+/* Runs of at least `piece` bytes, whose last piece overlaps the one before it. */
+INLINE void copy_runs(int piece, bool stream, char *to, const struct runs runs, int64_t bytes) {
+    const int size = size_of(runs.type);
+    _Pragma("GCC unroll 4") for (int64_t column = 0; column < runs.count; column++, to += bytes) {
+        const char *from = (const char *)runs.base + runs.offsets[column] * size;
+        for (int64_t next = 0; next < bytes; next += piece) {
+            const int64_t i = min(next, bytes - piece);
+            if (piece >= 16 && next % 64 == 0) prefetch(from + i, runs.ahead * size);
+            if (piece >= 16 && next % 64 == 0 && !stream) prefetch(to + i, 1024);
+            if (piece == 4 * VL) put_lanes((int32_t *)(to + i), vi_load(from + i), false, stream);
+#ifdef ISA_avx512
+            else if (piece == 32) put_half(to + i, load_bytes(from + i, 32), false, stream);
+#endif
+            else memcpy(to + i, from + i, piece);
+        }
+    }
+}
+
+static void copy_row(char *to, const struct runs *runs, bool stream) {
+    const int64_t bytes = runs->length * size_of(runs->type);
+#define PIECES(piece, bytes) \
+    (piece >= min(32, 4 * VL) && stream ? copy_runs(min(piece, 4 * VL), true, to, *runs, bytes) \
+                                        : copy_runs(min(piece, 4 * VL), false, to, *runs, bytes))
+    if (bytes >= 1024)
+        for (int64_t i = 0; i < runs->count; i++)
+            write_bytes(to + i * bytes, element(runs->base, runs->offsets[i], runs->type), bytes, stream);
+    else if (bytes >= 64) bytes == 64 ? PIECES(64, 64) : PIECES(64, bytes);
+    else if (bytes >= 32) bytes == 32 ? PIECES(32, 32) : PIECES(32, bytes);
+    else if (bytes >= 16) bytes == 16 ? PIECES(16, 16) : PIECES(16, bytes);
+    else if (bytes >= 8) bytes == 8 ? PIECES(8, 8) : PIECES(8, bytes);
+    else if (bytes >= 4) bytes == 4 ? PIECES(4, 4) : PIECES(4, bytes);
+    else PIECES(1, bytes);
+}
+
+/* Runs of one type need no lanes. To stream short, unaligned ones, join them in scratch first. */
+static void copy_tile(const struct job *job, const struct tile *tile, char *scratch) {
+    const struct reorder_nest *nest = job->nest;
+    const int type = job->plan->src_type;
+    const int64_t bytes = tile->size[RUN] * size_of(type), row_bytes = tile->size[COLUMNS] * bytes;
+    const int64_t together = nest->dense ? tile->size[ROWS] : 1, unit = bytes == 32 ? min(32, 4 * VL) : 4 * VL;
+    for (int64_t first = 0; first < tile->size[ROWS]; first += together) {
+        char *dst = element(job->dst, tile->dst + nest->row_dst[first], type);
+        const bool join = job->plan->stream && bytes < 1024 && ((uintptr_t)dst | bytes) & (unit - 1);
+        for (int64_t row = 0; row < together; row++) {
+            const struct runs runs = runs_of_row(job, tile, first + row);
+            copy_row((join ? scratch : dst) + row * row_bytes, &runs, job->plan->stream && !join);
+        }
+        if (join) write_bytes(dst, scratch, together * row_bytes, true);
+    }
+}
+
+/* Two pieces of each run, which overlap. */
+INLINE void copy_ends(int piece, const struct runs to, const struct runs from) {
+    const int64_t size = size_of(from.type), last = from.length * size - piece;
+    _Pragma("GCC unroll 2") for (int64_t i = 0; i < from.count; i++) {
+        char *const target = (char *)to.base + to.offsets[i] * size;
+        const char *const source = (const char *)from.base + from.offsets[i] * size;
+        memcpy(target, source, piece);
+        if (last) memcpy(target + last, source + last, piece);
+    }
+}
+
+static void copy_column(const struct runs *to, const struct runs *from) {
+    const int64_t bytes = from->length * size_of(from->type);
+#define ENDS(piece) \
+    if (bytes >= piece) return copy_ends(piece, *to, *from);
+    ENDS(32) ENDS(16) ENDS(8) ENDS(4) ENDS(2) ENDS(1)
+}
+
+/* Short rows that lie apart, as where a block is cut off, go a column at a time if that needs no scratch. */
+static bool move_columns(const struct job *job, const struct tile *tile) {
+    const struct reorder_plan *plan = job->plan;
+    const struct reorder_nest *nest = job->nest;
+    const int from = plan->src_type, to = plan->dst_type;
+    const int64_t run = tile->size[RUN];
+    if (nest->dense || tile->row_pitch > 4 * LINE || tile->size[ROWS] < 4 * tile->size[COLUMNS]) return false;
+    const bool copies = from == to && size_of(to) < 4 && run * size_of(to) <= 64,
+               widens = size_of(from) < 4 && holds_lanes(plan) && nest->row_step;
+    if (from == BIN || to == BIN || plan->quantized || !(copies || widens || size_of(from) == 4)) return false;
+    for (int64_t i = 0; i < tile->size[COLUMNS]; i++) {
+        const struct runs source = {
+            element(job->src, tile->src + nest->column_src[i], from), nest->row_src, 0, tile->size[ROWS], run, from, 0};
+        const struct runs target = {
+            .base = element(job->dst, tile->dst + i * run, to), .offsets = nest->row_dst, .type = to};
+        if (copies) copy_column(&target, &source);
+        else if (widens)
+            runs_to_rows(&(struct rows){(int32_t *)target.base, NULL, nest->row_step, 0, to == F32, false, false},
+                         &source);
+        else convert_runs(&target, &source);
+    }
+    return true;
+}
+
+/* Every row is like the first, so nothing has been written if that is refused. */
+static bool join_directly(const struct job *job, const struct tile *tile) {
+    const struct reorder_plan *plan = job->plan;
+    const struct reorder_nest *nest = job->nest;
+    if (plan->quantized && !nest->one_scale) return false;
+    struct joined_row row = row_of(job, tile->scale, element(job->dst, tile->dst, plan->dst_type), plan->stream);
+    if (!plan->stream && tile->row_pitch * size_of(row.type) <= 2048 && tile->size[RUN] <= LINE) {
+        const struct runs runs = runs_of_row(job, tile, 0);
+        return join_short_rows(&row, &runs, (struct short_rows){nest->row_src, nest->row_dst, tile->size[ROWS]});
+    }
+    for (int64_t i = 0; i < tile->size[ROWS]; i++) {
+        const struct runs runs = runs_of_row(job, tile, i);
+        row.base = element(job->dst, tile->dst + nest->row_dst[i], row.type);
+        if (!join_runs(&row, &runs)) return false;
+    }
+    return true;
+}
+
+/* Runs of 32-bit elements are lanes already, on either side. */
+static bool convert_directly(const struct job *job, const struct tile *tile) {
+    const struct reorder_plan *plan = job->plan;
+    const struct reorder_nest *nest = job->nest;
+    const int from = plan->src_type, to = plan->dst_type;
+    if (plan->quantized || from == BIN || to == BIN || (size_of(from) != 4 && !holds_lanes(plan))) return false;
+    /* Short runs are faster to narrow once they are joined, unless each is one plain store. */
+    if (!holds_lanes(plan) && tile->size[RUN] < 8 && tile->size[RUN] * size_of(to) != 8) return false;
+    void *dst = element(job->dst, tile->dst, to);
+    const bool on_lines = (nest->dense || nest->rows_on_lines) && (uintptr_t)dst % 64 == 0 && tile->size[RUN] % VL == 0;
+    if (plan->stream && !(on_lines && holds_lanes(plan))) return false;
+    for (int64_t row = 0; row < tile->size[ROWS]; row++) {
+        const struct runs runs = runs_of_row(job, tile, row);
+        void *first = element(dst, nest->row_dst[row], to);
+        if (holds_lanes(plan))
+            runs_to_rows(&(struct rows){first, NULL, runs.length, 0, to == F32, plan->stream, false}, &runs);
+        else convert_runs(&(struct runs){.base = first, .stride = runs.length, .type = to}, &runs);
+    }
+    return true;
+}
+
+/* Runs that are padded to a block of 32-bit elements, or that are only padding, need no scratch either. */
+static bool pad_directly(const struct job *job, const struct tile *tile) {
+    const struct reorder_plan *plan = job->plan;
+    const struct reorder_nest *nest = job->nest;
+    const int type = plan->dst_type, size = size_of(type);
+    if (nest->gather == ZEROS && nest->run.dst == 1 && nest->row_step && type != BIN) {
+        zero_runs(element(job->dst, tile->dst, type), tile->size[ROWS], nest->row_step * size, tile->row_pitch * size);
+        return true;
+    }
+    if (!pads_to_block(job, tile) || !holds_lanes(plan) || plan->quantized || plan->stream) return false;
+    for (int64_t row = 0; row < tile->size[ROWS]; row++) {
+        const struct runs runs = runs_of_row(job, tile, row);
+        pad_runs(element(job->dst, tile->dst + nest->row_dst[row], type), (int)tile->run_pitch, type == F32, &runs);
+    }
+    return true;
+}
+
+bool move_runs_directly(const struct job *job, const struct tile *tile, char *scratch) {
+    const struct reorder_nest *nest = job->nest;
+    if (nest->gather == ZEROS || nest->padding) return pad_directly(job, tile);
+    if (nest->run.src != 1 || nest->run.dst != 1) return false;
+    if (join_directly(job, tile) || move_columns(job, tile)) return true;
+    if (nest->gather != COPY) return convert_directly(job, tile);
+    copy_tile(job, tile, scratch);
+    return true;
+}

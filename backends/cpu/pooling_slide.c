@@ -18,8 +18,8 @@ struct pass {
     int64_t wide, narrow, pixel, line_count, ahead;
     const struct line *lines;
     vf open[WIDEST][BURST / VL], all[PAIR];
-    vf divisor; /* of a window that has no padding along the row */
-    vu code;
+    vf divisor;       /* of a window that has no padding along the row */
+    vu codes[WIDEST]; /* that a window records if this tap of a line wins */
 };
 
 #define EACH_VECTOR(v) UNROLLED (int v = 0; v < shape.vectors; v++)
@@ -72,10 +72,9 @@ INLINE void step_forward(struct shape shape, bool checks, bool stream, const str
     pass->target = element(pass->target, pass->pixel, F32), pass->narrow++;
 }
 
-/* Which tap of this line of the window won, counted from the one whose code the pass has. */
-INLINE vi winner(struct shape shape, const struct row *row, const struct pass *pass, int64_t at) {
-    const vu recorded = (vu)load_lanes(element(pass->record, at, shape.record_type), shape.record_type, VL);
-    return (vi)((recorded - pass->code) & row->mask);
+INLINE vmask won(struct shape shape, const struct pass *pass, int64_t at, int tap) {
+    return vi_equal(load_lanes(element(pass->record, at, shape.record_type), shape.record_type, VL),
+                    (vi)pass->codes[tap]);
 }
 
 INLINE vf mean_share(struct shape shape, const struct row *row, const struct pass *pass, int v) {
@@ -97,9 +96,7 @@ INLINE void step_backward(struct shape shape, bool checks, bool stream, const st
             const int64_t at = pass->lines[l].offset + v * VL;
             UNROLLED (int k = 0; k < shape.side; k++) {
                 const vf part =
-                    shape.op == MEAN_BACKWARD
-                        ? share
-                        : vf_where(vi_equal(winner(shape, row, pass, at), vi_splat(k)), vf_load(pass->source + at));
+                    shape.op == MEAN_BACKWARD ? share : vf_where(won(shape, pass, at, k), vf_load(pass->source + at));
                 const bool is_first = shape.lines && !l && k + stride >= shape.side;
                 pass->open[k][v] = is_first ? part : pass->open[k][v] + part;
             }
@@ -116,7 +113,10 @@ INLINE void step_backward(struct shape shape, bool checks, bool stream, const st
         EACH_VECTOR (v) pass->open[k][v] = k + stride < shape.side ? pass->open[k + stride][v] : (vf){0};
     pass->target = element(pass->target, stride * pass->pixel, F32), pass->wide += stride;
     pass->source = element(pass->source, pass->pixel, F32), pass->narrow++;
-    pass->record = element(pass->record, pass->pixel, shape.record_type), pass->code += (uint32_t)stride;
+    pass->record = element(pass->record, pass->pixel, shape.record_type);
+    UNROLLED (int k = 0; k < shape.side; k++)
+        pass->codes[k] =
+            k + stride < shape.side ? pass->codes[k + stride] : (pass->codes[k] + (uint32_t)stride) & row->mask;
 }
 
 /* Where a pass starts, and its steps: `lead` with checks, `middle` without, and the rest with them again. */
@@ -173,8 +173,8 @@ INLINE bool slide_lanes(struct shape shape, const struct row *restrict row, int6
                                 .ahead = ahead,
                                 .divisor = vf_splat((float)(shape.side * row->divisor)),
                                 .line_count = row->line_count,
-                                .lines = shape.lines ? lines : row->lines,
-                                .code = (vu)vi_splat((int32_t)code)};
+                                .lines = shape.lines ? lines : row->lines};
+            UNROLLED (uint32_t k = 0; k < WIDEST; k++) pass.codes[k] = (vu)vi_splat((int32_t)((code + k) & row->mask));
             UNROLLED (int j = 0; j < shape.side; j++)
                 EACH_VECTOR (v) pass.open[j][v] = start_of(shape.op);
             if (!forward) prefetch_lines(row->next, prefetches);

@@ -171,8 +171,11 @@ class Tile:
             return None
         # The ends of a streamed row share their lines with other tiles, and are slow, so such rows are longer.
         is_ragged = stream and any(loop.dst > 64 and loop.dst * dst.bits % 512 for loop in self.free)
-        tile = TILE * (2 if is_ragged else 1)
-        most = max(_ROW * (4 if is_ragged else 1) * 32 // max(dst.bits, 16), TILE // along_source)
+        # A window's taps may lie pages apart, as in hwio. Each should then be a long burst.
+        is_scattered = any(loop.src == 1 and loop.extent < along_source and loop.dst >= TILE for loop in self.free)
+        is_long = is_ragged or (is_scattered and dst.bits == 32 and not stream)
+        tile = TILE * (2 if is_long else 1)
+        most = max(_ROW * (4 if is_long else 1) * 32 // max(dst.bits, 16), TILE // along_source)
         columns.take(self.first, TILE if padding else most)
         if not padding:
             beyond = [loop for loop in self.free if not 0 < loop.src < min(along_source, _ROW)]

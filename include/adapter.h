@@ -149,8 +149,8 @@ struct lrn_axis {
 };
 
 /* What lrn_direct.c takes for a line, if it takes the problem. Each must be at least four vectors long.
- * A packed line is several pixels, `pitch` floats in all. */
-enum direct_lines { STAGED, PLANE_LINES, BLOCK_LINES, PIXEL_LINES, PACKED_LINES };
+ * A packed line is several pixels, `pitch` floats in all, and a band is all the small planes of a tile. */
+enum direct_lines { STAGED, PLANE_LINES, BAND_LINES, BLOCK_LINES, PIXEL_LINES, PACKED_LINES };
 
 struct lrn_plan {
     int32_t type, backward, three_quarters, stream, direct;

@@ -74,10 +74,25 @@ def test_what_the_kernels_refuse_still_has_an_answer():
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("shape", "tag"), [((1, 6, 70), "ncw"), ((1, 70, 10), "nwc")])
+@pytest.mark.parametrize(("shape", "tag"), [((1, 6, 470), "ncw"), ((1, 70, 10), "nwc")])
 def test_rows_long_enough_to_need_no_ring(shape, tag):
     for size in (3, 5):
         check(LRN(desc(shape, f"f32:{tag}"), size, 2.0, k=1.5))
+
+
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    cases(
+        [(2, 33, 2), (1, 2, 40), (2, 17, 5), (1, 1031, 3), (2, 83, 49), (1, 200, 110)],
+        [1, 2, 3, 5, 6, 31],
+        emulated=lambda shape, size: shape == (2, 17, 5) and size in (5, 6),
+    ),
+)
+def test_small_planes_are_one_line(shape, size):
+    src = np.random.default_rng(0).normal(size=shape)
+    src[0, -1, -1] = np.nan
+    for extra_before in (False, True):
+        check(LRN(desc(shape, "f32:ncw"), size, 2.0, k=1.5, extra_before=extra_before), src=src)
 
 
 @pytest.mark.parametrize(

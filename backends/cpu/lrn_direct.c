@@ -17,7 +17,7 @@ struct line {
 struct scratch {
     bool *has_masks;
     float *zeros, *scaled, *spread; /* a line, and two rings of them */
-    float *ragged;                  /* a line each of the source, the gradient and the result */
+    float *ragged;                  /* a line of the source; if packed, of the gradient and the result too */
     vmask *inside;
     const float **terms;
 };
@@ -187,13 +187,55 @@ INLINE void run_lines(struct shape shape, bool backward, const struct job *job, 
     }
 }
 
+/* Planes `first` to `end`, which may reach past the image's. Then they are a copy, with zeros there. */
+INLINE const float *padded_planes(const float *image, const struct lines *l, int64_t first, int64_t end, float *copy) {
+    const int64_t plane = l->stride, above = max(-first, 0), below = max(end - l->count, 0);
+    if (!above && !below) return image + first * plane;
+    zero_runs(copy, 1, 0, 4 * above * plane);
+    write_bytes(copy + above * plane, image + (first + above) * plane, 4 * (end - below - first - above) * plane,
+                false);
+    zero_runs(copy + (end - below - first) * plane, 1, 0, 4 * below * plane);
+    return copy;
+}
+
+/* Adjacent planes are one line, and its taps are that line some planes on. */
+INLINE void run_band(struct shape shape, bool backward, const struct job *job, const struct scratch *scratch,
+                     const struct tile *tile, const struct lines l) {
+    const int64_t plane = l.stride, taps = l.before + l.after + 1;
+    const int64_t first = backward ? max(l.first - l.after, 0) : l.first,
+                  end = backward ? min(l.end + l.before, l.count) : l.end;
+    const float *src = (const float *)job->src + tile->offset;
+    const float *planes = padded_planes(src, &l, first - l.before, end + l.after, scratch->ragged);
+    const int64_t margin = (first - l.first + l.after) * plane; /* of the gradient's windows, before the image */
+    for (int64_t t = 0; t < taps; t++) scratch->terms[t] = planes + t * plane;
+    struct line line = {.terms = scratch->terms,
+                        .term_count = taps,
+                        .length = (end - first) * plane,
+                        .x = src + first * plane,
+                        .gradient = element(job->diff_dst, tile->offset + first * plane, F32),
+                        .scaled = scratch->scaled,
+                        .spread = element(scratch->spread, margin, F32),
+                        .out = (float *)job->out + tile->offset + l.first * plane,
+                        .ahead = 4096 + 4 * l.after * plane,
+                        .gradient_ahead = 4096,
+                        .alpha = job->alpha,
+                        .k = job->k};
+    scale_line(backward, shape, line);
+    if (!backward) return;
+    zero_runs(scratch->spread, 1, 0, 4 * margin);
+    zero_runs(line.spread + line.length, 1, 0, 4 * (l.end + l.before - end) * plane);
+    for (int64_t t = 0; t < taps; t++) scratch->terms[t] = scratch->spread + t * plane;
+    line.length = (l.end - l.first) * plane, line.x = src + l.first * plane, line.scaled += (l.first - first) * plane;
+    finish_gradient(shape, line);
+}
+
 static struct scratch carve(const struct job *job, struct arena *arena) {
-    const size_t line = 4 * job->line_floats, ring = job->plan->backward * line * job->ring;
-    const bool is_packed = job->plan->direct == PACKED_LINES;
+    const bool is_packed = job->plan->direct == PACKED_LINES, is_band = job->plan->direct == BAND_LINES;
+    const size_t line = 4 * job->line_floats, ring = job->plan->backward * line * (is_band ? 1 : job->ring);
     struct scratch scratch;
-    scratch.has_masks = take(arena, 1), scratch.zeros = take(arena, line);
+    scratch.has_masks = take(arena, 1), scratch.zeros = take(arena, !is_band * line);
     scratch.scaled = take(arena, ring), scratch.spread = take(arena, ring);
-    scratch.ragged = take(arena, is_packed * 3 * line);
+    scratch.ragged = take(arena, (is_band + is_packed * 3) * line);
     scratch.inside = take(arena, is_packed * job->line_floats / VL * 2 * job->plan->along[0] * sizeof(vmask));
     scratch.terms = take(arena, job->ring * sizeof *scratch.terms);
     return scratch;
@@ -201,30 +243,36 @@ static struct scratch carve(const struct job *job, struct arena *arena) {
 
 struct work direct_work(struct job *job) {
     const struct lrn_plan *plan = job->plan;
-    const int64_t length = plan->direct == BLOCK_LINES ? plan->segments.tile * VL : plan->pitch;
+    const bool is_band = plan->direct == BAND_LINES;
+    const int64_t planes = is_band ? plan->lines.tile + 2 * (plan->across[0] + plan->across[1]) : 1;
+    const int64_t length = plan->direct == BLOCK_LINES ? plan->segments.tile * VL : planes * plan->pitch;
     job->line_floats = round_up(length, LINE) + LINE; /* so that a ring's lines fall in different cache sets */
     job->ring = plan->direct == BLOCK_LINES ? 3 : plan->across[0] + plan->across[1] + 1;
     struct arena needed = {0};
     carve(job, &needed);
-    return (struct work){.scratch = needed.used, .zeroed = 4 * (LINE + (job->ring > 1) * job->line_floats)};
+    return (struct work){.scratch = needed.used, .zeroed = 4 * (LINE + (job->ring > 1 && !is_band) * job->line_floats)};
 }
 
 static void run_tile(const struct job *job, const struct scratch *scratch, const struct tile *tile, int64_t first,
                      int64_t end) {
     const struct lrn_plan *plan = job->plan;
-    const int64_t taps = plan->direct == PLANE_LINES ? job->ring : 2 * plan->along[0] + 1;
+    const int64_t taps = plan->direct <= BAND_LINES ? job->ring : 2 * plan->along[0] + 1;
+#define RUN_WAY(kind, taps, backward, ...) \
+    (kind == BAND_LINES \
+         ? run_band((struct shape){PLANE_LINES, taps}, backward, job, scratch, tile, (struct lines){__VA_ARGS__}) \
+         : run_lines((struct shape){kind, taps}, backward, job, scratch, tile, (struct lines){__VA_ARGS__}))
 #define RUN_TAPS(kind, taps, ...) \
-    (plan->backward ? run_lines((struct shape){kind, taps}, true, job, scratch, tile, (struct lines){__VA_ARGS__}) \
-                    : run_lines((struct shape){kind, taps}, false, job, scratch, tile, (struct lines){__VA_ARGS__}))
+    (plan->backward ? RUN_WAY(kind, taps, true, __VA_ARGS__) : RUN_WAY(kind, taps, false, __VA_ARGS__))
 #define RUN(kind, ...) \
     case kind: \
         taps == 5   ? RUN_TAPS(kind, 5, __VA_ARGS__) \
         : taps == 3 ? RUN_TAPS(kind, 3, __VA_ARGS__) \
                     : RUN_TAPS(kind, 0, __VA_ARGS__); \
         break;
+#define PLANES first, end, plan->lines.extent, plan->lines.stride, tile->lanes, plan->across[0], plan->across[1]
     switch (plan->direct) {
-        RUN(PLANE_LINES, first, end, plan->lines.extent, plan->lines.stride, tile->lanes, plan->across[0],
-            plan->across[1])
+        RUN(PLANE_LINES, PLANES)
+        RUN(BAND_LINES, PLANES)
 #ifdef ISA_avx512
     default: normalise_chains(job, scratch->inside, tile->offset, plan->direct == BLOCK_LINES ? tile->segments : end);
 #else

@@ -25,15 +25,8 @@ def across_channels(problem: LRN, direction: Direction, isa: Isa) -> Plan:
     padded = round_up(channels, block)
     is_usual = _is_three_quarters(problem) and problem.src.dtype == "f32"
     shortest, room = 4 * isa.lanes, _RING_LINE if direction.is_forward else _RING_LINE // 4
-    if block == 1:  # each channel is a line
-        is_direct = is_usual and pixels >= shortest and sum(reach) < _MOST_PLANES
-        has_ring = not (is_direct and direction.is_forward)
-        room = room if has_ring else _LINE
-        piece = _long_pieces(pixels, room, shortest) if is_direct else even_piece(pixels, room, 16)
-        lines = _lines(channels, pixels, batch * ceil_div(pixels, piece), reach if has_ring else (0, 0))
-        shape = {"images": (batch, channels * pixels, 1), "lines": lines, "segments": _ONE, "lanes": (pixels, 0, piece)}
-        fields = {"block": piece, "tail": pixels, "pitch": piece, "across": reach}
-        return _plan(problem, direction, isa, "plane_lines" if is_direct else "staged", **shape, **fields)
+    if block == 1:
+        return _across_planes(problem, direction, isa, is_usual and sum(reach) < _MOST_PLANES)
     pitch = max(padded, channels + max(reach))  # each pixel is a segment
     if block < channels or channels >= shortest:
         pitch = round_up(max(pitch, padded - block + round_up(block, isa.lanes)), isa.lanes)
@@ -49,6 +42,24 @@ def across_channels(problem: LRN, direction: Direction, isa: Isa) -> Plan:
     shape = {"images": (images, padded * pixels, 1), "lines": _ONE, "lanes": (padded, pixels * block, padded)}
     fields = {"segments": (count, block, piece), "block": block, "tail": channels, "pitch": pitch, "along": reach}
     return _plan(problem, direction, isa, direct, **shape, **fields)
+
+
+def _across_planes(problem: LRN, direction: Direction, isa: Isa, is_usual: bool) -> Plan:
+    """Each channel is a line, or if they are small, each band of them."""
+    (batch, channels, *spatial), reach, shortest = problem.src.shape, problem._reach(1), 4 * isa.lanes
+    piece = pixels = prod(spatial)
+    most = (_LINE if direction.is_forward else _RING_LINE) // max(pixels, 1)
+    if is_usual and most > 4 * sum(reach) and channels * pixels >= shortest:  # a gradient repeats a band's edges
+        direct, lines = "band_lines", (channels, pixels, _long_pieces(channels, most, ceil_div(shortest, pixels)))
+    else:
+        is_direct = is_usual and pixels >= shortest
+        has_ring = not (is_direct and direction.is_forward)
+        room = _LINE if not has_ring else _RING_LINE if direction.is_forward else _RING_LINE // 4
+        piece = _long_pieces(pixels, room, shortest) if is_direct else even_piece(pixels, room, 16)
+        direct = "plane_lines" if is_direct else "staged"
+        lines = _lines(channels, pixels, batch * ceil_div(pixels, piece), reach if has_ring else (0, 0))
+    shape = {"images": (batch, channels * pixels, 1), "lines": lines, "segments": _ONE, "lanes": (pixels, 0, piece)}
+    return _plan(problem, direction, isa, direct, **shape, block=piece, tail=pixels, pitch=piece, across=reach)
 
 
 @implements(LRN, "within", 50)

@@ -132,6 +132,8 @@ struct scatter_plan {
     uint32_t gaps[2];              /* how many pixels more than codes a slice has, and a row */
     int64_t blocks, block, image_blocks, tail;
     int64_t tile_blocks, tile_lanes, tile[3]; /* of diff_src; its pixels are adjacent */
+    int64_t listed_planes;                    /* if not 0, these have an entry for each window of so many planes: */
+    const uint32_t *first_code, *first_pixel; /* of its first tap that is not padding */
 };
 
 /* ---- spread: diff_dst (blocks, block) and diff_src (blocks, pixels, block) ---- */

@@ -426,3 +426,19 @@ def test_lists_still_take_bf16_by_name():
     chosen, named = (adapter.primitive(Pooling(x.desc, "max", 3, 2, 1), engine="cpu", impl=i) for i in (None, "listed"))
     assert (chosen.impl[:8], named.impl[:6]) == ("channels", "listed")
     np.testing.assert_array_equal(chosen(src=x)["dst"].numpy(), named(src=x)["dst"].numpy())
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "dtype"),
+    cases(
+        [(1, 3, 4, 5), (3, 701, 2, 2), (2, 130, 13, 13), (1, 9, 3, 4, 7), (1, 37, 300), (1, 5, 62, 61)],
+        [(2, 2, 0), (3, 2, 1), (5, 4, 2)],
+        ["f32", "bf16"],
+        emulated=lambda shape, window, dtype: shape == (1, 3, 4, 5) and window == (3, 2, 1),
+    ),
+)
+def test_small_planes_scatter_their_gradients_together(shape, window, dtype):
+    kernel, stride, padding = window
+    problem = Pooling(desc(shape, dtype), "max", kernel=kernel, stride=stride, padding=padding)
+    assert any(name.startswith("scatter") for name in implementations(problem, "backward"))
+    check(problem)

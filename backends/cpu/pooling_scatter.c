@@ -43,12 +43,21 @@ struct decoder {
     bool is_offset;
 };
 
+/* Of each window's first tap that is not padding. */
+struct firsts {
+    vu code, pixel;
+};
+
+INLINE struct firsts firsts_in(const struct row *row, vu start) {
+    const vu column = (vu)vi_max((vi)start, (vi){0});
+    return (struct firsts){column + row->code, column + row->pixel};
+}
+
 /* Any record gives a place in the tile. Those outside it add zero to its first pixel. */
-INLINE void find_places(int type, int count, const struct decoder *d, const struct row *row, int64_t at, vi start,
-                        vi lane, struct batch *batch, int64_t held) {
-    const vu column = (vu)vi_max(start, (vi){0});
-    const vu tap = ((vu)load_lanes(row->record + at, U8, count) - (column + row->code)) & 0xff;
-    vu pixel = tap + (column + row->pixel) + quotient(tap, d->per_row) * d->row_gap;
+INLINE void find_places(int type, int count, const struct decoder *d, const struct row *row, int64_t at,
+                        struct firsts first, vi lane, struct batch *batch, int64_t held) {
+    const vu tap = ((vu)load_lanes(row->record + at, U8, count) - first.code) & 0xff;
+    vu pixel = tap + first.pixel + quotient(tap, d->per_row) * d->row_gap;
     if (__builtin_expect(d->slice_gap != 0, 0)) pixel += quotient(tap, d->per_slice) * d->slice_gap;
     if (__builtin_expect(d->is_offset, 0)) pixel = (vu)load_lanes(element(row->record, at, S32), S32, count) - d->first;
     const vmask inside = vi_less((vi)(pixel & INT32_MAX), vi_splat((int32_t)d->size));
@@ -57,10 +66,10 @@ INLINE void find_places(int type, int count, const struct decoder *d, const stru
 }
 
 /* The first `count` lanes from `at` on. Returns how many the batch then holds. */
-INLINE int64_t hold(int type, int64_t count, const struct decoder *d, const struct row *row, int64_t at, vu start,
-                    vi lane, struct batch *batch, int64_t held, float *restrict sums) {
-    if (__builtin_expect(at + VL <= row->readable, 1)) find_places(type, VL, d, row, at, (vi)start, lane, batch, held);
-    else find_places(type, (int)(row->readable - at), d, row, at, (vi)start, lane, batch, held);
+INLINE int64_t hold(int type, int64_t count, const struct decoder *d, const struct row *row, int64_t at,
+                    struct firsts first, vi lane, struct batch *batch, int64_t held, float *restrict sums) {
+    if (__builtin_expect(at + VL <= row->readable, 1)) find_places(type, VL, d, row, at, first, lane, batch, held);
+    else find_places(type, (int)(row->readable - at), d, row, at, first, lane, batch, held);
     if (__builtin_expect((held += count) < BATCH, 1)) return held;
     add_batch(sums, batch, held);
     return 0;
@@ -79,7 +88,7 @@ INLINE int64_t scatter_row(int type, int64_t lanes, const struct scatter_plan *r
         vu start = (lanes == 1 ? (vu)lane_numbers() : tile->first_windows) * stride + origin;
         const uint32_t whole = lanes == 1 ? VL : tile->windows_in_vector;
         for (int64_t at = first * lanes; at < end * lanes; at += VL) {
-            held = hold(type, min(end * lanes - at, VL), &d, &row, at, start, lane, batch, held, sums);
+            held = hold(type, min(end * lanes - at, VL), &d, &row, at, firsts_in(&row, start), lane, batch, held, sums);
             start += whole * stride;
             if (lanes == 1) continue;
             lane += (int32_t)(VL - whole * lanes);
@@ -92,17 +101,20 @@ INLINE int64_t scatter_row(int type, int64_t lanes, const struct scatter_plan *r
     vu start = (vu)vi_splat((int32_t)origin);
     for (int64_t w = first; w < end; w++, start += stride)
         for (int64_t lane = 0; lane < lanes; lane += VL)
-            held = hold(type, min(lanes - lane, VL), &d, &row, w * block + lane, start, lane_numbers() + (int32_t)lane,
-                        batch, held, sums);
+            held = hold(type, min(lanes - lane, VL), &d, &row, w * block + lane, firsts_in(&row, start),
+                        lane_numbers() + (int32_t)lane, batch, held, sums);
     return held;
+}
+
+INLINE struct decoder decoder_of(const struct scatter_plan *plan, const struct tile *tile) {
+    return (struct decoder){plan->gaps[1],          plan->gaps[0],     (uint32_t)tile->lanes, (uint32_t)tile->pixel,
+                            (uint32_t)tile->pixels, plan->per_code[1], plan->per_code[0],     plan->record_type == S32};
 }
 
 INLINE void scatter_block(int type, const struct job *job, const struct tile *tile, int64_t block, float *sums) {
     const struct scatter_plan *plan = job->plan;
     const struct window_axis *deep = &plan->axes[0], *high = &plan->axes[1], *wide = &plan->axes[2];
-    const struct decoder decoder = {plan->gaps[1],         plan->gaps[0],           (uint32_t)tile->lanes,
-                                    (uint32_t)tile->pixel, (uint32_t)tile->pixels,  plan->per_code[1],
-                                    plan->per_code[0],     plan->record_type == S32};
+    const struct decoder decoder = decoder_of(plan, tile);
     struct batch batch;
     int64_t held = 0;
     for (int64_t d = tile->first_window[0]; d < tile->end_window[0]; d++)
@@ -119,6 +131,28 @@ INLINE void scatter_block(int type, const struct job *job, const struct tile *ti
                                                       : SCATTER(tile->lanes);
         }
     add_batch(sums, &batch, held);
+}
+
+/* Small planes, whose vectors run on from row to row and from plane to plane. */
+INLINE void scatter_listed(int type, const struct job *job, const struct tile *tile, float *sums) {
+    const struct scatter_plan *plan = job->plan;
+    const int64_t windows = plan->axes[0].out * plan->axes[1].out * plan->axes[2].out, end = tile->block + tile->blocks;
+    const struct row all = {job->source, job->record, plan->blocks * windows, 0, 0};
+    struct decoder d = decoder_of(plan, tile);
+    struct batch batch;
+    d.lanes = 1, d.is_offset = false;
+    for (int64_t plane = tile->block; plane < end; plane += plan->listed_planes, sums += d.size) {
+        const int64_t planes = min(plan->listed_planes, end - plane);
+        int64_t held = 0;
+        d.size = (uint32_t)(planes * tile->pixels);
+        memset(sums, 0, 4 * d.size);
+        for (int64_t i = 0; i < planes * windows; i += VL) {
+            const struct firsts first = {(vu)vi_load(plan->first_code + i), (vu)vi_load(plan->first_pixel + i)};
+            held = hold(type, min(planes * windows - i, VL), &d, &all, plane * windows + i, first, (vi){0}, &batch,
+                        held, sums);
+        }
+        add_batch(sums, &batch, held);
+    }
 }
 
 /* Planes that are one window each, whose record is the winner's place. */
@@ -161,8 +195,9 @@ static void scatter_tile(const void *context, void *scratch, int64_t task) {
     const int64_t real = max(0, plan->tail - tile.lane);
     const bool is_global = each == plane && plan->block == 1 && !plan->gaps[0] && !plan->gaps[1] &&
                            plan->axes[0].out * plan->axes[1].out * plan->axes[2].out == 1;
-    if (is_global) FOR_TYPE(plan->type, FLOAT_CASES, scatter_planes, job, &tile, staged ? scratch : to)
-    for (int64_t i = 0; !is_global && i < tile.blocks; i++) {
+    if (plan->listed_planes) FOR_TYPE(plan->type, FLOAT_CASES, scatter_listed, job, &tile, staged ? scratch : to)
+    else if (is_global) FOR_TYPE(plan->type, FLOAT_CASES, scatter_planes, job, &tile, staged ? scratch : to)
+    for (int64_t i = 0; !plan->listed_planes && !is_global && i < tile.blocks; i++) {
         float *sums = (float *)(staged ? scratch : to) + i * each;
         memset(sums, 0, 4 * each);
         FOR_TYPE(plan->type, FLOAT_CASES, scatter_block, job, &tile, tile.block + i, sums)

@@ -8,6 +8,7 @@ from adapter.core.problem import FORWARD, Direction
 from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, in_turn, type_code
 from adapter.engines.cpu.pooling import descs_in, divisor_of, operation_of
+from adapter.engines.cpu.pooling_tiles import joined_axes
 from adapter.engines.cpu.reorder import zero_padding
 from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks
 from adapter.primitives.pooling import Pooling
@@ -21,7 +22,10 @@ _F32_TERMS = 256  # that one sum may add up
 
 @implements(Pooling, "bands", 45, FORWARD)
 def bands(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
-    (tag, block), axes = channel_block(problem.src, max(isa.lanes, 8)), in_three_dimensions(problem._axes)
+    tag, block = channel_block(problem.src, max(isa.lanes, 8))
+    pixel_bytes, taps = block * problem.src.dtype.bits // 8, prod(axis.kernel for axis in problem._axes)
+    is_short = taps <= _F32_TERMS and problem.src.shape[-1] * pixel_bytes < _PAGE  # rows, each a pass of its own
+    axes = in_three_dimensions(joined_axes(problem) if is_short else problem._axes)
     deep, high, wide = axes
     require(block >= isa.lanes, "the channels are not innermost, or do not fill its vectors")
     require(problem.src.dtype.is_float, "it takes floats")
@@ -32,8 +36,7 @@ def bands(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     terms = max(deep.kernel * high.kernel, wide.kernel)
     require(problem.algorithm == "max" or terms <= _F32_TERMS, "its sums are f32")
     descs, blocks = descs_in(problem, direction, tag), problem.src.shape[0] * ceil_div(problem.src.shape[1], block)
-    rows, taps = blocks * deep.out * high.out, prod(axis.kernel for axis in axes)
-    is_thin, pixel_bytes = block < 4 * isa.lanes, block * problem.src.dtype.bits // 8
+    rows, is_thin = blocks * deep.out * high.out, block < 4 * isa.lanes
     pieces = ceil_div(few_tasks() // 4, max(rows * wide.out, 1))
     lanes = block if is_thin else even_piece(block, min(_HELD, max(block // pieces, 64)), 4 * isa.lanes)
     lanes = block if 0 < block % lanes < isa.lanes else lanes

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from itertools import product
 from math import prod
+from typing import Any
+
+import numpy as np
 
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
@@ -16,6 +20,7 @@ from adapter.primitives.window import Axis, in_three_dimensions
 _TILE = 4096  # elements of diff_src
 _MOST_SUMS = 1 << 17
 _LINE = 16
+_MOST_LISTED = 1024  # windows
 
 
 @implements(Pooling, "spread", 70, [Direction.backward])
@@ -57,7 +62,10 @@ def scatter(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
         most = min(2 * descs["diff_src"].size // few_tasks(), 8 * _MOST_SUMS) // block
         tile, lanes, stream = _adjacent_pixels(axes, block, room, max(most, 1)), block, False
     deep, high, wide = (min(axis.size, axis.kernel) for axis in axes)
-    kernel = Kernel("scatter", isa, problem.src.size + 8 * descs["diff_dst"].size).fill(
+    kernel = Kernel("scatter", isa, problem.src.size + 8 * descs["diff_dst"].size)
+    is_listed = _is_listed(problem, block) and prod(tile) == prod(plane)
+    kernel.fill(
+        **(_list_windows(kernel, axes, (high * wide, wide, 1)) if is_listed else {}),
         axes=axes,
         type=type_code(problem.src.dtype),
         stream=stream,
@@ -73,8 +81,29 @@ def scatter(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     return Plan(descs, kernel.on("diff_dst", "diff_src", "workspace"))
 
 
+def _is_listed(problem: Pooling, block: int) -> bool:
+    """Whether its planes have so few windows that a row of them would waste much of its vectors."""
+    return block == 1 and problem._code[1] is DataType.u8 and prod(axis.out for axis in problem._axes) <= _MOST_LISTED
+
+
+def _list_windows(kernel: Kernel, axes: tuple[Axis, ...], code: tuple[int, int, int]) -> dict[str, Any]:
+    starts = [[max(i * axis.stride - axis.before, 0) for i in range(axis.out)] for axis in axes]
+    firsts, sizes = np.array(list(product(*starts))), [axis.size for axis in axes]
+    planes = max(min(_MOST_LISTED // len(firsts), _TILE // prod(sizes)), 1)
+    codes = np.tile(firsts @ code, planes)
+    pixels = np.arange(planes)[:, None] * prod(sizes) + firsts @ (sizes[1] * sizes[2], sizes[2], 1)
+    tables = {"first_code": codes, "first_pixel": pixels.ravel()}
+    spare = [0] * _LINE  # for the last vector
+    return {"listed_planes": planes} | {
+        name: kernel.table("uint32_t", each.tolist() + spare) for name, each in tables.items()
+    }
+
+
 def _gathers_faster(problem: Pooling, block: int) -> bool:
     taps, width, lanes = prod(axis.kernel for axis in problem._axes), problem._axes[-1], chosen_isa().lanes
+    is_sparse = 3 * prod(axis.out for axis in problem._axes) <= prod(problem.src.shape[2:])
+    if _is_listed(problem, block) and is_sparse and (lanes < 16 or width.out <= 6):
+        return False
     if block < lanes:  # planes are transposed to gather, which pays if each input is a window, or rows are short
         is_short = width.out < lanes and taps <= (25 if lanes == 16 else 9)
         return block == 1 and (is_short or (taps <= 9 and width.stride == 1 < width.kernel))

@@ -25,7 +25,7 @@ struct loop {
 
 /* A tile is `rows` pieces of the destination, each made of `columns` runs. The first four gathers need no scratch, and
  * have runs of their own: interleaved (WORDS), a window's taps (WINDOWS), or repeats of the rows and columns. */
-enum tile_side { RUN, COLUMNS, ROWS, WHOLE };
+enum tile_side { RUN, COLUMNS, ROWS, REPEATS, WHOLE };
 enum gather { WORDS, WINDOWS, TO_BLOCKS, FROM_BLOCKS, COPY, ZEROS, RUNS, TRANSPOSE, INTERLEAVE, DEINTERLEAVE };
 
 enum { MOST_WINDOW_ROWS = 384 };
@@ -43,7 +43,8 @@ struct reorder_nest {
     int32_t scale_varies;  /* within a row, or within a dense tile */
     int32_t one_scale;     /* for the whole of any tile */
     struct loop start, run;
-    int64_t padding; /* zeros after each run, or after each row of a transpose */
+    struct loop repeat; /* of a transpose that is too small to be a task */
+    int64_t padding;    /* zeros after each run, or after each row of a transpose */
     int64_t columns, rows;
     int64_t column_step, row_step; /* of column_src and of row_dst, or 0 if they are uneven */
     const int64_t *column_src, *column_scale, *row_src, *row_dst, *row_scale;

@@ -19,7 +19,7 @@ static struct tile locate(const struct reorder_nest *nest, int64_t task) {
     struct tile tile = {.src = nest->start.src,
                         .dst = nest->start.dst,
                         .scale = nest->start.scale,
-                        .size = {nest->run.extent, nest->columns, nest->rows}};
+                        .size = {nest->run.extent, nest->columns, nest->rows, nest->repeat.extent}};
     bool carry = true; /* into the number of the next tile */
     for (const struct tile_loop *loop = nest->loops; loop < nest->loops + nest->depth; loop++) {
         const int64_t i = next_digit(&task, loop->step.extent);
@@ -65,7 +65,7 @@ static void join_words_of(const struct job *job, const struct tile *tile) {
 
 static void reorder_tile(const struct job *job, void *memory, int64_t task) {
     const struct reorder_nest *nest = job->nest;
-    const struct tile tile = locate(nest, task);
+    struct tile tile = locate(nest, task);
     if (nest->gather <= FROM_BLOCKS) {
         (nest->gather == WORDS     ? join_words_of
          : nest->gather == WINDOWS ? split_windows_of
@@ -74,8 +74,13 @@ static void reorder_tile(const struct job *job, void *memory, int64_t task) {
     }
     if (nest->row_words && pack_windows(job, &tile)) return;
     const struct scratch scratch = carve(job, &(struct arena){memory, 0});
-    if ((nest->gather < TRANSPOSE ? move_runs_directly : transpose_directly)(job, &tile, (char *)scratch.lanes)) return;
-    reorder_in_scratch(job, &tile, &scratch);
+    const int64_t next = tile.src + tile.ahead;
+    for (int64_t left = tile.size[REPEATS]; left > 0; left--) {
+        tile.ahead = left > 1 ? nest->repeat.src : next - tile.src;
+        if (!(nest->gather < TRANSPOSE ? move_runs_directly : transpose_directly)(job, &tile, (char *)scratch.lanes))
+            reorder_in_scratch(job, &tile, &scratch);
+        tile.src += nest->repeat.src, tile.dst += nest->repeat.dst, tile.scale += nest->repeat.scale;
+    }
 }
 
 /* Nests that take turns. Each task does the same share of each, so lines that they have in common are still cached. */

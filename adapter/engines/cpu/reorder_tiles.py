@@ -94,6 +94,7 @@ class Tile:
         self.nest, self.move = nest, move
         self.first, self.free = nest.loops[0], _in_source_order(list(nest.loops[1:]))
         self.run, self.columns, self.rows = Side("run"), Side("columns"), Side("rows")
+        self.repeats = Side("repeats")
         only_moves = not (move.quantized or move.stream or nest.padding or nest.zeros) and self.first.dst == 1
         in_registers = only_moves and (self._cut_words() or self._cut_windows() or self._cut_slabs())
         self.packs_windows = not in_registers and self._cut_packed_windows()
@@ -187,6 +188,8 @@ class Tile:
         if is_narrowed and not padding:  # in narrowing.c, with no stop in lanes
             tile *= 32 // dst.bits
         rows.grow(self.free, max(tile // max(row, 4), 16), "src")
+        if self.free and not (rows.steps or columns.steps) and row * rows.size <= TILE // 4:
+            self.repeats.take(self.free.pop(0), TILE // (row * rows.size))
         if 2 <= row <= 4 and not padding and not columns.steps:
             return "interleave"
         is_few = rows.size <= 4 and not padding and not rows.steps and columns.step("src") == rows.size
@@ -238,6 +241,7 @@ class Tile:
             *run.steps,
             *columns.steps,
             *rows.steps,
+            *self.repeats.steps,
             *({"step": loop, "cuts": constant("whole")} for loop in self.free),
         ]
         outer.sort(key=lambda loop: abs(loop["step"][2 if nest.zeros else 1]))
@@ -254,6 +258,7 @@ class Tile:
             "one_scale": not (inner.scale or any(tables["column_scale"]) or any(row_scale)),
             "start": (0, nest.src, nest.dst, nest.scale),
             "run": inner,
+            "repeat": self.repeats.loops[0] if self.repeats.loops else Loop(1, 0, 0),
             "padding": nest.padding,
             "columns": columns.size,
             "rows": rows.size,

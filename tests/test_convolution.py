@@ -461,8 +461,15 @@ def test_depthwise_planes(data):
 )
 def test_small_depthwise_planes(spec, kernel, stride):
     options = {"weights": "s8:any"} if spec == "u8:any" else {"post_ops": [post.Sum(), post.Eltwise("relu")]}
-    problem = convolution((1, 32, 5, 4), 32, kernel, spec, groups=32, stride=stride, padding=kernel // 2, **options)
+    problem = convolution((1, 17, 5, 4), 17, kernel, spec, groups=17, stride=stride, padding=kernel // 2, **options)
     assert adapter.primitive(problem).descs["src"].format.is_blocked
+    check(problem, directions=["forward_inference"])
+
+
+@pytest.mark.parametrize(("size", "is_blocked"), [(2, False), (7, True)])
+def test_only_tiny_depthwise_planes_stay_channels_last(size, is_blocked):
+    problem = convolution((2, 32, size, size), 32, 3, groups=32, padding=1)
+    assert adapter.primitive(problem, engine="cpu").descs["src"].format.is_blocked == is_blocked
     check(problem, directions=["forward_inference"])
 
 

@@ -137,7 +137,7 @@ def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
         descs["weights"] = in_panels(
             problem._weights_shape, problem.groups, weights.dtype, first.width, work.widen, dot
         )
-    if work.may_choose_blocks and first.takes_planes and problem.src.dtype in ("f32", "u8"):
+    if work.may_choose_blocks and first.prefers_planes and problem.src.dtype in ("f32", "u8"):
         work.choose_blocks()
     source, (chain, bias) = image_of(problem, descs[work.source]), work.start_chain()
     post_ops = list(post.named(problem.post_ops))

@@ -20,6 +20,7 @@ from adapter.primitives.window import Axis
 CHUNK = 6144  # words of weights, which stay in the first-level cache while a tile's positions pass
 PATCH = 65536  # words, for the second-level cache
 _MOST_NIBBLE_WORDS = 62
+_FEWEST_PLANE_TAPS = 200
 
 
 class Stage:
@@ -98,6 +99,12 @@ class Stage:
         is_alone = not any(isinstance(each, post.DepthwiseConv) for each in self.work.problem.post_ops)
         is_plain = self.dot == "depthwise" and self.copies == 1
         return is_plain and is_alone and (self._on_floats or self._slides_on_planes)
+
+    @property
+    def prefers_planes(self) -> bool:
+        """Whether that is faster too. A tiny plane takes longer to start than to sum."""
+        is_tiny = self.taps * prod(axis.target for axis in self.axes[1:]) < _FEWEST_PLANE_TAPS
+        return self.takes_planes and not (is_tiny and self.slides and self.outputs % self.work.isa.lanes == 0)
 
     def by_planes(self, source: dict[str, int] | None) -> bool:
         fits = source and source["block"] == self.work.isa.lanes and source["type"] in (constant("f32"), constant("u8"))

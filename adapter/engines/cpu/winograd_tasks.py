@@ -22,6 +22,7 @@ _TILE_CHANNELS = 64
 # weights to pack; and the bytes of weights that a cycle fetches from the last cache or from memory, or transforms.
 _PRODUCT = {"floats": 0.55, "pairs": 0.3, "quads": 0.15}
 _TRANSFORM = {2: 70, 4: 220}
+_PIXEL = 10  # whatever its channels: staging it, and finding its tile
 _PACK, _CACHED, _BANDWIDTH, _REWRITTEN = 6, 14, 5, 2
 _CACHE = 12 << 20  # bytes; not the real size, since the choice changes how results are rounded
 _MARGIN = 1.15  # on a window in pieces, whose time depends on how much of the last cache is free
@@ -105,6 +106,7 @@ class Tasks:
         rounds = ceil_div(window.piece_count * self.words, self.round_words)
         sources = per_point * window.slots * ceil_div(self.words, lanes)
         results = per_point * window.rows * window.side * ceil_div(work.outputs, lanes) * rounds
+        results += _PIXEL * work.descs[work.target].size / (groups * work.outputs)
         waiting = 2 if window.tiles < _FEWEST // 2 and groups * work.outputs <= _TILE_CHANNELS else 1  # for one task
         if not self.transforms_weights:
             return 1.5 * _packing(work, window.slots) + waiting * (

@@ -443,3 +443,16 @@ def test_small_planes_scatter_their_gradients_together(shape, window, dtype):
     if shape[-1] <= 7 and ONLY_ISA != "cuda":  # with longer rows, it depends on the processor
         assert any(name.startswith("scatter") for name in implementations(problem, "backward"))
     check(problem)
+
+
+@pytest.mark.parametrize(
+    ("shape", "stride"), [((1, 90, 7, 7), 4), ((1, 300, 9), 9), ((1, 4, 9), 2**31 - 1), ((1, 4, 12, 20), 2**30)]
+)
+def test_a_window_past_the_input_sends_its_gradient_nowhere(shape, stride):
+    problem = Pooling(desc(shape), "max", kernel=2, stride=stride, ceil_mode=True, keep_last_window=True)
+    forward = adapter.primitive(problem, "forward_training")(src=np.ones(shape, np.float32))
+    ones = np.ones(forward["dst"].shape, np.float32)
+    gradient = adapter.primitive(problem, "backward")(diff_dst=ones, workspace=forward["workspace"])["diff_src"]
+    expected = np.zeros(shape, np.float32)
+    expected[(..., *[slice(None, None, stride)] * (len(shape) - 2))] = 1
+    np.testing.assert_array_equal(gradient.numpy(), expected)

@@ -83,7 +83,11 @@ def scatter(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
 
 def _is_listed(problem: Pooling, block: int) -> bool:
     """Whether its planes have so few windows that a row of them would waste much of its vectors."""
-    return block == 1 and problem._code[1] is DataType.u8 and prod(axis.out for axis in problem._axes) <= _MOST_LISTED
+    axes = problem._axes
+    # The record of a window that starts past its plane would be taken for a place in another.
+    starts_inside = all((axis.out - 1) * axis.stride < axis.size + axis.before for axis in axes)
+    is_few = prod(axis.out for axis in axes) <= _MOST_LISTED
+    return block == 1 and problem._code[1] is DataType.u8 and is_few and starts_inside
 
 
 def _list_windows(kernel: Kernel, axes: tuple[Axis, ...], code: tuple[int, int, int]) -> dict[str, Any]:

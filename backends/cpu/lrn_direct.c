@@ -191,10 +191,10 @@ INLINE void run_lines(struct shape shape, bool backward, const struct job *job, 
 INLINE const float *padded_planes(const float *image, const struct lines *l, int64_t first, int64_t end, float *copy) {
     const int64_t plane = l->stride, above = max(-first, 0), below = max(end - l->count, 0);
     if (!above && !below) return image + first * plane;
-    zero_runs(copy, 1, 0, 4 * above * plane);
+    memset(copy, 0, 4 * above * plane);
     write_bytes(copy + above * plane, image + (first + above) * plane, 4 * (end - below - first - above) * plane,
                 false);
-    zero_runs(copy + (end - below - first) * plane, 1, 0, 4 * below * plane);
+    memset(copy + (end - below - first) * plane, 0, 4 * below * plane);
     return copy;
 }
 
@@ -222,8 +222,8 @@ INLINE void run_band(struct shape shape, bool backward, const struct job *job, c
                         .k = job->k};
     scale_line(backward, shape, line);
     if (!backward) return;
-    zero_runs(scratch->spread, 1, 0, 4 * margin);
-    zero_runs(line.spread + line.length, 1, 0, 4 * (l.end + l.before - end) * plane);
+    memset(scratch->spread, 0, 4 * margin);
+    memset(line.spread + line.length, 0, 4 * (l.end + l.before - end) * plane);
     for (int64_t t = 0; t < taps; t++) scratch->terms[t] = scratch->spread + t * plane;
     line.length = (l.end - l.first) * plane, line.x = src + l.first * plane, line.scaled += (l.first - first) * plane;
     finish_gradient(shape, line);

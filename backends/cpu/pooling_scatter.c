@@ -155,12 +155,11 @@ INLINE void scatter_listed(int type, const struct job *job, const struct tile *t
     }
 }
 
-/* Planes that are one window each, whose record is the winner's place. */
+/* Planes that are one window each, whose record is the winner's place. Those with records of a byte are listed. */
 INLINE void scatter_planes(int type, const struct job *job, const struct tile *tile, float *sums) {
     memset(sums, 0, 4 * tile->blocks * tile->pixels);
     for (int64_t i = tile->block; i < tile->block + tile->blocks; i++, sums += tile->pixels) {
-        const void *record = element(job->record, i, job->plan->record_type);
-        const uint32_t place = job->plan->record_type == U8 ? *(const uint8_t *)record : *(const uint32_t *)record;
+        const uint32_t place = ((const uint32_t *)job->record)[i];
         if (place < tile->pixels) sums[place] += ((vf)load_lanes(element(job->source, i, type), type, 1))[0];
     }
 }

@@ -100,12 +100,22 @@ class Tile:
         self.packs_windows = not in_registers and self._cut_packed_windows()
         self.gather = "runs" if self.packs_windows else in_registers or self._cut_transpose() or self._cut_runs()
 
+    @property
+    def _starts_with_words(self) -> bool:
+        """Whether its first loop fills 32 bits with narrow elements, and its second puts those side by side."""
+        word, bits = self.first, self.move.dst.bits
+        is_word = bits in (8, 16) and word.extent * bits == 32 and word.dst == 1
+        return is_word and self.nest.loops[:2][-1].dst == word.extent
+
     def _cut_words(self) -> str | None:
         """A few runs of whole vectors that are interleaved into 32-bit words, as in packed weights."""
         src, dst, word, run = self.move.src, self.move.dst, self.first, self.nest.loops[:2][-1]
         is_narrowed = src is dst or (src is DataType.f32 and dst is not DataType.s16)
-        is_word = dst.bits in (8, 16) and word.extent * dst.bits == 32 and run.dst == word.extent
-        if not (is_narrowed and is_word and run.src == 1) or run.extent % self.move.lanes or run.extent > TILE // 4:
+        if (
+            not (is_narrowed and self._starts_with_words and run.src == 1)
+            or run.extent % self.move.lanes
+            or run.extent > TILE // 4
+        ):
             return None
         self.free.remove(run)
         self.columns.take(word, word.extent)
@@ -147,12 +157,12 @@ class Tile:
         """A few adjacent windows whose taps are interleaved into 32-bit words, for each of 8 or more outputs."""
         (src, dst, *_), word, outputs = self.move, self.first, self.nest.loops[:2][-1]
         taps = next((loop for loop in self.free if (loop.extent, loop.src) == (word.src, 1)), None)
-        is_word = dst.bits in (8, 16) and word.extent * dst.bits == 32 and word.dst == 1 and not self.nest.padding
+        is_word = self._starts_with_words and not self.nest.padding
         has_loop = src is dst or (src.is_float and dst.bits == 8) or (src is DataType.f32 and dst.is_float)
         most = constant("most_window_rows") * 2 // 3  # a side may take half as many again
         if not (is_word and has_loop and taps) or taps is outputs or taps.extent > most:
             return False
-        is_whole = outputs.dst == word.extent and not any(loop.dst % word.extent for loop in self.free)
+        is_whole = not any(loop.dst % word.extent for loop in self.free)
         if not is_whole or outputs.extent % 8 or word.scale or taps.scale:
             return False
         rest = [loop for loop in self.free if loop is not taps and loop is not outputs]

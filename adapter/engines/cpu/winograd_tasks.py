@@ -37,6 +37,10 @@ def _vectors(work: Pass) -> int:
     return work.problem.groups * work.inputs * ceil_div(work.outputs, work.isa.lanes)
 
 
+def _pixels(work: Pass) -> float:
+    return work.descs[work.target].size / (work.problem.groups * work.outputs)
+
+
 def _packing(work: Pass, runs: int) -> int:
     return 0 if work.problem.weights.format in ("any", "wino_fmt") else _PACK * runs * _vectors(work)
 
@@ -44,7 +48,7 @@ def _packing(work: Pass, runs: int) -> int:
 def direct_cost(work: Pass) -> float:
     dot, taps = dot_of(work.problem, work.isa), prod(axis.kernel for axis in work.axes)
     inside = prod(max(1 - (a.before + a.after) / (3 * a.out), 0.3) for a in work.axes) if dot != "quads" else 1
-    weights, pixels = taps * _vectors(work), work.descs[work.target].size / (work.problem.groups * work.outputs)
+    weights, pixels = taps * _vectors(work), _pixels(work)
     fetch = _fetch(weights * work.isa.lanes * (4 if dot == "floats" else 1))
     padded = round_up(work.inputs, 2) / work.inputs if dot == "pairs" else 1
     return _packing(work, taps) + max(pixels * weights * padded * inside * _PRODUCT[dot], fetch)
@@ -106,7 +110,7 @@ class Tasks:
         rounds = ceil_div(window.piece_count * self.words, self.round_words)
         sources = per_point * window.slots * ceil_div(self.words, lanes)
         results = per_point * window.rows * window.side * ceil_div(work.outputs, lanes) * rounds
-        results += _PIXEL * work.descs[work.target].size / (groups * work.outputs)
+        results += _PIXEL * _pixels(work)
         waiting = 2 if window.tiles < _FEWEST // 2 and groups * work.outputs <= _TILE_CHANNELS else 1  # for one task
         if not self.transforms_weights:
             return 1.5 * _packing(work, window.slots) + waiting * (

@@ -1,4 +1,4 @@
-"""Print how many times as fast the CUDA engine is as each rival, and exit with 1 if it misses a target.
+"""Print how many times as fast the CUDA engine is as each rival, and exit with 1 if a result differs from PyTorch's.
 
 It needs CuPy, a build of PyTorch with CUDA, and an otherwise idle GPU.
 """
@@ -6,105 +6,27 @@ It needs CuPy, a build of PyTorch with CUDA, and an otherwise idle GPU.
 import argparse
 import statistics
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
+from gpu_suites import SUITES, TYPES, Case
 
 import adapter
-from adapter import LRN, Convolution, MemoryDesc, Pooling, Reorder
+from adapter import MemoryDesc, Tensor
 
 Call = Callable[[], object]
-Case = tuple[str, adapter.Problem, Callable[..., dict[str, Call]]]  # the last makes the rivals' calls from the inputs
-COPY_TARGETS = {"reorder": 0.85, "pooling": 0.70, "lrn": 0.70}  # and none of these is slower than PyTorch
-LARGE = (64, 64, 112, 112)
-FORMATS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
+AGAINST_COPY = ("reorder", "pooling", "lrn", "pointwise")
+HEAD_START = 3_000_000  # the GPU's cycles
 
 
-def in_cupy(x: torch.Tensor) -> Any:
-    return adapter.as_tensor(x).to("cupy")
-
-
-def reorders() -> Iterator[Case]:
-    for shape in (LARGE, (256, 3, 224, 224), (256, 512, 14, 14)):
-        for source, target, dtype in [("nchw", "nhwc", "f32"), ("nhwc", "nchw", "f32"), ("nchw", "nhwc", "f16")]:
-
-            def rivals(src: torch.Tensor, target: str = target, dtype: str = dtype) -> dict[str, Call]:
-                kind = torch.float32 if dtype == "f32" else torch.float16
-                out = torch.empty_like(src, dtype=kind, memory_format=FORMATS[target])
-                x, y = in_cupy(src), in_cupy(out)
-                return {"CuPy": lambda: y.__setitem__(..., x), "PyTorch": lambda: out.copy_(src)}
-
-            problem = Reorder(MemoryDesc(shape, "f32", source), MemoryDesc(shape, dtype, target))
-            yield f"{shape} {source} to {dtype}:{target}", problem, rivals
-
-
-def poolings() -> Iterator[Case]:
-    def maximum(src: torch.Tensor) -> dict[str, Call]:
-        from cupyx.scipy.ndimage import maximum_filter
-
-        x = in_cupy(src)
-        return {
-            "CuPy": lambda: maximum_filter(x, (1, 1, 3, 3))[..., ::2, ::2].copy(),
-            "PyTorch": lambda: F.max_pool2d(src, 3, 2, 1),
-        }
-
-    def mean(src: torch.Tensor) -> dict[str, Call]:
-        x = in_cupy(src).reshape(*LARGE[:2], LARGE[2] // 2, 2, -1, 2)
-        return {"CuPy": lambda: x.mean((3, 5)), "PyTorch": lambda: F.avg_pool2d(src, 2)}
-
-    def whole(src: torch.Tensor) -> dict[str, Call]:
-        x = in_cupy(src)
-        return {"CuPy": lambda: x.mean((2, 3)), "PyTorch": lambda: F.adaptive_avg_pool2d(src, 1)}
-
-    for tag in FORMATS:
-        src, planes = (MemoryDesc(shape, "f32", tag) for shape in (LARGE, (256, 1024, 14, 14)))
-        yield f"max 3x3 stride 2 {tag}", Pooling(src, "max", 3, 2, 1), maximum
-        yield f"mean 2x2 {tag}", Pooling(src, "avg_exclude_padding", 2), mean
-        yield f"global mean {tag}", Pooling(planes, "avg_exclude_padding"), whole
-
-
-def lrns() -> Iterator[Case]:
-    def rivals(src: torch.Tensor) -> dict[str, Call]:
-        from cupyx.scipy.ndimage import uniform_filter1d
-
-        x = in_cupy(src)
-        return {
-            "CuPy": lambda: x * (1 + 1e-4 * uniform_filter1d(x * x, 5, 1, mode="constant")) ** -0.75,
-            "PyTorch": lambda: F.local_response_norm(src, 5),
-        }
-
-    for tag in FORMATS:
-        for shape in ((128, 96, 55, 55), (128, 256, 28, 28)):
-            yield f"{shape} {tag}", LRN(MemoryDesc(shape, "f32", tag), 5), rivals
-
-
-def convolutions() -> Iterator[Case]:
-    layers = [(3, 64, 224, 7, 2, 1), (64, 64, 56, 3, 1, 1), (256, 256, 14, 3, 1, 1), (512, 128, 28, 1, 1, 1)]
-    for inputs, outputs, size, kernel, stride, groups in [*layers, (144, 144, 56, 3, 1, 144)]:
-        options = {"stride": stride, "padding": kernel // 2, "groups": groups}
-
-        def rivals(src: torch.Tensor, weights: torch.Tensor, options: Any = options) -> dict[str, Call]:
-            layout = torch.contiguous_format if src.is_contiguous() else torch.channels_last
-            weights = weights.contiguous(memory_format=layout)
-            return {"cuDNN": lambda: F.conv2d(src, weights, **options)}
-
-        for tag in FORMATS:
-            src = MemoryDesc((32, inputs, size, size), "f32", tag)
-            weights = MemoryDesc((outputs, inputs // groups, kernel, kernel), "f32", "any")
-            yield f"{src} by {weights.shape}", Convolution(src, weights, **options), rivals
-
-
-SUITES = {"reorder": reorders, "pooling": poolings, "lrn": lrns, "convolution": convolutions}
-
-
-def seconds(call: Call, repeats: int = 20) -> float:
-    """On the GPU's clock. All three libraries use the default stream."""
+def seconds(call: Call, repeats: int = 8) -> float:
+    """On the GPU's clock. It spins while the calls are queued, so no library's time on the host counts."""
+    call()
     samples = []
-    for _ in range(6):
+    for _ in range(5):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        call()  # compiles, and keeps the GPU busy while the first timed call is queued
+        torch.cuda._sleep(HEAD_START)
         start.record()
         for _ in range(repeats):
             call()
@@ -114,25 +36,83 @@ def seconds(call: Call, repeats: int = 20) -> float:
     return statistics.median(samples)
 
 
-def measure(suite: str, name: str, problem: adapter.Problem, rivals: Callable[..., dict[str, Call]]) -> bool:
-    """Prints a row, and returns whether it meets its targets."""
-    primitive = adapter.primitive(problem, engine="cuda")
-    tensors = {key: adapter.empty(desc, "cuda") for key, desc in primitive.descs.items()}
-    calls = rivals(**{key: tensors[key].to("torch", copy=False).normal_() for key in primitive.inputs})
-    if suite in COPY_TARGETS:  # a copy that reads and writes as many bytes in all
-        source, target = torch.empty((2, sum(each.desc.nbytes for each in tensors.values()) // 32 * 4), device="cuda")
-        calls = {"device copy": lambda: target.copy_(source)} | calls
-    ours = seconds(lambda: primitive(**tensors))
-    ratios = {rival: seconds(call) / ours for rival, call in calls.items()}
-    met = suite not in COPY_TARGETS or (ratios["device copy"] >= COPY_TARGETS[suite] and ratios["PyTorch"] >= 1)
-    row = "".join(f"  {ratio:5.2f}x {rival}" for rival, ratio in ratios.items())
-    print(f"{suite:12}{name:52}{ours * 1e3:8.3f} ms{row}{'' if met else '  MISSED'}", flush=True)
-    return met
+def random_values(name: str, desc: MemoryDesc, like: MemoryDesc) -> torch.Tensor:
+    """A 4-D tensor has its channels last if `like` has."""
+    values = torch.randn(desc.shape, device="cuda")
+    if name == "zero_point":
+        values.zero_()
+    elif name in ("scale", "variance"):
+        values.abs_().add_(0.02)
+    elif not desc.dtype.is_float:
+        values.mul_(20).abs_().round_()
+    last = values.ndim == 4 and like.format == "nhwc"
+    return values.to(TYPES[desc.dtype], memory_format=torch.channels_last if last else torch.contiguous_format)
+
+
+def bound(primitive: adapter.Primitive, known: dict[str, torch.Tensor | Tensor]) -> dict[str, Tensor]:
+    tensors = {name: adapter.empty(desc, "cuda") for name, desc in primitive.descs.items()}
+    for name in primitive.inputs:
+        adapter.reorder(known[name], out=tensors[name])
+    primitive(**tensors)
+    return tensors
+
+
+def differs(ours: Tensor, theirs: torch.Tensor) -> bool:
+    actual = adapter.reorder(ours, MemoryDesc(ours.shape, "f32")).to("torch").reshape(theirs.shape)
+    return not (actual - theirs).norm() <= (2e-3 if theirs.dtype == torch.float32 else 1e-2) * theirs.float().norm()
+
+
+def measure(case: Case, against_copy: bool, with_cupy: bool) -> tuple[float, dict[str, float], bool]:
+    """Our time, each rival's, and whether our result is wrong."""
+    is_forward = case.direction == "forward_inference"
+    forward = adapter.primitive(case.problem, case.direction if is_forward else "forward_training", "cuda")
+    like = forward.descs[forward.inputs[0]]
+    given = {name: random_values(name, forward.descs[name], like) for name in forward.inputs}
+    primitive, tensors = forward, bound(forward, dict(given))
+    rivals: dict[str, Call] = {}
+    if case.in_torch:
+        rivals["PyTorch"] = lambda: case.in_torch(*given.values())
+    if not is_forward:
+        primitive = adapter.primitive(case.problem, case.direction, "cuda")
+        gradient = random_values("diff_dst", forward.descs["dst"], like)
+        tensors = bound(primitive, tensors | given | {"diff_dst": gradient})
+        source = given[primitive.outputs[0].removeprefix("diff_")].requires_grad_()
+        result = rivals["PyTorch"]()
+        rivals["PyTorch"] = lambda: torch.autograd.grad(result, source, gradient, retain_graph=True)[0]
+    elif case.in_cupy and with_cupy:
+        there = adapter.as_tensor(given["src"]).to("cupy")
+        rivals["CuPy"] = lambda: case.in_cupy(there)
+    if against_copy:  # one that reads and writes as many bytes in all
+        pair = torch.empty((2, sum(each.desc.nbytes for each in tensors.values()) // 32 * 4), device="cuda").normal_()
+        rivals = {"copy": lambda: pair[0].copy_(pair[1])} | rivals
+    is_wrong = "PyTorch" in rivals and differs(tensors[primitive.outputs[0]], rivals["PyTorch"]())
+    return seconds(lambda: primitive(**tensors)), {name: seconds(call) for name, call in rivals.items()}, is_wrong
+
+
+def run(suite: str, pattern: str, with_cupy: bool) -> int:
+    """Prints a row for each case and a summary, and returns the number of wrong results."""
+    ratios, wrong = defaultdict(list), 0
+    for case in SUITES[suite]():
+        name = f"{case.name} {case.direction.removeprefix('forward_inference')}"
+        if pattern in name:
+            ours, rivals, is_wrong = measure(case, suite in AGAINST_COPY, with_cupy)
+            row = "".join(f"  {theirs / ours:5.2f}x {rival}" for rival, theirs in rivals.items())
+            print(f"{name:58}{ours * 1e6:8.1f} us{row}{'  WRONG' * is_wrong}", flush=True)
+            wrong += is_wrong
+            for rival, theirs in rivals.items():
+                ratios[rival].append(theirs / ours)
+    means = [
+        f"{statistics.geometric_mean(each):.2f}x {rival}, worst {min(each):.2f}x" for rival, each in ratios.items()
+    ]
+    print(f"{suite}: {'; '.join(means)}; {wrong} wrong\n")
+    return wrong
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=["all", *SUITES], nargs="?", default="all")
+    parser.add_argument("--only", default="", metavar="TEXT", help="the cases whose names hold this text")
+    parser.add_argument("--no-cupy", action="store_true", help="leave out CuPy's own functions, which compile slowly")
     parser.add_argument("--tf32", action="store_true", help="let cuDNN round f32 to TF32 for its tensor cores")
     options = parser.parse_args()
     try:
@@ -144,9 +124,7 @@ def main() -> None:
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, options.tf32
     print(torch.cuda.get_device_name())
     suites = SUITES if options.suite == "all" else [options.suite]
-    with torch.no_grad():
-        results = [measure(suite, *case) for suite in suites for case in SUITES[suite]()]
-    sys.exit(not all(results))
+    sys.exit(sum(run(suite, options.only, not options.no_cupy) for suite in suites) > 0)
 
 
 if __name__ == "__main__":

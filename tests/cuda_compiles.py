@@ -1,16 +1,36 @@
-"""NVRTC, which needs no driver, compiles every variant as CuPy would. `make test-cuda` runs this file."""
+"""NVRTC needs no driver, and compiles the main forms of every kernel as CuPy would. `make test-cuda` runs this file."""
 
 import ctypes
 import re
 from functools import cache
 from importlib.metadata import files
+from unittest import mock
 
+import gpu
 import pytest
 from emulator.build import kernel_names
+from harness import desc
+from test_convolution import convolution
 
-from adapter.engines.cuda.sources import OPTIONS, VARIANTS, source
+import adapter
+from adapter import (
+    LRN,
+    RNN,
+    BatchNorm,
+    BinaryConvolution,
+    Eltwise,
+    InnerProduct,
+    Pooling,
+    Quant,
+    Reorder,
+    ROIPooling,
+    Softmax,
+)
+from adapter.engines.cuda import launch
+from adapter.engines.cuda.sources import FILES, OPTIONS, Variant, source, text
 
-MOST_SPILLED = 256  # bytes for each thread; more means that a tile has fallen out of registers
+MOST_SPILLED = 128  # bytes for each thread; more means that a tile has fallen out of registers
+IMAGES = (64, 64, 56, 56)
 
 
 @cache
@@ -31,19 +51,58 @@ def compile_for(code, architecture):
     return status == 0, log.value.decode()
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize(("file", "variant"), [(file, each) for file in VARIANTS for each in VARIANTS[file]])
-def test_every_variant_compiles(file, variant, architecture):
-    code = source(file, variant)
-    compiled, log = compile_for(code, architecture)
-    assert compiled, log
-    assert "warning" not in log, log
-    assert set(re.findall(rf"entry function '(\w+)' for '{architecture}'", log)) == set(kernel_names(code)), log
-    assert max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= MOST_SPILLED, log
+def problems():
+    for source_spec, target in [("f32:nchw", "bf16:nhwc"), ("u8:nhwc", "f16:nChw8c"), ("f32:nhwc", "bin:nhwc")]:
+        yield Reorder(desc(IMAGES, source_spec), desc(IMAGES, target))
+    yield Reorder(desc((64, 3, 224, 224), "f32:nchw"), desc((64, 3, 224, 224), "u8:nhwc"), True)
+    for spec, window in [("f32:nchw", (3, 2, 1)), ("f16:nhwc", (3, 1, 1)), ("bf16:nhwc", (9,)), ("f32:nhwc", ())]:
+        yield Pooling(desc(IMAGES, spec), "max", *window)
+    yield Pooling(desc(IMAGES, "s32:nhwc"), "avg_exclude_padding", 2)
+    yield LRN(desc(IMAGES, "f32:nchw"), 5)
+    yield LRN(desc(IMAGES, "f16:nhwc"), 3, within_channel=True)
+    yield BatchNorm(desc(IMAGES, "bf16:nhwc"), use_scale_shift=True)
+    yield Eltwise(desc(IMAGES), "gelu")
+    yield Softmax(desc(IMAGES, "f16:nchw"))
+    yield Softmax(desc((64, 50000)))
+    yield convolution(IMAGES, 128, 3, "f32:nchw", padding=1)
+    yield convolution(IMAGES, 128, 3, "f16:nhwc", padding=1)
+    yield convolution(IMAGES, 64, 3, "bf16:nhwc", groups=64)
+    yield InnerProduct(
+        desc((256, 512), "u8"), desc((256, 512), "u8"), quant={"src": Quant(1, 3), "weights": Quant(1, 5)}
+    )
+    yield InnerProduct(desc((2, 70000), "u8"), desc((3, 70000), "s8"), dtype="f32")
+    yield BinaryConvolution(desc(IMAGES, "bin:any"), desc((64, 64, 3, 3), "bin:any"), padding=1)
+    yield RNN(desc((2, 2, 3)), desc((1, 1, 3, 4, 2)), desc((1, 1, 2, 4, 2)))
+    yield ROIPooling(desc(IMAGES), desc((9, 5)), 7)
 
 
-def test_too_much_shared_memory_is_caught():
-    code = source("reorder", "u8").replace("tile[TILE_ELEMENTS / 4 * 5]", "tile[4 * TILE_ELEMENTS]")
-    compiled, log = compile_for(code, "sm_80")
+@cache
+def variants(major):
+    """Those that the problems launch on a large GPU of this generation."""
+    with gpu.pretending(132, major), mock.patch.object(launch, "Variant", wraps=Variant) as made:
+        for problem in problems():
+            for direction in problem.directions:
+                adapter.primitive(problem, direction, "cuda")
+    return list(dict.fromkeys(Variant(*call.args) for call in made.call_args_list))
+
+
+# The last is the slow form of each kernel: for huge tensors that are off their alignment, on a GPU before sm_80.
+@pytest.mark.parametrize(("architecture", "is_usual"), [("sm_80", True), ("sm_90", True), ("sm_75", False)])
+@pytest.mark.parametrize("file", FILES)
+def test_every_kernel_compiles(file, architecture, is_usual):
+    chosen = [variant for variant in variants(int(architecture[3])) if variant.file == file]
+    assert {variant.kernel for variant in chosen} == set(kernel_names(text(file)))
+    for variant in chosen if is_usual else {each.kernel: each for each in chosen[::-1]}.values():
+        compiled, log = compile_for(source(variant._replace(is_aligned=is_usual, is_large=not is_usual)), architecture)
+        assert compiled and "warning" not in log, (variant, log)
+        assert not is_usual or max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= MOST_SPILLED, (
+            variant,
+            log,
+        )
+
+
+def test_tensor_cores_are_refused_before_sm_80():
+    tiles = [variant for variant in variants(9) if variant.file == "convolution" and variant.sum == "int"]
+    compiled, log = compile_for(source(tiles[0]), "sm_75")
     assert not compiled
-    assert "65536 bytes smem" in log
+    assert "requires .target sm_80" in log

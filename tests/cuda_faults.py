@@ -16,9 +16,9 @@ from adapter.engines.cuda import launch
 problem, old, new = sys.argv[1:]
 real = launch.source
 
-def faulty(file, variant):
-    assert real(file, variant).count(old) == 1
-    return real(file, variant).replace(old, new)
+def faulty(variant):
+    assert real(variant).count(old) == 1
+    return real(variant).replace(old, new)
 
 launch.source = faulty
 check(eval(problem), directions=["forward_inference"])
@@ -26,11 +26,13 @@ check(eval(problem), directions=["forward_inference"])
 TRANSPOSE = "adapter.Reorder(desc((1, 70, 75), 's32:ncw'), desc((1, 70, 75), 's32:nwc'))"
 COPY = "adapter.Reorder(desc((1, 16, 8), 's32:nCw8c'), desc((1, 16, 8), 's32:nwc'))"
 SOFTMAX = "adapter.Softmax(desc((3, 700)))"
+PRODUCT = "adapter.InnerProduct(desc((16, 64), 'f16'), desc((16, 64), 'f16'))"
 FAULTS = {
-    "barrier": (TRANSPOSE, "__syncthreads();\n#pragma", "\n#pragma", "depends on the order of the threads"),
-    "bound": (TRANSPOSE, "row < rows && column < values", "column < values", "heap-buffer-overflow"),
-    "alignment": (COPY, "(const Vector<T> *)first", "(const Vector<T> *)(first + 1)", "misaligned address"),
-    "divergence": (SOFTMAX, "float peak =", "if (threadIdx.x == 9) return; float peak =", "skipped a barrier"),
+    "barrier": (TRANSPOSE, "__syncthreads();\n    each_pack", "each_pack", "depends on the order of the threads"),
+    "bound": (TRANSPOSE, "line < lines && along < length", "along < length", "heap-buffer-overflow"),
+    "alignment": (COPY, "*(const Pack *)first", "*(const Pack *)(first + 4)", "misaligned address"),
+    "divergence": (SOFTMAX, "Piece piece;", "if (threadIdx.x == 9) return; Piece piece;", "skipped a barrier"),
+    "wait": (PRODUCT, "await_copies(tile.stages - 2)", "await_copies(tile.stages - 1)", "nan location mismatch"),
 }
 
 

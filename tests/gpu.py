@@ -4,14 +4,17 @@ import os
 import platform
 import shutil
 import sys
+from contextlib import contextmanager
 from math import prod
 from unittest import mock
 
 import numpy as np
 
 import adapter
+from adapter.core import registry
 from adapter.core.arrays import spanned_bytes
 from adapter.core.primitive import copy_into
+from adapter.engines.cuda import hardware
 from adapter.engines.cuda.engine import CUDA
 
 _WANTED = os.environ.get("ONLY_ISA", "cuda") == "cuda"
@@ -25,6 +28,19 @@ if IS_EMULATED:
     from emulator import cupy
 
     sys.modules["cupy"] = cupy
+
+
+@contextmanager
+def pretending(multiprocessors, major=None):
+    """Plans made meanwhile are for another GPU. With one multiprocessor, small problems are cut as large ones are."""
+    real = hardware.least()
+    has_tensor_cores = real.has_tensor_cores if major is None else major >= 8
+    registry._forget()
+    with mock.patch.object(
+        hardware, "least", lambda: real._replace(multiprocessors=multiprocessors, has_tensor_cores=has_tensor_cores)
+    ):
+        yield
+    registry._forget()
 
 
 def takes(problem):

@@ -1,4 +1,6 @@
-"""Problems that span the CUDA kernels' own tiles, splits and variants. The other tables run on the GPU too."""
+"""Problems that span the CUDA kernels' own tiles, splits and forms. The other tables run on the GPU too."""
+
+import itertools
 
 import gpu
 import harness
@@ -10,10 +12,24 @@ from test_convolution import check_all, convolution
 from test_reorder import compare
 
 import adapter
-from adapter import LRN, RNN, BatchNorm, BinaryConvolution, InnerProduct, Pooling, ROIPooling, Softmax, Sum, ops, post
+from adapter import (
+    LRN,
+    RNN,
+    BatchNorm,
+    BinaryConvolution,
+    Convolution,
+    InnerProduct,
+    Pooling,
+    Quant,
+    ROIPooling,
+    Softmax,
+    Sum,
+    ops,
+    post,
+)
 from adapter.core.memory import allocate
-from adapter.engines.cuda import launch, product
-from adapter.engines.cuda.sources import VARIANTS, source
+from adapter.engines.cuda import gemm, launch, threads
+from adapter.engines.cuda.sources import text
 
 pytestmark = pytest.mark.skipif(not gpu.IS_PRESENT, reason="there is neither a GPU nor an emulator")
 
@@ -22,6 +38,8 @@ pytestmark = pytest.mark.skipif(not gpu.IS_PRESENT, reason="there is neither a G
 def only_the_gpu_at_any_size(monkeypatch):
     monkeypatch.setattr(harness, "ISAS", ["cuda"])
     monkeypatch.setattr(gpu, "MOST_EMULATED_WORK", 1 << 40)
+    with gpu.pretending(1):
+        yield
 
 
 def transposes():
@@ -29,7 +47,10 @@ def transposes():
         for shape in [(2, 70, 131), (1, 3, 2100), (1, 1100, 3)]:
             compare(desc(shape, f"{dtype}:ncw"), desc(shape, f"{target}:nwc"))
         compare(desc((2, 19, 300), f"{dtype}:nwc"), desc((2, 19, 300), f"{target}:nCw8c"))
-    compare(desc((2, 19, 300), "f32:ncw"), desc((2, 19, 300), "s8:nCw16c"), 1, True)
+    for axis in (0, 1, 2):
+        compare(desc((2, 19, 300), "f32:ncw"), desc((2, 19, 300), "s8:nCw16c"), axis, True)
+        compare(desc((2, 3, 300), "s8:ncw"), desc((2, 3, 300), "f16:nwc"), axis, True)
+    compare(desc((1, 7, 57), "f32:ncw"), desc((1, 7, 57), "f32:nCw8c"))
 
 
 def windows():
@@ -38,7 +59,8 @@ def windows():
             check(Pooling(desc((2, 12, 300), f"{dtype}:{tag}"), "max"))
             check(Pooling(desc((2, 12, 30), f"{dtype}:{tag}"), "avg_include_padding", 3, 2, 1))
         if dtype != "s8":
-            for size in (5, 6):
+            check(Pooling(desc((2, 12, 30), f"{dtype}:nwc"), "max", 9, 2, 1))
+            for size in (5, 12):
                 check(LRN(desc((2, 20, 33), f"{dtype}:nwc"), size, 2.0))
 
 
@@ -64,30 +86,72 @@ def chains():
     check(ROIPooling(desc((1, 5, 4, 4)), desc((1, 5)), 2), rois=[[0, 0, 0, 3, 2]])
 
 
-# They share a file with kernels that these variants do need.
-UNUSED = {
-    *(("reorder", variant, "pack") for variant in ("s32", "s16", "u8")),
-    *(("pooling", "wide", f"{name}_backward") for name in ("global", "channels", "general")),
-    ("convolution", "wide", "large_tiles"),
-}
-
-
 @pytest.mark.parametrize(
     ("problems", "files"),
     [
         (transposes, ["reorder"]),
-        (windows, ["pooling", "lrn"]),
-        (products, ["convolution", "binary"]),
+        (windows, ["pooling", "pooling_tiles", "lrn"]),
+        (products, ["convolution", "narrow_groups", "depthwise", "binary"]),
         (chains, ["pointwise", "softmax", "rnn", "roi_pooling"]),
     ],
 )
-def test_every_kernel_of_every_variant_runs(problems, files, monkeypatch, fresh_plans):
+def test_every_kernel_runs(problems, files, monkeypatch, fresh_plans):
     launched, real = set(), launch._raw_kernel
-    monkeypatch.setattr(launch, "_raw_kernel", lambda *key: launched.add(key) or real(*key))
-    monkeypatch.setattr(product, "_FEWEST_LARGE_TILES", 1)
+    monkeypatch.setattr(launch, "_raw_kernel", lambda variant: launched.add(variant[:2]) or real(variant))
     problems()
-    variants = [(file, variant) for file in files for variant in VARIANTS[file]]
-    assert {(*each, name) for each in variants for name in kernel_names(source(*each))} - launched <= UNUSED
+    assert {(file, name) for file in files for name in kernel_names(text(file))} <= launched
+
+
+@pytest.mark.parametrize("problems", [transposes, windows, products, chains])
+def test_the_kernels_for_huge_tensors(problems, monkeypatch):
+    monkeypatch.setattr(launch, "_LARGE", 1)
+    problems()
+
+
+QUANT = {"src": Quant(0.5, 9), "weights": Quant(0.25, 130)}
+FACTORS = {
+    "f32 planes": (8, lambda: convolution((2, 12, 6, 6), 20, 3, "f32:nchw", padding=1)),
+    "f32 channels": (8, lambda: convolution((2, 12, 6, 6), 20, 3, "f32:nhwc", padding=1)),
+    "f16 channels": (8, lambda: convolution((2, 24, 6, 6), 24, 3, "f16:nhwc", padding=1)),
+    "f16 before sm_80": (7, lambda: convolution((2, 24, 6, 6), 24, 1, "f16:nhwc")),
+    "bf16 planes": (8, lambda: convolution((2, 70, 4, 6), 24, 1, "bf16:nchw")),
+    "bf16 odd": (8, lambda: convolution((2, 5, 7, 5), 19, 3, "bf16:nhwc")),
+    "s8 channels": (8, lambda: convolution((2, 48, 6, 6), 20, 3, "s8:nhwc", padding=1, bias=None)),
+    "u8 zero points": (
+        8,
+        lambda: Convolution(desc((2, 16, 6, 6), "u8:nhwc"), desc((20, 16, 3, 3), "u8:any"), padding=1, quant=QUANT),
+    ),
+    "u8 matrices": (8, lambda: InnerProduct(desc((70, 300), "u8"), desc((20, 300), "u8:io"), quant=QUANT)),
+}
+
+
+@pytest.mark.parametrize("name", FACTORS)
+def test_every_tile_that_a_product_may_choose(name, monkeypatch):
+    (major, problem), offered = FACTORS[name], []
+
+    def choose(size, candidates, may_split, *loaded):
+        offered.append(len(candidates))
+        return candidates[number % len(candidates)], 1 + may_split * (number % 3 == 2)
+
+    monkeypatch.setattr(gemm, "choose", choose)
+    for number in itertools.count():
+        with gpu.pretending(1, major):
+            check(problem(), directions=[["forward_inference"], None][number % 4 == 0], seed=number)
+        if number + 1 >= max(offered):
+            break
+    assert number >= 5
+
+
+@pytest.mark.parametrize("spec", ["f32:nchw", "f16:nchw", "f32:nhwc", "bf16:nhwc"])
+@pytest.mark.parametrize("window", [(3, 2, 1), (2, 2, 0), (3, 1, 1), (5, 1, 2), (4, 3, 1), (1, 4, 0)])
+@pytest.mark.parametrize("width", [16, 19])
+def test_tall_tiles_of_pixels(spec, window, width):
+    shape = (3, 24, 29, width)
+    for algorithm in ("max", "avg_exclude_padding"):
+        check(Pooling(desc(shape, spec), algorithm, *window))
+    kernel, stride, padding = window
+    depthwise = convolution(shape, 24, kernel, spec, groups=24, stride=stride, padding=padding)
+    check(depthwise, directions=["forward_inference", "backward_data"])
 
 
 @pytest.mark.parametrize("direction", ["forward_inference", "backward"])
@@ -114,7 +178,7 @@ def test_a_tall_matrix_stays_within_the_grid():
 
 @pytest.mark.parametrize("divisor", [1, 2, 3, 7, 641, 2**16, 2**30 + 1, 2**31 - 1])
 def test_a_divisor_is_exact_below_two_to_the_31(divisor):
-    value, magic, shift = launch.divisor(divisor)
+    value, magic, shift = threads.divisor(divisor)
     top = (2**31 - 1) // divisor * divisor
     for n in (0, divisor - 1, divisor, top - 1, top, 2**31 - 1):
         assert magic < 2**32

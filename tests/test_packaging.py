@@ -14,8 +14,8 @@ assert adapter.__file__.startswith(sys.prefix)
 x = adapter.reorder(numpy.arange(4, dtype="f").reshape(1, 1, 2, 2), dtype="bf16")
 adapter.save("x.safetensors", {"x": x})
 assert adapter.ops.max_pool(adapter.load("x.safetensors")["x"], 2).numpy().item() == 3
-from adapter.engines.cuda.sources import VARIANTS, source
-assert all("KERNEL(" in source(file, variants[0]) for file, variants in VARIANTS.items())
+from adapter.engines.cuda.sources import FILES, text
+assert all("KERNEL(" in text(file) for file in FILES)
 """
 
 

@@ -9,24 +9,26 @@ DEVICE unsigned load_word(const char *first, int bits) {
     return word;
 }
 
-// A thread takes four outputs of one pixel. Its neighbours read the same bits and the next weights.
-KERNEL(popcount, product_plan) {
-    i64 index = thread_index();
-    if (index >= p.count) return;
-    i64 column = 4 * peel(index, p.extents[1]);
+// A thread takes a few outputs of one pixel. Its neighbours read the same bits and the next weights.
+KERNEL(popcount) {
+    Index index = thread_index();
+    if (index >= (Index)p.count) return;
+    int lanes = form.chain.lanes, sums[PACK_BYTES] = {};
+    Index column = lanes * peel(index, p.extents[0]);
     Point row = row_of(p, index, 0);
-    int count = quad_count(p.columns - column), sums[4] = {};
-    for (i64 k = 0; k < p.depth.count; k++) {
-        Point depth = point_of(p.depth, k);
+    for (Index k = 0; k < (Index)p.depth.count; k++) {
+        Point depth = depth_of(p, k);
         bool inside = is_inside(p, row.reach, depth.reach);
         if (!inside && !p.pad_value) continue;
-        int bits = lesser<i64>(p.bits - 32 * depth.lead, 32);
+        int bits = lesser<Index>(p.bits - 32 * depth.lead, 32);
         unsigned x = p.pad_value > 0 ? ~0u : 0, mask = ~0u >> (32 - bits);
-        if (inside) x = load_word(args.at[0] + (i64)(row.reach.source + depth.reach.source), bits);
+        if (inside) x = load_word(args.at[0] + (Index)(row.reach.source + depth.reach.source), bits);
         const char *weights = args.at[1] + 4 * (depth.other + column);
-        EACH (i, 4)
-            if (i < count) sums[i] += bits - 2 * __popc((x ^ load_word(weights + 4 * i, 32)) & mask);
+        EACH (i, lanes) sums[i] += bits - 2 * __popc((x ^ load_word(weights + 4 * i, 32)) & mask);
     }
-    Quad quad = {{(real)sums[0], (real)sums[1], (real)sums[2], (real)sums[3]}};
-    finish(p.chain, args, {{column, row.other, row.lead}, count}, quad);
+    finish(p.chain, args, 1, [&](int, Place &place, Lanes &results) {
+        place = place_of(row.lead, 0, column, row.other);
+        EACH (i, lanes) results.values[i] = sums[i];
+        return true;
+    });
 }

@@ -1,69 +1,86 @@
-// A list of pointwise steps on four values in registers: the post-ops, and all the pointwise primitives.
+// A list of pointwise steps on a pack's values in registers: the post-ops, and all the pointwise primitives.
 #pragma once
 #include "eltwise.cuh"
+#include "packs.cuh"
 
-// The first of `count` neighbours along axis 0.
+// Where the first lane is.
 struct Place {
-    i64 index[MAX_AXES];
-    int count;
+    Index index[MAX_AXES];
 };
 
-DEVICE i64 offset_of(const chain &c, operand of, const Place &place) {
-    i64 offset = 0;
+struct Lanes {
+    real values[PACK_BYTES];
+};
+
+DEVICE Index offset_of(const chain &c, const operand &of, const Place &place, int lane = 0) {
+    Index offset = 0;
     EACH (axis, MAX_AXES)
-        if (axis < c.rank) offset += place.index[axis] * c.patterns[of.pattern][axis];
+        if (of.axes >> axis & 1)
+            offset += (place.index[axis] + (axis ? 0 : lane)) *
+                      (!axis && of.is_packed ? 1 : (Index)c.patterns[of.pattern][axis]);
     return offset;
 }
 
-DEVICE Quad evaluate(const chain &c, const arguments &args, const Place &place, Quad quad) {
-    real *x = quad.v;
-    NO_UNROLL
-    for (int number = 0; number < c.count; number++) {
-        const step &s = c.steps[number];
-        real alpha = s.alpha, beta = s.beta;
-        if (s.kind == QUANTISE) {
-            EACH (i, 4) x[i] = round_to_integer((float)x[i] / s.alpha) + beta;
-        } else if (s.kind == ELTWISE && s.algorithm == RELU) {
-            EACH (i, 4) x[i] = x[i] < 0 ? gated(x[i], alpha) : x[i];
-        } else if (s.kind == ELTWISE && s.algorithm == LINEAR) {
-            EACH (i, 4) x[i] = alpha * x[i] + beta;
-        } else if (s.kind == ELTWISE) {
-            EACH (i, 4) x[i] = function(s.algorithm, x[i], s.alpha, s.beta);
-        } else {
-            operand of = s.operand;
-            Quad y =
-                load(args.at[of.argument], of.type, offset_of(c, of, place), c.patterns[of.pattern][0], place.count);
-            switch (s.kind) {
-            case LOAD: quad = y; break;
-            case ADD:
-                EACH (i, 4) x[i] += alpha * (y.v[i] - beta);
-                break;
-            case MULTIPLY:
-                EACH (i, 4) x[i] *= y.v[i];
-                break;
-            case GRADIENT:
-                EACH (i, 4) x[i] *= derivative(s.algorithm, y.v[i], s.alpha, s.beta);
-                break;
-            case PRELU:
-                EACH (i, 4) x[i] = x[i] > 0 ? x[i] : x[i] * y.v[i];
-                break;
-            case PRELU_SLOPE:
-                EACH (i, 4) x[i] = x[i] > 0 ? 1 : y.v[i];
-                break;
-            case THRESHOLD:
-                EACH (i, 4) x[i] = x[i] > y.v[i] ? 1 : -1;
-                break;
-            default: EACH (i, 4) x[i] *= rsqrtf(y.v[i] + alpha);
-            }
-        }
+DEVICE real apply(const step &s, real x, real y, float alpha, float beta) {
+    switch (s.kind) {
+    case ELTWISE: // these two keep an s32 exact
+        if (s.algorithm == RELU) return x < 0 ? gated<real>(x, alpha) : x;
+        return s.algorithm == LINEAR ? alpha * x + beta : function(s.algorithm, x, alpha, beta);
+    case QUANTISE: {
+        float steps = (float)x / alpha;
+        return (steps == steps ? (real)rintf(steps) : 0) + beta;
     }
-    return quad;
+    case LOAD: return y;
+    case ADD: return x + alpha * (y - beta);
+    case MULTIPLY: return x * y;
+    case GRADIENT: return x * derivative(s.algorithm, y, alpha, beta);
+    case PRELU: return x > 0 ? x : x * y;
+    case PRELU_SLOPE: return x > 0 ? 1 : y;
+    case THRESHOLD: return x > y ? 1 : -1;
+    default: return x * rsqrtf(y + alpha);
+    }
 }
 
-DEVICE void store_like_target(const chain &c, char *base, const Place &place, Quad quad) {
-    store(base, c.target.type, offset_of(c, c.target, place), c.patterns[c.target.pattern][0], place.count, quad);
+// The steps from `first` to before `end`, on the first `lanes` values.
+DEVICE void evaluate(const chain &c, const arguments &args, const Place &place, Lanes &x, int first = 0,
+                     int end = form.chain.count, int lanes = form.chain.lanes) {
+    UNROLL
+    for (int number = first; number < end; number++) {
+        const step &s = form.chain.steps[number];
+        const operand &of = s.operand;
+        const char *base = args.at[of.argument];
+        Pack pack = fetch(base, of.type, offset_of(c, of, place), lanes, of.is_packed);
+        Lanes y;
+        EACH (i, lanes)
+            y.values[i] = s.kind < LOAD  ? 0
+                          : of.is_packed ? value_of(pack, of.type, i)
+                                         : load(base, of.type, offset_of(c, of, place, i));
+        EACH (i, lanes) x.values[i] = apply(s, x.values[i], y.values[i], c.numbers[number][0], c.numbers[number][1]);
+    }
 }
 
-DEVICE void finish(const chain &c, const arguments &args, const Place &place, Quad quad) {
-    store_like_target(c, args.at[c.target.argument], place, evaluate(c, args, place, quad));
+DEVICE void store_like_target(const chain &c, char *base, const Place &place, const Lanes &x,
+                              int lanes = form.chain.lanes) {
+    const operand &target = form.chain.target;
+    if (target.is_packed) store(base, target.type, offset_of(c, target, place), lanes, x.values);
+    else
+        EACH (i, lanes) store(base, target.type, offset_of(c, target, place, i), x.values[i]);
+}
+
+DEVICE void store_result(const chain &c, const arguments &args, const Place &place, const Lanes &x) {
+    store_like_target(c, args.at[form.chain.target.argument], place, x);
+}
+
+constexpr int MAX_TURNS = 16;
+
+// Runs the chain and stores its results, for several packs whose loads are then in flight together.
+// `start(turn, place, values)` sets a place that can be read, and returns whether it is also this thread's to write.
+template <class Start> DEVICE void finish(const chain &c, const arguments &args, int turns, Start start) {
+    Place places[MAX_TURNS];
+    Lanes results[MAX_TURNS];
+    bool is_own[MAX_TURNS];
+    EACH (turn, turns)
+        is_own[turn] = start(turn, places[turn], results[turn]), evaluate(c, args, places[turn], results[turn]);
+    EACH (turn, turns)
+        if (is_own[turn]) store_result(c, args, places[turn], results[turn]);
 }

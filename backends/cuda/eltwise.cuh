@@ -9,8 +9,7 @@ DEVICE float normal(float x) { return erfcf(x * -0.70710678f) / 2; }
 // 0 where the factor is, even if x is infinite.
 template <class T> DEVICE T gated(T x, T factor) { return factor == 0 ? 0 : x * factor; }
 
-// These two are long, so every use calls one copy. A chain has relu and linear inline.
-inline __device__ __noinline__ float function(int algorithm, float x, float a, float b) {
+DEVICE float function(int algorithm, float x, float a, float b) {
     switch (algorithm) {
     case RELU: return x < 0 ? gated(x, a) : x;
     case TANH: return tanhf(x);
@@ -32,7 +31,7 @@ inline __device__ __noinline__ float function(int algorithm, float x, float a, f
     }
 }
 
-inline __device__ __noinline__ float derivative(int algorithm, float x, float a, float b) {
+DEVICE float derivative(int algorithm, float x, float a, float b) {
     switch (algorithm) {
     case RELU: return x > 0 ? 1 : a;
     case TANH: return 4 * logistic_slope(2 * x);

@@ -1,84 +1,64 @@
 // Local response normalisation. Each window is summed afresh: a running sum loses small values after a large one.
-#include "common.cuh"
+#include "strips.cuh"
 
 static __device__ __noinline__ float any_power(float base, float exponent) { return powf(base, exponent); }
 
-DEVICE float factor_of(const lrn_plan &p, float base) {
-    if (p.beta != 0.75f) return any_power(base, -p.beta);
-    float root = rsqrtf(base);
-    return root * sqrtf(root);
+DEVICE float factor_of(const Plan &p, float base) {
+    return form.has_positive_base ? quick_exp2(-p.beta * __log2f(base)) : any_power(base, -p.beta);
 }
 
-// ---- Short windows across channels. A thread holds LRN_CHANNELS channels of one pixel, and a quad on each side.
+// ---- Short windows across channels. A thread takes a strip of the channels of a few pixels.
 
-constexpr int HELD = LRN_CHANNELS + 8;
-
-struct Strip {
-    i64 at, channel; // of the first that is held
-};
-
-DEVICE Strip strip_of(const lrn_plan &p, i64 index) {
-    i64 inner = peel(index, p.inner), channel = LRN_CHANNELS * peel(index, p.extents[2]) - 4;
-    return {(index * p.channels + channel) * p.inner.value + inner, channel};
-}
-
-DEVICE int count_at(const lrn_plan &p, Strip strip, int i) {
-    return strip.channel + i < 0 ? 0 : quad_count(p.channels - strip.channel - i);
-}
-
-DEVICE void load_strip(const lrn_plan &p, const char *base, Strip strip, float *held) {
-    EACH (q, HELD / 4) {
-        Quad quad = load(base, TYPE, strip.at + 4 * q * p.inner.value, p.inner.value, count_at(p, strip, 4 * q));
-        EACH (i, 4) held[4 * q + i] = quad.v[i];
-    }
-}
-
-DEVICE void store_strip(const lrn_plan &p, char *base, Strip strip, const float *held) {
-    EACH (q, LRN_CHANNELS / 4) {
-        int i = 4 + 4 * q;
-        Quad quad = {{held[i], held[i + 1], held[i + 2], held[i + 3]}};
-        store(base, TYPE, strip.at + i * p.inner.value, p.inner.value, count_at(p, strip, i), quad);
-    }
-}
-
-DEVICE float window_sum(const float *centre, int before, int after) {
-    float sum = *centre;
-    EACH (i, LRN_REACH) sum += (i < before ? centre[-1 - i] : 0) + (i < after ? centre[1 + i] : 0);
+template <class Term> DEVICE float window_sum(int first, Term term) {
+    float sum = term(first);
+    EACH (i, form.before + form.after) sum += term(first + 1 + i);
     return sum;
 }
 
-template <bool BACKWARD> DEVICE void across_channels(const lrn_plan &p, const arguments &args) {
-    if (thread_index() >= p.count) return;
-    Strip strip = strip_of(p, thread_index());
-    float x[HELD], squares[HELD], result[HELD], shares[HELD];
-    load_strip(p, args.at[0], strip, x);
-    if (BACKWARD) load_strip(p, args.at[1], strip, result);
-    EACH (i, HELD) squares[i] = x[i] * x[i];
-    constexpr int MARGIN = BACKWARD ? LRN_REACH : 0;
-    EACH (j, LRN_CHANNELS + 2 * MARGIN) {
-        int i = 4 - MARGIN + j;
-        float base = p.k + p.alpha * window_sum(squares + i, p.before[2], p.after[2]);
-        result[i] = (BACKWARD ? result[i] : x[i]) * factor_of(p, base);
-        if (BACKWARD) shares[i] = count_at(p, strip, i) ? result[i] * x[i] / base : 0;
+template <bool BACKWARD> DEVICE void across_channels(const Plan &p, const arguments &args) {
+    Index index = thread_index(), stride = form.is_innermost ? 1 : p.inner;
+    if (index >= (Index)p.count) return;
+    int pixels = form.pixels, reach = form.before + form.after;
+    Index pixel = form.is_innermost ? 0 : pixels * peel(index, p.packs),
+          start = form.target.count * peel(index, p.extents[2]);
+    Line line = {index * (Index)p.channels * stride + pixel, stride, (Index)p.channels};
+    // An input's gradient needs the windows that hold it, which are those of the channels from `after` before it.
+    int lead = BACKWARD ? form.after : 0;
+    Strip source, gradient;
+    load_strip(source, form.source, pixels, form.type, args.at[0], line, start - lead - form.before);
+    if (BACKWARD) load_strip(gradient, form.gradient, pixels, form.type, args.at[1], line, start - lead);
+    float results[MAX_HELD];
+    EACH (j, pixels) {
+        auto x = [&](int i) { return value_at(source, form.source, pixels, form.before + i, j); };
+        float squares[3 * MAX_HELD], scaled[2 * MAX_HELD], shares[2 * MAX_HELD];
+        EACH (i, form.source.count) squares[i] = x(i - form.before) * x(i - form.before);
+        EACH (i, form.target.count + (BACKWARD ? reach : 0)) {
+            float base = p.k + p.alpha * window_sum(i, [&](int at) { return squares[at]; });
+            scaled[i] = (BACKWARD ? value_at(gradient, form.gradient, pixels, i, j) : x(i)) * factor_of(p, base);
+            if (BACKWARD) shares[i] = has(line, start - lead + i) ? __fdividef(scaled[i] * x(i), base) : 0;
+        }
+        EACH (i, form.target.count) {
+            float &result = results[i * pixels + j] = scaled[lead + i];
+            if (BACKWARD)
+                result -= 2 * p.alpha * p.beta * x(lead + i) * window_sum(i, [&](int at) { return shares[at]; });
+        }
     }
-    if (BACKWARD)
-        EACH (i, LRN_CHANNELS)
-            result[4 + i] -= 2 * p.alpha * p.beta * x[4 + i] * window_sum(shares + 4 + i, p.after[2], p.before[2]);
-    store_strip(p, args.at[2], strip, result);
+    store_strip(form.target, pixels, form.type, args.at[2], line, start,
+                [&](int i) { return encode(results[i], form.type); });
 }
 
-KERNEL(across_forward, lrn_plan) { across_channels<false>(p, args); }
-KERNEL(across_backward, lrn_plan) { across_channels<true>(p, args); }
+KERNEL(across_forward) { across_channels<false>(p, args); }
+KERNEL(across_backward) { across_channels<true>(p, args); }
 
 // ---- Any window. A thread takes one element.
 
-template <class Term> DEVICE float sum_around(const lrn_plan &p, const int *before, const int *after, Term term) {
-    i64 index = divide(thread_index(), p.inner), stride = p.inner.value, strides[3];
+template <class Term> DEVICE float sum_around(const Plan &p, const int *before, const int *after, Term term) {
+    Index index = divide(thread_index(), p.packs), stride = p.inner, strides[3];
     int low[3], high[3];
     EACH (j, 3) {
         int i = 2 - j;
-        i64 at = peel(index, p.extents[i]), size = p.extents[i].value;
-        low[i] = -lesser<i64>(before[i], at), high[i] = lesser<i64>(after[i], size - 1 - at);
+        Index at = peel(index, p.extents[i]), size = p.extents[i].value;
+        low[i] = -lesser<Index>(before[i], at), high[i] = lesser<Index>(after[i], size - 1 - at);
         strides[i] = stride, stride *= size;
     }
     float sum = 0;
@@ -89,31 +69,31 @@ template <class Term> DEVICE float sum_around(const lrn_plan &p, const int *befo
     return sum;
 }
 
-DEVICE float base_of(const lrn_plan &p, const char *src) {
-    return p.k + p.alpha * sum_around(p, p.before, p.after, [src](i64 at) {
-                     float x = load(src, TYPE, at);
+DEVICE float base_of(const Plan &p, const char *src) {
+    return p.k + p.alpha * sum_around(p, p.before, p.after, [src](Index at) {
+                     float x = load(src, form.type, at);
                      return x * x;
                  });
 }
 
-KERNEL(general_forward, lrn_plan) {
-    i64 at = thread_index();
-    if (at < p.count) store(args.at[2], TYPE, at, load(args.at[0], TYPE, at) * factor_of(p, base_of(p, args.at[0])));
+DEVICE float own(const char *base) { return load(base, form.type, thread_index()); }
+
+KERNEL(general_forward) {
+    if (thread_index() < (Index)p.count)
+        store(args.at[2], form.type, thread_index(), own(args.at[0]) * factor_of(p, base_of(p, args.at[0])));
 }
 
 // The first half of the backward pass: what each element owes to those in its window.
-KERNEL(general_shares, lrn_plan) {
-    i64 at = thread_index();
-    if (at >= p.count) return;
+KERNEL(general_shares) {
+    if (thread_index() >= (Index)p.count) return;
     float base = base_of(p, args.at[0]);
-    ((float *)args.at[3])[at] = load(args.at[1], TYPE, at) * factor_of(p, base) * load(args.at[0], TYPE, at) / base;
+    ((float *)args.at[3])[thread_index()] = own(args.at[1]) * factor_of(p, base) * own(args.at[0]) / base;
 }
 
-KERNEL(general_backward, lrn_plan) {
-    i64 at = thread_index();
-    if (at >= p.count) return;
+KERNEL(general_backward) {
+    if (thread_index() >= (Index)p.count) return;
     const float *shares = (const float *)args.at[3];
-    float owed = sum_around(p, p.after, p.before, [shares](i64 other) { return shares[other]; });
-    float own = load(args.at[1], TYPE, at) * factor_of(p, base_of(p, args.at[0]));
-    store(args.at[2], TYPE, at, own - 2 * p.alpha * p.beta * load(args.at[0], TYPE, at) * owed);
+    float owed = sum_around(p, p.after, p.before, [shares](Index other) { return shares[other]; });
+    float scaled = own(args.at[1]) * factor_of(p, base_of(p, args.at[0]));
+    store(args.at[2], form.type, thread_index(), scaled - 2 * p.alpha * p.beta * own(args.at[0]) * owed);
 }

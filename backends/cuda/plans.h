@@ -1,15 +1,17 @@
 // What Python tells the kernels. Both NVRTC and cffi read this file, so it is plain C.
-// A kernel takes its plan and its `arguments` by value, in a one-dimensional grid of blocks of THREADS threads.
+// A kernel is compiled for its form: the types, the window, the steps and the tile, but never a tensor's size. A form
+// holds nothing but ints. The kernel takes its plan and its `arguments` by value, in a line of blocks of THREADS.
 #pragma once
 
 typedef long long i64;
 typedef unsigned long long u64;
 
-enum { THREADS = 256, MAX_ARGUMENTS = 72, MAX_STEPS = 72, MAX_PATTERNS = 8, MAX_AXES = 6, MAX_LOOPS = 20 };
+enum { THREADS = 256, MAX_ARGUMENTS = 72, MAX_STEPS = 72, MAX_PATTERNS = 8, MAX_AXES = 6, MAX_LOOPS = 21 };
 
-// A file is compiled with TYPE set to one of these. A data type fixes the type of every tensor. With the last three
-// each tensor has its own, and the arithmetic is in f32, in f64, or for sums of products in s32 and then in f64.
-enum type { F32, BF16, F16, S32, S16, S8, U8, BIN, MIXED, WIDE, INTEGER };
+// A pack is the `lanes` adjacent elements of one access, a power of two of them, at a multiple of that.
+enum { PACK_BYTES = 16, MAX_HELD = 32 };
+
+enum type { F32, BF16, F16, S32, S16, S8, U8, BIN };
 
 struct arguments {
     char *at[MAX_ARGUMENTS];
@@ -28,22 +30,37 @@ struct team {
 
 // ---- reorder.cu. Arguments: src, dst, scale, zero_point.
 
-enum { TILE_ELEMENTS = 4096 };
+// The source's or the target's. A tile's side is flat if its lines follow on, and is then taken as one line.
+struct reorder_side {
+    int type, lanes, turns, line_turns, is_flat;
+};
+
+struct reorder_form {
+    struct reorder_side source, target; // a target of BIN is one byte for each bit, which `pack` then reads
+    int is_quantized, scale_varies, pads;
+    int depth;
+};
 
 struct loop {
     struct divisor extent;
     i64 src, dst, scale;
 };
 
-// The first loop is counted in quads by `copy`, and the first two in tiles by `transpose`.
+// In each turn they take `abreast` packs from each of `apart` lines.
+struct tile_threads {
+    struct divisor abreast;
+    int apart;
+};
+
+// The first loop is counted in packs by `copy`, and the first two in tiles by `transpose`.
 struct reorder_plan {
-    int src_type, dst_type; // a dst of BIN is one byte for each bit, which `pack` then reads
-    int quantized, depth;
-    int column_bits; // a tile has 1 << column_bits columns
     i64 count;
     i64 values, columns; // the first loop has `columns` steps, of which those past `values` write zeros
     i64 rows;            // the steps of the second
     i64 src, dst, scale;
+    int width, height; // of a tile
+    int pitch, skew;   // in shared memory: the bytes of a line, and those skipped after each pack's worth of lines
+    struct tile_threads source, target;
     struct loop loops[MAX_LOOPS];
 };
 
@@ -84,39 +101,74 @@ enum step_kind {
 };
 
 struct operand {
-    unsigned char argument, type, pattern;
+    int argument, type, pattern;
+    int axes;      // a bit for each one that it moves along
+    int is_packed; // it is read or written a pack at a time
 };
 
 struct step {
-    unsigned char kind, algorithm;
+    int kind, algorithm;
     struct operand operand;
-    float alpha, beta;
 };
 
-// Threads take quads along axis 0. An operand's strides are one of the patterns.
-struct chain {
-    int rank, count;
+// A thread takes `lanes` neighbours along axis 0.
+struct chain_form {
+    int lanes, count;
     struct operand target;
-    i64 patterns[MAX_PATTERNS][MAX_AXES];
     struct step steps[MAX_STEPS];
 };
 
-// ---- pointwise.cu. For sums, the first two arguments are the partial sums and, if not null, what rounding lost.
+// An operand's strides are one of the patterns.
+struct chain {
+    i64 patterns[MAX_PATTERNS][MAX_AXES];
+    float numbers[MAX_STEPS][2]; // alpha and beta
+};
+
+// ---- pointwise.cu. For sums, the first two arguments are the partial sums and what rounding lost.
+
+struct pointwise_form {
+    int rank, turns;
+    int summed;     // a bit for each axis
+    int term_steps; // those of the chain that make a term; the rest are applied to the sum
+    int is_split, keeps_lost;
+    struct team team;
+    struct chain_form chain;
+};
 
 struct pointwise_plan {
-    i64 count, width;                 // quads that are stored; the elements along axis 0
-    struct divisor extents[MAX_AXES]; // axis 0 in quads
-    int summed;                       // a bit for each axis
-    int splits;
-    i64 terms; // quads in each sum
-    double factor;
-    struct team team;
+    i64 count, terms;                 // in packs: the results, and the terms of each
+    struct divisor extents[MAX_AXES]; // axis 0 in packs
+    struct divisor splits;
+    double factor, denominator;
     struct chain chain;
+};
+
+// ---- strips.cuh
+
+// `count` positions of a line, which begin `shift` after the start of a pack.
+struct strip_form {
+    int type, lanes, count, shift;
+};
+
+// Along one axis, a thread writes `tile` positions and reads those that their windows reach.
+struct window_form {
+    int kernel, stride, dilation, before, tile;
 };
 
 // ---- pooling.cu. A tensor is (outer, depth, height, width, inner). Arguments: source, target, winners.
 
+enum { PLANE_TURNS = 4 };
+
 enum pooling_kind { MAXIMUM, MEAN_OF_VALID, MEAN_OF_PADDED, MEAN_OF_KERNEL };
+
+struct pooling_form {
+    int type, kind, records, winner_type, is_adaptive, has_depth;
+    int is_planar, channels; // of the inner axis, a thread takes `channels`
+    int rows_read;
+    struct window_form down, across;
+    struct strip_form source, target;
+    struct team team;
+};
 
 struct pooling_axis {
     int size, out, kernel, dilation, before, after;
@@ -125,44 +177,77 @@ struct pooling_axis {
 };
 
 struct pooling_plan {
-    int type, winner_type, kind, adaptive, zero_point;
-    int is_usual; // no depth, no dilation, and a window within 3 x 3
+    int zero_point;
     i64 count, inner;
-    struct divisor extents[4], plane; // of the threads: inner, width, height, depth
+    struct divisor packs, extents[3], plane; // of the threads: the inner axis, and the spatial ones apart or together
     struct pooling_axis axes[3];
-    struct team team;
 };
 
 // ---- lrn.cu. A tensor is (outer, three axes that the window spans, inner). Arguments: src, diff_dst, target, scratch.
 
-enum { LRN_REACH = 2, LRN_CHANNELS = 8 }; // of the kernels that keep a window in registers
+struct lrn_form {
+    int type, has_positive_base;
+    int is_innermost, pixels; // for a window across channels: whether they are innermost, and the pixels of a thread
+    int before, after;
+    struct strip_form source, gradient, target;
+};
 
 struct lrn_plan {
     float alpha, beta, k;
-    i64 count, channels;
-    struct divisor inner, extents[3];
+    i64 count, channels, inner;
+    struct divisor packs, extents[3]; // of the threads: the inner axis, and the window's
     int before[3], after[3];
 };
 
 // ---- softmax.cu. A tensor is (outer, size, inner). Arguments: src or dst, diff_dst, target.
 
-struct softmax_plan {
-    int type;
-    i64 count, size;
-    struct divisor inner;
+struct softmax_form {
+    int type, lanes, turns;
+    int lines;   // of a thread: 1 if the lanes run along the line, or else one for each lane
+    int is_held; // a team's registers hold its whole line
     struct team team;
 };
 
-// ---- convolution.cu and binary.cu: target(row, column) = chain(sum over depth of source(row, depth) * weights).
-// Arguments: source, weights. The chain's axes are (column, pixel, the row's lead, group, split); where the quads run
-// along the groups, those and the columns change places.
+struct softmax_plan {
+    i64 count, size; // the teams, and the packs along a line
+    struct divisor inner;
+};
 
-enum { TILE_DEPTH = 16 };
+// ---- convolution.cu, narrow_groups.cu and binary.cu: target(row, column) = chain(sum over depth of source * weights).
+// Arguments: source, weights. The chain's axes are those that `axes` names.
+
+enum product_axis { LEAD, GROUP, COLUMN, PIXEL, SPLIT };
+
+struct factor_form {
+    int type, lanes, has_zero_point;
+    int along_depth; // the way that its lanes and neighbouring threads go
+    int is_copied;   // into shared memory as it is, with zeros for padding
+};
+
+struct side_form {
+    int lead_is_fastest, digits; // a bit for each of the four that is longer than 1
+};
+
+// A warp sums `warp_rows` x `warp_columns` of a block's tile.
+struct tile_form {
+    int rows, columns, depth, warp_rows, warp_columns, uses_tensor_cores;
+    int stages;    // the slices that shared memory holds
+    int part_rows; // of the sums, which later cross it
+};
+
+struct product_form {
+    struct factor_form source, weights;
+    struct side_form rows, depth;
+    int checked; // a bit for each spatial axis along which a window may leave the source
+    int axes[5];
+    int along_rows; // the way that neighbouring threads write
+    struct tile_form tile;
+    struct chain_form chain;
+};
 
 // The rows, or the depth: a lead index and three spatial ones. Offsets and positions wrap, so only their sums need fit.
 struct side {
     i64 count;
-    int lead_is_fastest;
     struct divisor extents[4];
     u64 source[4];
     i64 other[4];      // for the rows, in the target's pixels; for the depth, in the weights
@@ -170,26 +255,51 @@ struct side {
 };
 
 struct product_plan {
-    int source_type, weights_type, source_zero, weights_zero;
-    int source_along_rows, weights_along_columns, target_along_rows; // which way neighbouring threads should go
-    int pad_value, bits;                                             // of a binary convolution
+    int source_zero, weights_zero;
+    int pad_value, bits; // of a binary convolution
     unsigned sizes[3], before[3];
     u64 first_source;
     i64 first_weight, first_pixel;
     i64 columns, column_stride, groups, group_source, group_weights;
     i64 split_depth, count;
-    struct divisor extents[3]; // rows, columns and groups, in the units that the kernel takes them in
+    struct divisor extents[3]; // columns, rows and groups, in the units that the kernel takes them in
     struct side rows, depth;
     struct chain chain;
 };
 
-// ---- roi_pooling.cu. Arguments: src, rois, dst, and in place of an address, the number of regions before the end.
+// ---- depthwise.cu: a product with one column, and no depth but a small window. Pairs are (down, across).
+
+struct depthwise_form {
+    struct factor_form source, weights;
+    int is_planar, channels;
+    struct window_form down, across;
+    struct strip_form strip;
+    int axes[5];
+    struct chain_form chain;
+};
+
+struct depthwise_plan {
+    int source_zero, weights_zero;
+    int sizes[2], outs[2];
+    i64 count;
+    struct divisor groups, tiles[2]; // of the threads
+    i64 image_source, group_source, source[2];
+    i64 first_weight, group_weights, weights[2];
+    i64 first_pixel, pixels[2];
+    struct chain chain;
+};
+
+// ---- roi_pooling.cu. Arguments: src, rois, dst, and in place of an address, PACK_BYTES for each live region.
+
+struct roi_pooling_form {
+    int type, lanes, is_bilinear;
+};
 
 struct roi_pooling_plan {
-    int type, bilinear, height, width;
+    int height, width;
     float scale;
-    i64 count, channels;
-    struct divisor extents[3]; // quads of channels, width, height
+    i64 count;
+    struct divisor extents[3]; // packs of channels, width, height
     i64 src[3], dst[3];        // strides of the image, channel and pixel
 };
 
@@ -197,8 +307,11 @@ struct roi_pooling_plan {
 
 enum cell { VANILLA, LSTM, GRU, LBR_GRU };
 
-struct rnn_plan {
+struct rnn_form {
     int cell, activation, gates, slots, second_half;
+};
+
+struct rnn_plan {
     i64 count;
     struct divisor hidden;
 };

@@ -2,56 +2,70 @@
 #include "chain.cuh"
 
 // Sets the axes that are summed, or those that are not.
-DEVICE void locate(const pointwise_plan &p, bool summed, i64 index, Place &place) {
-    EACH (axis, MAX_AXES)
-        if (axis < p.chain.rank && (p.summed >> axis & 1) == summed)
-            place.index[axis] = peel(index, p.extents[axis]) * (axis ? 1 : 4);
-    place.count = quad_count(p.width - place.index[0]);
+DEVICE void locate(const Plan &p, bool summed, Index index, Place &place) {
+    int axes = (summed ? form.summed : ~form.summed) & ((1 << form.rank) - 1);
+    EACH (axis, form.rank)
+        if (axes >> axis & 1)
+            place.index[axis] =
+                (axes >> axis == 1 ? index : peel(index, p.extents[axis])) * (axis ? 1 : form.chain.lanes);
 }
 
-KERNEL(map, pointwise_plan) {
-    if (thread_index() >= p.count) return;
-    Place place = {};
-    locate(p, false, thread_index(), place);
-    finish(p.chain, args, place, {});
+KERNEL(map) {
+    finish(p.chain, args, form.turns, [&](int turn, Place &place, Lanes &) {
+        locate(p, false, lesser<Index>(turn_index(turn, form.turns), p.count - 1), place);
+        return turn_index(turn, form.turns) < (Index)p.count;
+    });
 }
 
-DEVICE void store_sums(const pointwise_plan &p, const arguments &args, i64 result, Four<double> sums) {
+// Where axis 0 is summed, all the lanes make one sum.
+DEVICE int sum_lanes() { return form.summed & 1 ? 1 : form.chain.lanes; }
+
+DEVICE void store_sums(const Plan &p, const arguments &args, Index result, const double *sums) {
     Place place = {};
     locate(p, false, result, place);
-    if (p.summed & 1) sums.v[0] += sums.v[1] + sums.v[2] + sums.v[3], place.count = 1;
-    Quad rounded, lost;
-    EACH (i, 4) rounded.v[i] = sums.v[i] * p.factor, lost.v[i] = sums.v[i] * p.factor - rounded.v[i];
-    store_like_target(p.chain, args.at[p.chain.target.argument], place, rounded);
-    if (args.at[1]) store_like_target(p.chain, args.at[1], place, lost);
-}
-
-// A team takes one split of the terms of one quad of results.
-KERNEL(sum, pointwise_plan) {
-    i64 split = blockIdx.x % p.splits, result = team_index(p.team, blockIdx.x / p.splits);
-    Four<double> sums = {};
-    if (result < p.count) {
-        Place place = {};
-        locate(p, false, result, place);
-        for (i64 term = split * p.team.size + member_of(p.team); term < p.terms; term += p.splits * p.team.size) {
-            locate(p, true, term, place);
-            Quad quad = evaluate(p.chain, args, place, {});
-            EACH (i, 4) sums.v[i] += i < place.count ? quad.v[i] : 0;
-        }
+    Lanes rounded, lost;
+    EACH (i, sum_lanes()) {
+        // An integer mean must be exact where it is a tie.
+        double exact = is_float(form.chain.target.type) ? sums[i] * p.factor : sums[i] / p.denominator;
+        rounded.values[i] = exact, lost.values[i] = exact - rounded.values[i];
     }
-    sums = across(p.team, sums, [](Four<double> a, Four<double> b) {
-        EACH (i, 4) a.v[i] += b.v[i];
-        return a;
-    });
-    if (result >= p.count || member_of(p.team)) return;
-    if (p.splits == 1) store_sums(p, args, result, sums);
-    else ((Four<double> *)args.at[0])[split * p.count + result] = sums;
+    evaluate(p.chain, args, place, rounded, form.term_steps, form.chain.count, sum_lanes());
+    store_like_target(p.chain, args.at[form.chain.target.argument], place, rounded, sum_lanes());
+    if (form.keeps_lost) store_like_target(p.chain, args.at[1], place, lost, sum_lanes());
 }
 
-KERNEL(join_splits, pointwise_plan) {
-    if (thread_index() >= p.count) return;
-    Four<double> sums = {};
-    for (int split = 0; split < p.splits; split++)
-        EACH (i, 4) sums.v[i] += ((const Four<double> *)args.at[0])[split * p.count + thread_index()].v[i];
-    store_sums(p, args, thread_index(), sums);
+// A team takes one split of the terms of one pack of results.
+KERNEL(sum) {
+    Index block = blockIdx.x, split = form.is_split ? peel(block, p.splits) : 0, result = team_index(form.team, block);
+    Index terms = p.terms, share = form.turns * form.team.size, splits = form.is_split ? p.splits.value : 1;
+    Place place = {};
+    locate(p, false, lesser<Index>(result, p.count - 1), place);
+    double sums[PACK_BYTES] = {};
+    NO_UNROLL
+    for (Index first = split * share + member_of(form.team); first < terms; first += splits * share) {
+        Lanes x[MAX_TURNS];
+        EACH (turn, form.turns) {
+            locate(p, true, lesser<Index>(first + turn * form.team.size, terms - 1), place);
+            evaluate(p.chain, args, place, x[turn], 0, form.term_steps);
+        }
+        EACH (turn, form.turns)
+            EACH (i, form.chain.lanes)
+                sums[i % sum_lanes()] += first + turn * form.team.size < terms ? x[turn].values[i] : 0;
+    }
+    EACH (i, sum_lanes()) sums[i] = team_sum(form.team, sums[i]);
+    if (result >= (Index)p.count || member_of(form.team)) return;
+    if (!form.is_split) store_sums(p, args, result, sums);
+    else
+        EACH (i, sum_lanes()) ((double *)args.at[0])[(result * sum_lanes() + i) * splits + split] = sums[i];
+}
+
+// A warp takes one pack of results.
+KERNEL(join_splits) {
+    team warp = {32, 1};
+    Index result = team_index(warp, blockIdx.x), splits = p.splits.value;
+    double sums[PACK_BYTES] = {};
+    for (Index split = member_of(warp); split < splits && result < (Index)p.count; split += warp.size)
+        EACH (i, sum_lanes()) sums[i] += ((const double *)args.at[0])[(result * sum_lanes() + i) * splits + split];
+    EACH (i, sum_lanes()) sums[i] = team_sum(warp, sums[i]);
+    if (result < (Index)p.count && !member_of(warp)) store_sums(p, args, result, sums);
 }

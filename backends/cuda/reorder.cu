@@ -1,92 +1,147 @@
-// Runs one nest of loops. With TYPE fixed it moves bits; as MIXED it converts and quantises.
-#include "common.cuh"
+// Runs one nest of loops, and converts and quantises on the way.
+#include "packs.cuh"
 
 struct Offsets {
-    i64 src, dst, scale;
+    Index src, dst, scale;
 };
 
-DEVICE Offsets moved(Offsets from, const loop &along, i64 steps) {
-    return {from.src + steps * along.src, from.dst + steps * along.dst, from.scale + steps * along.scale};
+DEVICE Offsets moved(Offsets from, const loop &along, Index steps) {
+    return {from.src + steps * (Index)along.src, from.dst + steps * (Index)along.dst,
+            form.scale_varies ? from.scale + steps * (Index)along.scale : from.scale};
 }
 
-DEVICE Offsets outer_offsets(const reorder_plan &p, int first_loop, i64 index) {
-    Offsets at = {p.src, p.dst, p.scale};
-    for (int i = first_loop; i < p.depth; i++) at = moved(at, p.loops[i], peel(index, p.loops[i].extent));
+DEVICE Index next_digit(const Plan &p, int loop, Index &index) {
+    return loop == form.depth - 1 ? index : peel(index, p.loops[loop].extent);
+}
+
+DEVICE Offsets outer_offsets(const Plan &p, int first_loop, Index index) {
+    Offsets at = {(Index)p.src, (Index)p.dst, (Index)p.scale};
+    EACH (i, form.depth - first_loop) at = moved(at, p.loops[first_loop + i], next_digit(p, first_loop + i, index));
     return at;
 }
 
 // A bit is read as an s8 of +1 or -1.
-DEVICE unsigned read(const reorder_plan &p, const arguments &args, i64 at) {
-    if (fixed(p.src_type) != BIN) return load_bits(args.at[0], fixed(p.src_type), at);
-    return args.at[0][at >> 3] >> (at & 7) & 1 ? 1 : 0xff;
+DEVICE Pack read(const arguments &args, Index at, bool is_wanted) {
+    if (form.source.type != BIN) return fetch(args.at[0], form.source.type, at, form.source.lanes, is_wanted);
+    return {{fetch(args.at[0], U8, at >> 3, 1, is_wanted).words[0] >> (at & 7) & 1 ? 1u : 0xffu}};
 }
 
-DEVICE unsigned convert(const reorder_plan &p, const arguments &args, unsigned bits, i64 scale_at) {
-    if (TYPE != MIXED) return bits;
-    int from = p.src_type == BIN ? S8 : p.src_type, to = p.dst_type;
+struct Quant {
+    float scale;
+    int zero_point;
+};
+
+DEVICE Quant quant_at(const arguments &args, Index at) {
+    return form.is_quantized ? Quant{((const float *)args.at[2])[at], ((const int *)args.at[3])[at]} : Quant{};
+}
+
+DEVICE unsigned convert(unsigned bits, Quant quant) {
+    int from = form.source.type == BIN ? S8 : form.source.type, to = form.target.type;
     float value = decode(bits, from);
     if (to == BIN) return __float_as_uint(value) - 1 < 0x7f800000; // above zero, subnormals included
-    if (!p.quantized) return is_float(from) || is_float(to) ? encode(value, to) : saturate(integer_of(bits, from), to);
-    float scale = ((const float *)args.at[2])[scale_at];
-    i64 zero_point = ((const int *)args.at[3])[scale_at];
-    if (is_float(to)) return encode((float)(integer_of(bits, from) - zero_point) * scale, to);
-    return saturate(round_to_integer(value / scale) + zero_point, to);
+    if (!form.is_quantized && from == to) return bits;
+    if (!form.is_quantized)
+        return is_float(from) || is_float(to) ? encode(value, to) : saturate(integer_of(bits, from), to);
+    if (is_float(to)) return encode((float)((i64)integer_of(bits, from) - quant.zero_point) * quant.scale, to);
+    float steps = value / quant.scale;
+    return saturate((steps == steps ? llrintf(clamp(steps, -1e12f, 1e12f)) : 0) + quant.zero_point, to);
 }
 
-// For sides that run the same way: a thread takes four steps of the first loop.
-KERNEL(copy, reorder_plan) {
-    i64 index = thread_index();
-    if (index >= p.count) return;
+// Writes the pack at `at`, of which the first `values` are values. `bits` gives the source's for each lane.
+template <class Bits>
+DEVICE void write(const Plan &p, const arguments &args, Offsets at, Index values, Quant only, Bits bits) {
+    store_bits(args.at[1], form.target.type, at.dst, form.target.lanes, [&](int i) {
+        if (form.pads && i >= values) return 0u;
+        return convert(bits(i), form.scale_varies ? quant_at(args, moved(at, p.loops[0], i).scale) : only);
+    });
+}
+
+// For sides that run the same way. In each turn a thread writes one pack, which it may have to read lane by lane.
+KERNEL(copy) {
     const loop &run = p.loops[0];
-    i64 column = 4 * peel(index, run.extent);
-    Offsets at = moved(outer_offsets(p, 1, index), run, column);
-    int values = quad_count(p.values - column);
-    Bits bits;
-    if (fixed(p.src_type) != BIN) bits = load_bits(args.at[0], fixed(p.src_type), at.src, run.src, values);
-    else
-        EACH (i, 4) bits.v[i] = i < values ? read(p, args, at.src + i * run.src) : 0;
-    EACH (i, 4) bits.v[i] = i < values ? convert(p, args, bits.v[i], at.scale + i * run.scale) : 0;
-    store_bits(args.at[1], fixed(p.dst_type), at.dst, run.dst, quad_count(p.columns - column), bits);
+    int lanes = form.target.lanes, reads = lanes / form.source.lanes, turns = form.target.turns;
+    Pack held[MAX_HELD];
+    Offsets at[MAX_HELD];
+    Index values[MAX_HELD];
+    EACH (turn, turns) {
+        Index index = lesser<Index>(turn_index(turn, turns), p.count - 1), column = lanes * next_digit(p, 0, index);
+        at[turn] = moved(outer_offsets(p, 1, index), run, column), values[turn] = p.values - column;
+        EACH (i, reads)
+            held[turn * reads + i] = read(args, moved(at[turn], run, i * form.source.lanes).src,
+                                          !form.pads || i * form.source.lanes < values[turn]);
+    }
+    Quant only = quant_at(args, p.scale);
+    EACH (turn, turns) {
+        if (turn_index(turn, turns) >= (Index)p.count) continue;
+        write(p, args, at[turn], values[turn], only, [&](int i) {
+            return bits_of(held[turn * reads + i / form.source.lanes], form.source.type, i % form.source.lanes);
+        });
+    }
 }
 
-// A block reads a tile along its rows, which are adjacent in the source, and writes it along its columns.
-KERNEL(transpose, reorder_plan) {
-    __shared__ unsigned tile[TILE_ELEMENTS / 4 * 5];
-    constexpr int TURNS = TILE_ELEMENTS / THREADS;
+// Visits a thread's packs in a side of a tile: their number, line and place in it, and whether the tensor has them.
+template <class Visit>
+DEVICE void each_pack(const reorder_side &side, const tile_threads &threads, int lines, int length, Visit visit) {
+    int first_line = threadIdx.x, first = side.lanes * (side.is_flat ? first_line : peel(first_line, threads.abreast));
+    if (side.is_flat) first_line = 0, length *= lines, lines = 1;
+    if (first_line >= threads.apart) lines = 0;
+    EACH (n, side.turns * side.line_turns) {
+        int line = first_line + n / side.turns * threads.apart;
+        int along = first + n % side.turns * side.lanes * (side.is_flat ? THREADS : (int)threads.abreast.value);
+        visit(n, line, along, line < lines && along < length);
+    }
+}
+
+// A block reads a tile down its columns, which are runs of the source, and writes it along its rows.
+// In shared memory the tile lies as it does in the source, or in the target if that is flat. So one side moves whole
+// packs, and the other goes across them lane by lane.
+KERNEL(transpose) {
     const loop &across = p.loops[0], &down = p.loops[1];
-    int row_bits = 12 - p.column_bits, height = 1 << row_bits, width = 1 << p.column_bits;
-    static_assert(TILE_ELEMENTS == 1 << 12, "row_bits");
-    int pitch = height + greater(32 >> p.column_bits, 1); // so that a warp's writes come from different banks
-
-    i64 index = blockIdx.x;
-    i64 left = peel(index, across.extent) * width, top = peel(index, down.extent) * height;
+    const reorder_side &source = form.source, &target = form.target;
+    Index index = blockIdx.x;
+    Index left = next_digit(p, 0, index) * p.width, top = next_digit(p, 1, index) * p.height;
     Offsets corner = moved(moved(outer_offsets(p, 2, index), across, left), down, top);
-    int rows = lesser<i64>(p.rows - top, height), columns = lesser<i64>(p.columns - left, width);
-    int values = clamp<i64>(p.values - left, 0, width);
+    int rows = lesser<Index>(p.rows - top, p.height), columns = lesser<Index>(p.columns - left, p.width);
+    int values = form.pads ? clamp<Index>(p.values - left, 0, p.width) : columns;
+    int bytes = width_of(target.is_flat ? target.type : source.type);
+    char *tile = shared_memory();
+    auto in_tile = [&](int line, int along) {
+        int skew = source.is_flat || target.is_flat ? 0 : (unsigned)line / target.lanes * p.skew;
+        return tile + line * p.pitch + skew + along * bytes;
+    };
 
-    unsigned held[TURNS]; // all the loads are in flight at once
-    EACH (turn, TURNS) {
-        int place = turn * THREADS + threadIdx.x, row = place & (height - 1), column = place >> row_bits;
-        held[turn] =
-            row < rows && column < values ? read(p, args, corner.src + column * across.src + row * down.src) : 0;
-    }
-    EACH (turn, TURNS) {
-        int place = turn * THREADS + threadIdx.x;
-        tile[(place >> row_bits) * pitch + (place & (height - 1))] = held[turn];
-    }
+    Pack held[2 * MAX_HELD];
+    each_pack(source, p.source, values, rows, [&](int n, int line, int along, bool is_inside) {
+        held[n] = read(args, corner.src + line * (Index)across.src + along * (source.lanes > 1 ? 1 : (Index)down.src),
+                       is_inside);
+    });
+    Quant only = quant_at(args, corner.scale);
+    each_pack(source, p.source, values, rows, [&](int n, int line, int along, bool is_inside) {
+        if (is_inside && !target.is_flat) write_bytes(in_tile(line, along), source.lanes * bytes, held[n]);
+        if (is_inside && target.is_flat)
+            EACH (i, source.lanes)
+                write_bytes(in_tile(along, line) + i * p.pitch, bytes,
+                            {{convert(bits_of(held[n], source.type, i), only)}});
+    });
     __syncthreads();
-#pragma unroll 4
-    for (int place = threadIdx.x; place < TILE_ELEMENTS; place += THREADS) {
-        int row = place >> p.column_bits, column = place & (width - 1);
-        if (row >= rows || column >= columns) continue;
-        Offsets at = moved(moved(corner, across, column), down, row);
-        unsigned bits = column < values ? convert(p, args, tile[column * pitch + row], at.scale) : 0;
-        store_bits(args.at[1], fixed(p.dst_type), at.dst, bits);
-    }
+    each_pack(target, p.target, rows, columns, [&](int, int line, int along, bool is_inside) {
+        if (!is_inside) return;
+        Offsets at = moved(moved(corner, down, line), across, along);
+        Pack pack = {};
+        if (target.is_flat) {
+            read_bytes(pack, in_tile(0, along), target.lanes * bytes),
+                put(args.at[1], target.type, at.dst, target.lanes, pack);
+            return;
+        }
+        write(p, args, at, values - along, only, [&](int i) {
+            read_bytes(pack, in_tile(along, line) + i * p.pitch, bytes);
+            return pack.words[0];
+        });
+    });
 }
 
 // Eight bytes of 0 or 1 become one byte: the product moves each to its place in the top byte.
-KERNEL(pack, reorder_plan) {
-    i64 index = thread_index();
+KERNEL(pack) {
+    Index index = thread_index();
     if (index < p.count) args.at[1][index] = ((const u64 *)args.at[0])[index] * 0x0102040810204080 >> 56;
 }

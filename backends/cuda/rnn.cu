@@ -10,8 +10,8 @@ struct Gates {
     __device__ float &operator[](int gate) const { return first[gate * stride]; }
 };
 
-DEVICE Gates gates_of(const rnn_plan &p, char *base, int count) {
-    i64 sequence = thread_index(), unit = peel(sequence, p.hidden);
+DEVICE Gates gates_of(const Plan &p, char *base, int count) {
+    Index sequence = thread_index(), unit = peel(sequence, p.hidden);
     return {(float *)base + sequence * count * p.hidden.value + unit, p.hidden.value};
 }
 
@@ -19,51 +19,51 @@ DEVICE float &own(char *base) { return ((float *)base)[thread_index()]; }
 
 // Arguments: gates, the old h, the old c, the new h, the new c, the recurrent sums, the bias.
 // A GRU has r * h in place of the new c, and comes back for its second half once that has been multiplied.
-KERNEL(forward, rnn_plan) {
+KERNEL(forward) {
     if (thread_index() >= p.count) return;
-    Gates g = gates_of(p, args.at[0], p.slots), recurrent = gates_of(p, args.at[5], p.gates);
+    Gates g = gates_of(p, args.at[0], form.slots), recurrent = gates_of(p, args.at[5], form.gates);
     float h = own(args.at[1]), &new_h = own(args.at[3]);
-    if (p.cell == VANILLA) {
-        new_h = function(p.activation, g[0] += recurrent[0], 0, 0);
-    } else if (p.cell == LSTM) {
+    if (form.cell == VANILLA) {
+        new_h = function(form.activation, g[0] += recurrent[0], 0, 0);
+    } else if (form.cell == LSTM) {
         EACH (i, 4) g[i] = i == 2 ? tanhf(g[i] + recurrent[i]) : logistic(g[i] + recurrent[i]);
         new_h = g[3] * tanhf(own(args.at[4]) = g[1] * own(args.at[2]) + g[0] * g[2]);
     } else {
-        if (!p.second_half)
+        if (!form.second_half)
             EACH (i, 2) g[i] = logistic(g[i] + recurrent[i]);
-        if (p.cell == GRU && !p.second_half) {
+        if (form.cell == GRU && !form.second_half) {
             own(args.at[4]) = g[1] * h;
             return;
         }
-        if (p.cell == LBR_GRU) {
+        if (form.cell == LBR_GRU) {
             const float *bias = (const float *)args.at[6];
             g[3] = recurrent[2] + (bias ? bias[3 * p.hidden.value + thread_index() % p.hidden.value] : 0);
         }
-        g[2] = tanhf(g[2] + (p.cell == GRU ? recurrent[2] : g[1] * g[3]));
+        g[2] = tanhf(g[2] + (form.cell == GRU ? recurrent[2] : g[1] * g[3]));
         new_h = g[0] * h + (1 - g[0]) * g[2];
     }
 }
 
 // Arguments: gates, the old h, the old c, the gradients of the output, of h and of c. The last two are updated, but
 // for what the products add. In a GRU's second half, the gradient of r * h takes the place of the output's.
-KERNEL(backward, rnn_plan) {
+KERNEL(backward) {
     if (thread_index() >= p.count) return;
-    Gates g = gates_of(p, args.at[0], p.slots);
+    Gates g = gates_of(p, args.at[0], form.slots);
     float h = own(args.at[1]), given = own(args.at[3]), &carried = own(args.at[4]), dh = given + carried;
-    if (p.cell == VANILLA) {
-        g[0] = dh * derivative(p.activation, g[0], 0, 0), carried = 0;
-    } else if (p.cell == LSTM) {
+    if (form.cell == VANILLA) {
+        g[0] = dh * derivative(form.activation, g[0], 0, 0), carried = 0;
+    } else if (form.cell == LSTM) {
         float i = g[0], f = g[1], candidate = g[2], o = g[3], c = own(args.at[2]);
         float squashed = tanhf(f * c + i * candidate), dc = own(args.at[5]) + dh * o * (1 - squashed * squashed);
         g[0] = dc * candidate * i * (1 - i), g[1] = dc * c * f * (1 - f);
         g[2] = dc * i * (1 - candidate * candidate), g[3] = dh * squashed * o * (1 - o);
         own(args.at[5]) = dc * f, carried = 0;
-    } else if (p.second_half) {
+    } else if (form.second_half) {
         carried += given * g[1];
         g[1] = given * h * g[1] * (1 - g[1]);
     } else {
         float u = g[0], r = g[1], candidate = g[2];
         g[0] = dh * (h - candidate) * u * (1 - u), g[2] = dh * (1 - u) * (1 - candidate * candidate), carried = dh * u;
-        if (p.cell == LBR_GRU) g[1] = g[2] * g[3] * r * (1 - r), g[3] = g[2] * r;
+        if (form.cell == LBR_GRU) g[1] = g[2] * g[3] * r * (1 - r), g[3] = g[2] * r;
     }
 }

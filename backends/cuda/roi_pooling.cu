@@ -1,5 +1,5 @@
-// Pooling of regions of interest. A thread takes four channels of one bin. Python has checked the batch indices.
-#include "common.cuh"
+// Pooling of regions of interest. A thread takes a pack of channels of one bin. Python has checked the batch indices.
+#include "packs.cuh"
 
 struct Bin {
     int first, end;
@@ -22,28 +22,29 @@ DEVICE double sample_of(double low, double high, int sample, int samples, int si
     return (samples > 1 ? low + (high - low) * sample / (samples - 1) : (low + high) / 2) * (size - 1);
 }
 
-KERNEL(pool, roi_pooling_plan) {
-    i64 region = thread_index();
+KERNEL(pool) {
+    Index region = thread_index();
     if (region >= p.count) return;
-    i64 channel = 4 * peel(region, p.extents[0]);
+    Index channel = form.lanes * peel(region, p.extents[0]);
     int width = p.extents[1].value, height = p.extents[2].value;
-    int column = peel(region, p.extents[1]), row = peel(region, p.extents[2]), count = quad_count(p.channels - channel);
+    int column = peel(region, p.extents[1]), row = peel(region, p.extents[2]);
     const float *roi = (const float *)args.at[1] + 5 * region;
     auto pixel = [&](i64 y, i64 x) {
-        i64 at = (i64)roi[0] * p.src[0] + channel * p.src[1] + (y * p.width + x) * p.src[2];
-        return load(args.at[0], p.type, at, p.src[1], count);
+        i64 at = (i64)roi[0] * p.src[0] + channel + (y * p.width + x) * p.src[2];
+        return fetch(args.at[0], form.type, at, form.lanes);
     };
-    Quad result = {};
-    bool is_live = region < (i64)args.at[3];
-    if (is_live && p.bilinear) {
+    float results[PACK_BYTES] = {};
+    bool is_live = region < (i64)args.at[3] / PACK_BYTES;
+    if (is_live && form.is_bilinear) {
         double y = sample_of(roi[2], roi[4], row, height, p.height),
                x = sample_of(roi[1], roi[3], column, width, p.width);
         if (y >= 0 && y <= p.height - 1 && x >= 0 && x <= p.width - 1) {
             float down = y - floor(y), right = x - floor(x);
             EACH (corner, 4) {
-                Quad value = pixel(corner / 2 ? ceil(y) : floor(y), corner % 2 ? ceil(x) : floor(x));
-                EACH (i, 4)
-                    result.v[i] += value.v[i] * (corner / 2 ? down : 1 - down) * (corner % 2 ? right : 1 - right);
+                Pack pack = pixel(corner / 2 ? ceil(y) : floor(y), corner % 2 ? ceil(x) : floor(x));
+                EACH (i, form.lanes)
+                    results[i] += value_of(pack, form.type, i) * (corner / 2 ? down : 1 - down) *
+                                  (corner % 2 ? right : 1 - right);
             }
         }
     } else if (is_live) {
@@ -51,12 +52,13 @@ KERNEL(pool, roi_pooling_plan) {
         Bin xs = bin_of(roi[1], roi[3], p.scale, column, width, p.width);
         for (int y = ys.first; y < ys.end; y++)
             for (int x = xs.first; x < xs.end; x++) {
-                Quad value = pixel(y, x);
-                EACH (i, 4)
-                    if ((y == ys.first && x == xs.first) || value.v[i] > result.v[i] || value.v[i] != value.v[i])
-                        result.v[i] = value.v[i];
+                Pack pack = pixel(y, x);
+                EACH (i, form.lanes) {
+                    float value = value_of(pack, form.type, i);
+                    results[i] = y == ys.first && x == xs.first ? value : maximum(results[i], value);
+                }
             }
     }
     i64 at = region * p.dst[0] + channel * p.dst[1] + ((i64)row * width + column) * p.dst[2];
-    store(args.at[2], p.type, at, p.dst[1], count, result);
+    EACH (i, form.lanes) store(args.at[2], form.type, at + i * p.dst[1], results[i]);
 }

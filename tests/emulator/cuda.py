@@ -186,7 +186,12 @@ def _attributes(ptr):
 runtime = SimpleNamespace(
     getDeviceCount=lambda: DEVICES,
     getDevice=lambda: state.device,
-    getDeviceProperties=lambda device: {"name": b"an emulator"},
+    getDeviceProperties=lambda device: {
+        "name": b"an emulator",
+        "multiProcessorCount": 1,
+        "major": 8,
+        "sharedMemPerMultiprocessor": 164 * 1024,
+    },
     memcpyDefault=4,
     memcpyAsync=_copy,
     memsetAsync=_fill,

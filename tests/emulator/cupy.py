@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from functools import partial
 from math import prod
 from types import SimpleNamespace
 
@@ -16,11 +17,19 @@ reverse = "SANITIZE" in os.environ  # the last thread and block go first
 
 class RawKernel:
     def __init__(self, code, name, options=()):
-        self.code, self.name = code, name
+        assert name == "kernel"
+        self.code, self.name, form, self.is_aligned = build.taken_apart(code)
+        self.form = np.array(form, np.int32)
+        self._most_shared = {}
 
-    def __call__(self, grid, block, args):
+    @partial(property, None)
+    def max_dynamic_shared_size_bytes(self, size):
+        self._most_shared[cuda.state.device] = size
+
+    def __call__(self, grid, block, args, shared_mem=0):
         (blocks,), (threads,) = grid, block
         assert 0 < blocks < 2**31
+        assert shared_mem <= self._most_shared.get(cuda.state.device, 40 * 1024) <= 220 * 1024
         assert all(type(each) is np.ndarray and each.size == 1 for each in args), "only those are passed by value"
         assert sum(each.nbytes for each in args) <= 4096, "CUDA's limit on a kernel's parameters"
         plan, addresses = (np.frombuffer(each.tobytes(), np.uint8).copy() for each in args)
@@ -31,8 +40,10 @@ class RawKernel:
         function = build.launcher(self.code, self.name)
 
         def run():
-            values = (ctypes.c_void_p * 2)(plan.ctypes.data, addresses.ctypes.data)
-            fault = function(values, (ctypes.c_long * 2)(plan.nbytes, addresses.nbytes), blocks, threads, reverse)
+            parts = plan, addresses, self.form
+            values = (ctypes.c_void_p * 3)(*(each.ctypes.data for each in parts))
+            sizes = (ctypes.c_long * 4)(*(each.nbytes for each in parts), shared_mem)
+            fault = function(values, sizes, blocks, threads, reverse, self.is_aligned)
             assert not fault, f"{self.name}: {fault.decode()}"
 
         cuda.queue_of(cuda.get_current_stream().ptr).work.append(run)

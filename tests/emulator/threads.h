@@ -1,26 +1,31 @@
 // Lets a C++ compiler run CUDA kernels on an x86-64 processor: a fiber for each thread of a block, and one block at a
 // time. A thread runs until it meets a barrier or a shuffle, so a missing barrier gives a wrong result in one order of
-// the threads or the other.
-#define __global__
+// the threads or the other. It stands in for hardware.cuh. The form is a variable here, so one build serves them all.
 #define __device__
-#define __grid_constant__
-#define __launch_bounds__(...)
 #define __noinline__
 #define __shared__ static
 #define DEVICE static inline
+#define FIXED static
 #define UNROLL
 #define NO_UNROLL
 #define memcpy __builtin_memcpy
 
 extern "C" {
 float expf(float), expm1f(float), log1pf(float), tanhf(float), erfcf(float), sqrtf(float), fabsf(float);
-float powf(float, float), roundf(float), floorf(float), ceilf(float);
-double floor(double), ceil(double);
-long long llrintf(float), llrint(double);
+float powf(float, float), exp2f(float), log2f(float), rintf(float), roundf(float), floorf(float), ceilf(float);
+double rint(double), floor(double), ceil(double);
+long long llrintf(float);
+void *malloc(unsigned long), free(void *);
 void emulator_switch(void **from, void *to);
 }
 
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
+static float __fdividef(float a, float b) { return a / b; }
+static float quick_exp2(float x) { return exp2f(x); }
+static float __log2f(float x) { return log2f(x); }
+static float maximum(float a, float b) { return a >= b || a != a ? a : b; }
+static int __double2int_rn(double x) { return x >= 0x7fffffff ? 0x7fffffff : x > -0x1p31 ? rint(x) : -0x1p31; }
+static int __float2int_rn(float x) { return x == x ? __double2int_rn(x) : 0; }
 static float __fmul_rn(float a, float b) { return a * b; }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
@@ -28,6 +33,12 @@ static unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a 
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 static unsigned short to_half(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
+
+static unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+    unsigned long long bytes = low | (unsigned long long)high << 32, word = 0;
+    for (int i = 0; i < 4; i++) word |= (bytes >> 8 * (choices >> 4 * i & 7) & 0xff) << 8 * i;
+    return word;
+}
 
 static struct {
     unsigned x;
@@ -40,15 +51,24 @@ asm(".text\n.hidden emulator_switch\n.globl emulator_switch\nemulator_switch:\n"
 
 namespace emulator {
 enum State { FINISHED, AT_BARRIER, AT_SHUFFLE };
-constexpr int MOST_THREADS = 256, WARP = 32, STACK_WORDS = 4096;
+constexpr int MOST_THREADS = 256, WARP = 32, STACK_WORDS = 4096, MOST_COPIES = 256;
+
+struct Copy {
+    char *target;
+    const char *source; // null for zeros
+    int bytes, group;
+};
 
 static struct {
     void *top;
     State state;
-    unsigned offered;
+    const void *offered;
+    Copy copies[MOST_COPIES];
+    unsigned begun, ended, groups;
     alignas(16) void *stack[STACK_WORDS];
 } fibers[MOST_THREADS];
 static void *scheduler;
+static char *shared;
 static void (*body)();
 
 static void stop(State state) {
@@ -83,7 +103,7 @@ static bool run_block(int threads, bool reversed) {
 
 // Returns what went wrong, if anything did.
 template <auto kernel, class Plan, class Arguments>
-const char *launch(void (*)(Plan, Arguments), const void *const *values, const long *sizes, long blocks, int threads,
+const char *launch(void (*)(const Plan &, const Arguments &), const void *const *values, const long *sizes, long blocks, int threads,
                    bool reversed) {
     static Plan plan;
     static Arguments arguments;
@@ -91,7 +111,9 @@ const char *launch(void (*)(Plan, Arguments), const void *const *values, const l
     if (threads > MOST_THREADS || threads % WARP) return "the block is too large, or not whole warps";
     memcpy(&plan, values[0], sizeof plan), memcpy(&arguments, values[1], sizeof arguments);
     body = [] { kernel(plan, arguments); };
+    __builtin_memset(shared = (char *)malloc(sizes[3]), 0xff, sizes[3]);
     for (auto &each : fibers) {
+        each.ended = each.begun;
         each.stack[STACK_WORDS - 2] = (void *)fiber; // above the six registers that the first switch pops
         each.top = each.stack + STACK_WORDS - 8;
     }
@@ -102,23 +124,84 @@ const char *launch(void (*)(Plan, Arguments), const void *const *values, const l
         blockIdx.x = reversed ? blocks - 1 - i : i;
         converged = run_block(threads, reversed);
     }
-    __builtin_ia32_ldmxcsr(modes);
+    __builtin_ia32_ldmxcsr(modes), free(shared);
     return converged ? nullptr : "some threads skipped a barrier or a shuffle";
 }
 } // namespace emulator
 
 static void __syncthreads() { emulator::stop(emulator::AT_BARRIER); }
 
-static unsigned __shfl_xor_sync(unsigned, unsigned value, int distance) {
-    emulator::fibers[threadIdx.x].offered = value;
-    emulator::stop(emulator::AT_SHUFFLE);
-    value = emulator::fibers[threadIdx.x ^ distance % emulator::WARP].offered;
-    emulator::stop(emulator::AT_SHUFFLE);
-    return value;
+static char *shared_memory() { return emulator::shared; }
+
+// The target is spoilt at once, and written only when the copy is waited for.
+template <int BYTES> static void begin_copy(char *target, const char *source, bool is_wanted) {
+    auto &own = emulator::fibers[threadIdx.x];
+    if (((unsigned long)target | (unsigned long)source * is_wanted) % BYTES) __builtin_trap();
+    __builtin_memset(target, 0xff, BYTES);
+    own.copies[own.begun++ % emulator::MOST_COPIES] = {target, is_wanted ? source : nullptr, BYTES, (int)own.groups};
 }
 
-#define EXPORT(kernel) \
+static void await_copies(int groups_left) {
+    auto &own = emulator::fibers[threadIdx.x];
+    for (own.groups++; own.ended != own.begun; own.ended++) {
+        auto &copy = own.copies[own.ended % emulator::MOST_COPIES];
+        if (own.groups - copy.group <= groups_left) return;
+        for (int i = 0; i < copy.bytes; i++) copy.target[i] = copy.source ? copy.source[i] : 0;
+    }
+}
+
+// Each thread of a warp offers something, and `take` reads what it likes, given a function from a lane to its offer.
+template <class T, class Take> static void exchange(const T *offer, Take take) {
+    emulator::fibers[threadIdx.x].offered = offer;
+    emulator::stop(emulator::AT_SHUFFLE);
+    take([](int lane) { return (const T *)emulator::fibers[threadIdx.x / emulator::WARP * emulator::WARP + lane].offered; });
+    emulator::stop(emulator::AT_SHUFFLE);
+}
+
+static unsigned __shfl_xor_sync(unsigned, unsigned value, int distance) {
+    unsigned other;
+    exchange(&value, [&](auto offer) { other = *offer((threadIdx.x ^ distance) % emulator::WARP); });
+    return other;
+}
+
+static void load_matrices(unsigned *words, const void *line, bool transposed) {
+    struct alignas(16) Line {
+        unsigned short halves[8];
+    };
+    int group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+    exchange((const Line *)line, [&](auto offer) {
+        for (int i = 0; i < 4; i++) {
+            auto half = [&](int k) -> unsigned { return offer(8 * i + (transposed ? k : group))->halves[transposed ? group : k]; };
+            words[i] = half(pair) | half(pair + 1) << 16;
+        }
+    });
+}
+
+// The types are those of plans.h: 1 is bf16, 2 f16, 5 s8 and 6 u8.
+template <class Sum> static void multiply_matrices(Sum *sums, const unsigned *a, int a_type, const unsigned *b, int b_type) {
+    int count = a_type < 5 ? 2 : 4, group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+    float mine[6][4];
+    for (int i = 0; i < 6; i++)
+        for (int k = 0; k < count; k++) {
+            unsigned bits = (i < 4 ? a[i] : b[i - 4]) >> 32 / count * k, type = i < 4 ? a_type : b_type;
+            mine[i][k] = type == 1 ? __uint_as_float(bits << 16) : type == 2 ? from_half(bits) : type == 5 ? (signed char)bits : (unsigned char)bits;
+        }
+    exchange(mine, [&](auto offer) {
+        for (int i = 0; i < 4; i++) {
+            float sum = 0; // exact for integers
+            for (int part = 0; part < 8; part++) {
+                auto row = offer(4 * group + part % 4)[i / 2 + part / 4 * 2], column = offer(4 * (pair + i % 2) + part % 4)[4 + part / 4];
+                for (int k = 0; k < count; k++) sum += row[k] * column[k];
+            }
+            sums[i] = count == 2 ? (Sum)(sums[i] + sum) : (Sum)(int)((unsigned)sums[i] + (int)sum);
+        }
+    });
+}
+
+#define ENTRY(kernel) \
     extern "C" __attribute__((visibility("default"))) const char *launch_##kernel( \
-        const void *const *values, const long *sizes, long blocks, int threads, bool reversed) { \
+        const void *const *values, const long *sizes, long blocks, int threads, bool reversed, bool aligned) { \
+        if (sizes[2] > (long)sizeof form) return "the form is too long"; \
+        form = {}, memcpy(&form, values[2], sizes[2]), is_aligned = aligned; \
         return emulator::launch<kernel>(kernel, values, sizes, blocks, threads, reversed); \
     }

@@ -18,9 +18,9 @@ def _vector(problem: BatchNorm, name: str, steps: list[Step]) -> Operand:
     return by_channel(name, desc, problem.src.ndim)
 
 
-def _share(problem: BatchNorm) -> float:
-    """Of each value in its channel's mean."""
-    return 1 / max(problem.src.size // problem.src.shape[1], 1)
+def _count(problem: BatchNorm) -> int:
+    """The values of one channel."""
+    return max(problem.src.size // problem.src.shape[1], 1)
 
 
 @implements(BatchNorm, "chain", 50, FORWARD)
@@ -34,8 +34,8 @@ def forward(problem: BatchNorm, direction: Direction) -> Plan:
     if not problem.use_global_stats:
         lost = _vector(problem, "lost", steps)  # matters where the mean is far larger than the deviation
         chain = chain.plus(lost, -1.0)
-        steps += sums(Chain.of(named["src"]), shape, named["mean"], _share(problem), lost.name)
-        steps += sums(chain.eltwise("square"), shape, named["variance"], _share(problem))
+        steps += sums(Chain.of(named["src"]), shape, named["mean"], _count(problem), lost.name)
+        steps += sums(chain.eltwise("square"), shape, named["variance"], _count(problem))
     chain = chain.then("normalise", named["variance"], problem.epsilon)
     if problem.use_scale_shift:
         chain = chain.times(named["scale"]).plus(named["shift"])
@@ -58,7 +58,7 @@ def backward(problem: BatchNorm, direction: Direction) -> Plan:
         total, products = (named.get(name) or _vector(problem, name, steps) for name in ("diff_shift", "diff_scale"))
         steps += sums(chain, shape, total) + sums(normal.times(gradient), shape, products)
         if not problem.use_global_stats:
-            chain = normal.times(products).plus(total).scaled(-_share(problem)).plus(gradient)
+            chain = normal.times(products).plus(total).scaled(-1 / _count(problem)).plus(gradient)
     chain = chain.then("normalise", named["variance"], problem.epsilon)
     return plan(
         descs, steps + store(chain.times(named["scale"]) if "scale" in named else chain, shape, named["diff_src"])

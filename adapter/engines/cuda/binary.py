@@ -6,9 +6,10 @@ from adapter.core.problem import FORWARD, Direction
 from adapter.core.protocols import Plan
 from adapter.engines.cuda.chain import Chain, store
 from adapter.engines.cuda.formats import native_descs, strides_of
-from adapter.engines.cuda.launch import Launch, blocks_for, ceil_div, divisor, implements, plan
+from adapter.engines.cuda.launch import implements, plan
 from adapter.engines.cuda.pointwise import channel_operands
-from adapter.engines.cuda.product import COLUMN, LEAD, PIXEL, Factor, Product, Run
+from adapter.engines.cuda.product import COLUMN, Ending, Factor, Product, Run
+from adapter.engines.cuda.threads import blocks_for, ceil_div, divisor
 from adapter.engines.cuda.weighted import as_signs, epilogue, pixel_strides, walks
 from adapter.layout import DataType, MemoryDesc
 from adapter.layout.tag import channels_last_tag
@@ -40,9 +41,8 @@ def convolve(problem: BinaryConvolution, direction: Direction) -> Plan:
         walks=walks(problem._axes, spatial, [stride * words * outputs for stride in pixel_strides(window)]),
     )
     before, chain, target, after = epilogue(problem, descs)
-    arguments: list[str | None] = ["src", "weights"]
-    extents = (product.row_count, ceil_div(outputs, 4))
-    fields = product.fields() | {"pad_value": problem.pad_value, "bits": inputs, "count": extents[0] * extents[1]}
-    fields |= {"extents": list(map(divisor, extents)), "chain": chain.struct(target, [COLUMN, PIXEL, LEAD], arguments)}
-    launch = Launch("binary.popcount", "mixed", blocks_for(fields["count"]), arguments, "product", **fields)
+    lanes, (form, fields) = chain.lanes(target, COLUMN, outputs, 4), product.matrix_structs()
+    count = product.sides[0].count * outputs // lanes
+    fields |= {"pad_value": problem.pad_value, "bits": inputs, "count": count, "extents": [divisor(outputs // lanes)]}
+    launch = product.launch("binary.popcount", blocks_for(count), Ending(chain, target, COLUMN, lanes), form, fields)
     return plan(descs, [*before, launch, *after])

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
 from adapter.core.protocols import require
+from adapter.engines.cuda import hardware
 from adapter.engines.cuda.formats import strides_of
-from adapter.engines.cuda.launch import BUSY_BLOCKS, Launch, Step, blocks_for, ceil_div, divisor, scratch, team
+from adapter.engines.cuda.launch import Launch, Step, scratch
 from adapter.engines.cuda.sources import constant
+from adapter.engines.cuda.threads import blocks_for, ceil_div, divisor, lanes_for, team, turns_for, width_of
 from adapter.layout import DataType, MemoryDesc
 
-_MOST_SPLITS = 256
+_BLOCKS_OF_SUMS = 16  # for each multiprocessor
+_LONG_CHAIN = 6  # operands; one with more has enough loads in flight, and no registers to spare
 
 
 class Operand(NamedTuple):
@@ -77,21 +80,39 @@ class Chain:
     def operands(self) -> list[Operand]:
         return [step.operand for step in self.steps if step.operand]
 
-    def struct(self, target: Operand, axes: Sequence[int], arguments: list[str | None]) -> dict[str, Any]:
-        """For a kernel that counts these axes, in this order. The operands' names are added to `arguments`."""
+    def __add__(self, other: Chain) -> Chain:
+        return Chain(self.steps + other.steps)
+
+    def lanes(self, target: Operand, axis: int, *multiples: int) -> int:
+        """The most that a thread can take along an axis."""
+        dtypes = [each.dtype for each in self.operands if each.strides[axis]]
+        return lanes_for([target.dtype, *dtypes], *multiples)
+
+    def real(self, target: Operand) -> str:
+        return "double" if any(each.dtype is DataType.s32 for each in (*self.operands, target)) else "float"
+
+    def structs(
+        self, target: Operand, extents: Mapping[int, int], lanes: int, arguments: list[str | None]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Its form and plan, for a kernel that counts these axes in this order. The operands join `arguments`."""
         patterns: dict[tuple[int, ...], int] = {}
 
-        def place(each: Operand) -> tuple[int, int, int]:
+        def place(each: Operand) -> tuple[int, ...]:
             arguments.append(each.name)
-            pattern = patterns.setdefault(tuple(each.strides[axis] for axis in axes), len(patterns))
-            return len(arguments) - 1, constant(each.dtype), pattern
+            strides = tuple(each.strides[axis] * (extent > 1) for axis, extent in extents.items())
+            axes = sum(bool(stride) << i for i, stride in enumerate(strides))
+            is_packed = strides[:1] == (1,) and lanes_for([each.dtype], *strides[1:]) >= lanes
+            return (
+                len(arguments) - 1,
+                constant(each.dtype),
+                patterns.setdefault(strides, len(patterns)),
+                axes,
+                is_packed,
+            )
 
-        steps = [
-            (constant(kind), constant(algorithm), place(other) if other else (), alpha, beta)
-            for kind, other, alpha, beta, algorithm in self.steps
-        ]
-        fields = {"rank": len(axes), "count": len(steps), "target": place(target), "steps": steps}
-        return fields | {"patterns": list(patterns)}
+        steps = [(constant(s.kind), constant(s.algorithm), place(s.operand) if s.operand else ()) for s in self.steps]
+        form = {"lanes": lanes, "count": len(steps), "target": place(target), "steps": steps}
+        return form, {"patterns": list(patterns), "numbers": [(step.alpha, step.beta) for step in self.steps]}
 
 
 def _merged(shape: Sequence[int], operands: list[Operand], lead: Operand) -> dict[int, int]:
@@ -110,44 +131,64 @@ def _merged(shape: Sequence[int], operands: list[Operand], lead: Operand) -> dic
     return extents
 
 
-def _fields(
-    chain: Chain, shape: Sequence[int], target: Operand, lead: Operand, arguments: list[str | None]
-) -> tuple[str, dict[int, int], dict[str, Any]]:
-    """The variant, the extents with the first in quads, and the plan's fields."""
-    operands = [*chain.operands, target]
-    extents, types = _merged(shape, operands, lead), {each.dtype for each in operands}
-    variant = "wide" if DataType.s32 in types else "f32" if types == {DataType.f32} else "mixed"
-    width = next(iter(extents.values()), 1)
-    extents |= {axis: ceil_div(width, 4) for axis in list(extents)[:1]}
-    struct = chain.struct(target, list(extents), arguments)
-    return variant, extents, {"width": width, "extents": list(map(divisor, extents.values())), "chain": struct}
+class _Pointwise:
+    """A chain over a shape, whose threads go through memory as `lead` does."""
+
+    def __init__(self, chain: Chain, shape: Sequence[int], target: Operand, lead: Operand, *first: str | None) -> None:
+        extents = _merged(shape, [*chain.operands, target], lead)
+        self.arguments, self.real = list(first), chain.real(target)
+        self.lanes, self.width = 1, width_of(lead.dtype)
+        for axis in list(extents)[:1]:
+            self.lanes = chain.lanes(lead, axis, extents[axis])
+        form, numbers = chain.structs(target, extents, self.lanes, self.arguments)
+        self.packs = {axis: size // (1 if i else self.lanes) for i, (axis, size) in enumerate(extents.items())}
+        self.form = {"rank": len(extents), "chain": form}
+        self.fields = {"extents": list(map(divisor, self.packs.values())), "chain": numbers}
+        self.most_turns = 1 if len(chain.operands) > _LONG_CHAIN else 8
+
+    def launch(self, name: str, blocks: int, form: dict[str, Any], **fields: Any) -> Launch:
+        return Launch(f"pointwise.{name}", blocks, self.arguments, self.form | form, self.fields | fields, self.real)
 
 
 def store(chain: Chain, shape: Sequence[int], target: Operand) -> list[Step]:
-    arguments: list[str | None] = []
-    variant, extents, fields = _fields(chain, shape, target, target, arguments)
-    count = prod(extents.values())
-    return [Launch("pointwise.map", variant, blocks_for(count), arguments, "pointwise", count=count, **fields)]
+    work = _Pointwise(chain, shape, target, target)
+    count = prod(work.packs.values())
+    turns = turns_for(count, work.lanes, work.width, work.most_turns)
+    return [work.launch("map", blocks_for(ceil_div(count, turns)), {"turns": turns}, count=count)]
 
 
 def sums(
-    chain: Chain, shape: Sequence[int], target: Operand, factor: float = 1.0, lost: str | None = None
+    chain: Chain,
+    shape: Sequence[int],
+    target: Operand,
+    denominator: int = 1,
+    lost: str | None = None,
+    after: Chain | None = None,
 ) -> list[Step]:
-    """target = factor * the sum along the axes where it repeats. `lost` gets what rounding took from that."""
-    arguments = ["partial sums", lost]
-    variant, extents, fields = _fields(chain, shape, target, chain.operands[0], arguments)
-    summed = [not target.strides[axis] for axis in extents]
+    """target = after(the sum along the axes where it repeats / denominator). `lost` gets what rounding took."""
+    work = _Pointwise(chain + (after or Chain()), shape, target, chain.operands[0], "partial sums", lost)
+    summed = [not target.strides[axis] for axis in work.packs]
     count, terms = (
-        prod(size for size, is_summed in zip(extents.values(), summed, strict=True) if is_summed == side)
+        prod(size for size, is_summed in zip(work.packs.values(), summed, strict=True) if is_summed == side)
         for side in (False, True)
     )
-    size, step = team(terms, 1 if not summed or summed[0] else next(iter(extents.values())))
-    blocks = blocks_for(count * size)
-    splits = max(1, min(BUSY_BLOCKS // max(blocks, 1), terms // (8 * size), _MOST_SPLITS))
-    fields |= {"count": count, "terms": terms, "splits": splits, "factor": factor, "team": (size, step)}
-    fields["summed"] = sum(is_summed << i for i, is_summed in enumerate(summed))
+    turns = turns_for(count * terms, work.lanes, work.width, work.most_turns)
+    is_kept = bool(summed) and not summed[0]
+    threads = team(terms, next(iter(work.packs.values())) if is_kept else 1, work.lanes * work.width)
+    turns = min(turns, max(ceil_div(terms, threads.size), 1))
+    blocks = blocks_for(count * threads.size)
+    splits = max(
+        1, min(_BLOCKS_OF_SUMS * hardware.least().multiprocessors // max(blocks, 1), terms // (16 * threads.size))
+    )
+    form: dict[str, Any] = {"summed": sum(is_summed << i for i, is_summed in enumerate(summed)), "turns": turns}
+    form |= {"term_steps": len(chain.steps), "is_split": splits > 1, "keeps_lost": bool(lost), "team": threads}
+    fields = {"count": count, "terms": terms, "splits": divisor(splits)}
+    fields |= {"factor": 1 / denominator, "denominator": denominator}
+    if splits == 1:
+        work.arguments[0] = None
+        return [work.launch("sum", blocks, form, **fields)]
     return [
-        scratch("partial sums", 32 * count * splits * (splits > 1)),
-        Launch("pointwise.sum", variant, blocks * splits, arguments, "pointwise", **fields),
-        Launch("pointwise.join_splits", variant, blocks_for(count) * (splits > 1), arguments, "pointwise", **fields),
+        scratch("partial sums", 8 * count * work.lanes * splits),
+        work.launch("sum", blocks * splits, form, **fields),
+        work.launch("join_splits", blocks_for(32 * count), form, **fields),
     ]

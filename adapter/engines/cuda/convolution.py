@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 from adapter.core.problem import FORWARD, Descs, Direction
 from adapter.core.protocols import Plan, require
 from adapter.engines.cuda.chain import Chain, Operand, by_channel, operand, sums
 from adapter.engines.cuda.formats import native, native_descs, strides_of
-from adapter.engines.cuda.launch import Step, implements, plan
+from adapter.engines.cuda.gemm import multiply
+from adapter.engines.cuda.launch import implements, plan
 from adapter.engines.cuda.product import Factor, Product, Run, Walk
 from adapter.engines.cuda.weighted import Results, as_signs, epilogue, pixel_strides, walks
 from adapter.layout import MemoryDesc
@@ -24,7 +25,8 @@ from adapter.primitives.window import Axis
 
 
 def _weights_desc(problem: Weighted, widen: bool) -> MemoryDesc:
-    """Any order of axes that keeps the window whole is read as it is. Otherwise, the outputs are innermost."""
+    """Any order of axes that keeps the window whole is read as it is. Otherwise, the outputs are innermost,
+    but for integers the inputs, since tensor cores cannot transpose bytes."""
     desc, rank = problem.weights, problem.weights.ndim
     if isinstance(problem, InnerProduct):  # a matrix, whose rows are in the order of the source's
         if rank == 2 and desc.format.is_plain:
@@ -34,7 +36,12 @@ def _weights_desc(problem: Weighted, widen: bool) -> MemoryDesc:
     if desc.format.is_plain and desc.format._order[desc.format._order.index(window[0]) :][: len(window)] == window:
         return desc
     narrow, wide = tuple(range(window[0] - 1)), (window[0] - 1,)
-    order = (*window, *narrow, *wide) if widen and desc.shape[wide[0]] > 1 else (*window, *wide, *narrow)
+    depth, columns = (narrow, wide) if widen and desc.shape[wide[0]] > 1 else (wide, narrow)
+    order = (
+        (*columns, *window, *depth)
+        if desc.dtype.is_integer and desc.shape[wide[0]] > 1
+        else (*window, *depth, *columns)
+    )
     return desc.replace(format=spell(plain_tag(rank), order))
 
 
@@ -63,14 +70,21 @@ class _Pass:
         strides, lead = strides_of(weights), weights.ndim - len(self.axes)
         self.narrow, self.wide = problem._weights_shape[0] // groups, weights.shape[lead - 1]  # channels of a group
         group = strides[0] if lead == 3 else strides[0] * self.narrow
-        self.strides = _Strides(group, strides[lead - 2], strides[lead - 1], strides[lead:])
+        if self.axes and all(a.kernel == a.stride == 1 and a.out == a.size and not a.before for a in self.axes):
+            pixels = prod(axis.size for axis in self.axes)
+            self.axes = [Axis(pixels, pixels, 1)]  # so that a pack may span rows
+        self.strides = _Strides(group, strides[lead - 2], strides[lead - 1], self.spatial(strides))
+
+    def spatial(self, strides: Sequence[int]) -> tuple[int, ...]:
+        return tuple(strides[len(strides) - len(self.axes) :])
 
     def factor(self, name: str, quant: str) -> Factor:
         return Factor(name, self.descs[name].dtype, getattr(self.problem._quants, quant).zero_point)
 
     def products(self, source: str) -> Iterator[Product]:
         """From the source through the weights to the other side."""
-        problem, weights, (image, channel, *spatial) = self.problem, self.strides, strides_of(self.descs[source])
+        problem, weights, strides = self.problem, self.strides, strides_of(self.descs[source])
+        (image, channel, *_), spatial = strides, self.spatial(strides)
         sides = [(self.wide, weights.wide), (self.narrow, weights.narrow)]
         (inputs, input_stride), (outputs, output_stride) = sides[::-1] if self.widen else sides
         whole = Product(
@@ -125,7 +139,7 @@ def _through_weights(problem: Weighted, direction: Direction) -> Plan:
         before, chain, after = [], Chain(), []
         target = Results(work.descs, work.wide if work.widen else work.narrow).image("diff_src")
     products = work.products("src" if direction.is_forward else "diff_dst")
-    return plan(work.wanted, [*before, *(step for each in products for step in each.steps(chain, target)), *after])
+    return plan(work.wanted, [*before, *(step for each in products for step in multiply(each, chain, target)), *after])
 
 
 def _weight_gradient(problem: Weighted, direction: Direction) -> Plan:
@@ -141,11 +155,11 @@ def _weight_gradient(problem: Weighted, direction: Direction) -> Plan:
         depth=Run(problem.src.shape[0], wide[0], narrow[0]),
         columns=Run(work.narrow, 0, narrow[1]),
         groups=Run(problem.groups, wide[1] * work.wide, narrow[1] * work.narrow),
-        walks=walks(swapped, wide[2:], narrow[2:]),
+        walks=walks(swapped, work.spatial(wide), work.spatial(narrow)),
     )
     weights = work.strides
     strides = (weights.wide, weights.group, weights.narrow, (0, *weights.window)[-1], 0)
-    steps: list[Step] = gradient.split_steps(Operand("diff_weights", problem.weights.dtype, strides))
+    steps = multiply(gradient, Chain(), Operand("diff_weights", problem.weights.dtype, strides))
     if problem.bias:
         dst = work.descs["diff_dst"]
         bias = by_channel("diff_bias", work.descs["diff_bias"], dst.ndim)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ _INSTALL = "pip install 'dnn-adapter[cuda]', or for CUDA 13, 'cupy-cuda13x[ctk]'
 _OLDEST_CUPY = 14
 
 
+@cache
 def cupy() -> Any:
     return import_module("cupy")
 
@@ -28,6 +29,7 @@ class _Allocation(NamedTuple):
     stream: Stream
 
 
+@cache
 def _index(device: str) -> int:
     return int(device.partition(":")[2])
 
@@ -43,7 +45,7 @@ def _in_cupy(stream: Stream) -> Any:
 
 def _streams_of(tensors: Collection[Tensor]) -> list[Stream]:
     """Where these tensors may have been written, and where their memory may be reused. Their frameworks' lead."""
-    found = [each._stream(each._engine) for each in tensors if each._stream]
+    found = [ask(engine) for ask, engine in {(each._stream, each._engine): 0 for each in tensors} if ask]
     return found + [each._owner.stream for each in tensors if isinstance(each._owner, _Allocation)]
 
 
@@ -52,24 +54,49 @@ def _wait(waiter: Any, others: Collection[Stream]) -> None:
         waiter.wait_event(_in_cupy(other).record())
 
 
-@contextmanager
-def queue(device: str, tensors: Collection[Tensor] = ()) -> Iterator[Any]:
-    """Make the device and the caller's stream CuPy's current ones, for work on these tensors.
+class Queue:
+    """Makes the device and the caller's stream CuPy's current ones, for work on these tensors.
 
     If a tensor belongs to another stream, the work follows what is queued there, and what is queued there next follows
     the work. So the other stream sees the results, and cannot reuse the memory too soon. The host never waits.
     """
-    with cupy().cuda.Device(_index(device)):
-        own = _streams_of(tensors)
-        chosen = streams.passed() or (own[0] if any(each._stream for each in tensors) else _current())
-        others = {each.handle: each for each in own if each.handle != chosen.handle}.values()
-        with _in_cupy(chosen) as stream:
-            _wait(stream, others)
-            try:
-                yield stream
-            finally:
-                for other in others:
-                    _wait(_in_cupy(other), [chosen])
+
+    __slots__ = ("_device", "_entered", "_others", "_stream", "_tensors")
+
+    def __init__(self, device: str, tensors: Collection[Tensor] = ()) -> None:
+        self._device, self._tensors = device, tensors
+        self._entered: list[Any] = []  # only what is not current already, since this is on the path of every call
+        self._others: Collection[Stream] = ()
+
+    def __enter__(self) -> Any:
+        try:
+            return self._enter()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def _enter(self) -> Any:
+        cuda, index = cupy().cuda, _index(self._device)
+        if cuda.runtime.getDevice() != index:
+            self._entered.append(cuda.Device(index).__enter__())
+        stream, own, chosen = cuda.get_current_stream(), _streams_of(self._tensors), streams.passed()
+        if chosen is None and own and any(each._stream for each in self._tensors):
+            chosen = own[0]
+        if chosen is not None and chosen.handle != stream.ptr:
+            stream = _in_cupy(chosen).__enter__()
+            self._entered.append(stream)
+        others = {each.handle: each for each in own if each.handle != stream.ptr}.values()
+        _wait(stream, others)
+        self._stream, self._others = stream, others
+        return stream
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            for other in self._others:
+                _in_cupy(other).wait_event(self._stream.record())
+        finally:
+            while self._entered:
+                self._entered.pop().__exit__(None, None, None)
 
 
 def copy_bytes(dst: int, src: int, nbytes: int, stream: Any) -> None:
@@ -110,7 +137,7 @@ class CUDA(Engine):
         return f"CuPy {cupy().__version__}; " + ", ".join(f"cuda:{i} is {name}" for i, name in enumerate(names))
 
     def allocate(self, nbytes: int, device: str, zeroed: bool) -> tuple[int, object]:
-        with queue(device) as stream:
+        with Queue(device) as stream:
             memory = cupy().cuda.alloc(max(nbytes, 1))
             if zeroed:
                 cupy().cuda.runtime.memsetAsync(memory.ptr, 0, nbytes, stream.ptr)
@@ -122,7 +149,7 @@ class CUDA(Engine):
             return
         if sides[0].engine != sides[-1].engine:
             return self._copy_between_devices(dst, src)
-        with queue(sides[0].engine, sides) as stream:
+        with Queue(sides[0].engine, sides) as stream:
             copy_bytes(dst.pointer, src.pointer, nbytes, stream)
             # The caller is free to read or change host memory on return, and a copy from pinned memory is still queued.
             is_pinned = src.engine == "cpu" and cupy().cuda.runtime.pointerGetAttributes(src.pointer).type
@@ -130,9 +157,9 @@ class CUDA(Engine):
                 stream.synchronize()
 
     def _copy_between_devices(self, dst: Tensor, src: Tensor) -> None:
-        with queue(src.engine, [src]) as source:
+        with Queue(src.engine, [src]) as source:
             written = source.record()
-            with queue(dst.engine, [dst]) as target:
+            with Queue(dst.engine, [dst]) as target:
                 target.wait_event(written)
                 copy_bytes(dst.pointer, src.pointer, src.desc.nbytes, target)
                 copied = target.record()
@@ -143,11 +170,11 @@ class CUDA(Engine):
             return self._array_for(tensor, _current())
 
     def synchronize(self, device: str) -> None:
-        with queue(device) as stream:
+        with Queue(device) as stream:
             (stream if streams.passed() else cupy().cuda.Device()).synchronize()
 
     def _stream(self, device: str) -> Stream:
-        with queue(device) as stream:
+        with Queue(device) as stream:
             return streams.as_stream(stream)
 
     def _array_for(self, tensor: Tensor, consumer: Stream | None) -> Any:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
+from operator import or_
+from struct import Struct
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,13 +14,15 @@ from adapter.core.arrays import address
 from adapter.core.problem import Descs, Direction, Problem
 from adapter.core.protocols import Implementation, Plan, require
 from adapter.core.tensor import Tensor
-from adapter.engines.cuda.engine import copy_bytes, cupy, queue
-from adapter.engines.cuda.sources import OPTIONS, VARIANTS, constant, declarations, source
+from adapter.engines.cuda.engine import Queue, copy_bytes, cupy
+from adapter.engines.cuda.sources import FILES, OPTIONS, Variant, constant, packed, source
+from adapter.engines.cuda.threads import PACK_BYTES, THREADS
+from adapter.layout import MemoryDesc
 
 IMPLEMENTATIONS: list[Implementation] = []
-THREADS = 256  # as in plans.h
-BUSY_BLOCKS = 512  # enough to fill a large GPU
 _MAX_BLOCKS = 2**31 - 1  # along x; the other axes of a grid stop at 65,535, so none is used
+_LARGE = 2**30  # elements. Below it, indices are ints, with room for a tile to run past the end.
+_USUAL_SHARED_BYTES = 40 * 1024  # with what a kernel declares, a block gets 48 KiB without asking
 _Planner = TypeVar("_Planner", bound=Callable[..., Plan])
 
 
@@ -37,12 +41,13 @@ def implements(
 class Call(dict[str, int]):
     """The addresses of one run, by name. Scratch comes from its stream's pool, so only later work reuses it."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], stream: Any) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], device: str, stream: Any, is_large: bool) -> None:
         super().__init__({name: tensor._pointer for name, tensor in tensors.items()})
-        self.stream = stream
+        self.device, self.stream, self.is_large = device, stream, is_large
         self._scratch: dict[str, Any] = {}
 
     def allocate(self, name: str, nbytes: int) -> int:
+        self.is_large |= nbytes >= _LARGE
         self._scratch[name] = cupy().cuda.alloc(max(nbytes, 1))
         self[name] = self._scratch[name].ptr
         return self[name]
@@ -72,62 +77,68 @@ def upload(name: str, values: Any) -> Step:
     return lambda call: call.move(call.allocate(name, array.nbytes), address(array), array.nbytes)
 
 
+def _is_large(desc: MemoryDesc) -> bool:
+    return max(desc.size, (desc._span[1] - desc._span[0]) * 8 // desc.dtype.bits) >= _LARGE
+
+
 def plan(descs: Descs, steps: Sequence[Step]) -> Plan:
+    is_large = None  # every run has the same descriptors
+
     def run(tensors: Mapping[str, Tensor]) -> None:
-        with queue(next(iter(tensors.values()))._engine, tensors.values()) as stream:
-            Call(tensors, stream).run(steps)
+        nonlocal is_large
+        if is_large is None:
+            is_large = any(_is_large(tensor._desc) for tensor in tensors.values())
+        device = next(iter(tensors.values()))._engine
+        with Queue(device, tensors.values()) as stream:
+            call = Call(tensors, device, stream, is_large)
+            for step in steps:
+                step(call)
 
     return Plan(descs, run)
 
 
 @cache
-def _raw_kernel(file: str, variant: str, name: str) -> Any:
+def _raw_kernel(variant: Variant) -> Any:
     """CuPy compiles it on its first launch on each device, and keeps the result in memory and on disk."""
-    return cupy().RawKernel(source(file, variant), name, OPTIONS)
+    return cupy().RawKernel(source(variant), "kernel", OPTIONS)
 
 
 class Launch:
-    """A kernel with its plan filled in. `arguments` name addresses of the call, and None is a null pointer."""
+    """A kernel with its form and plan filled in. `arguments` name addresses of the call, and None is a null pointer."""
 
     def __init__(
-        self, kernel: str, variant: str, blocks: int, arguments: Sequence[str | None], struct: str, **fields: Any
+        self,
+        kernel: str,
+        blocks: int,
+        arguments: Sequence[str | None],
+        form: dict[str, Any],
+        fields: dict[str, Any],
+        real: str = "float",
+        sum: str = "float",
+        shared_bytes: int = 0,
+        resident: int = 2,
     ) -> None:
         file, name = kernel.split(".")
-        assert variant in VARIANTS[file], f"{file}.cu is not built for {variant}"
         require(blocks <= _MAX_BLOCKS, f"it needs {blocks} blocks of threads, past CUDA's limit of {_MAX_BLOCKS}")
-        ffi = declarations()[0]
-        packed = ffi.buffer(ffi.new(f"struct {struct}_plan *", fields))[:]
-        self._plan = np.frombuffer(packed, f"V{len(packed)}")  # CuPy passes an array of one element by value
-        self._kernel, self._blocks, self._arguments = (file, str(variant), name), blocks, tuple(arguments)
-        self._addresses = np.dtype([("at", np.uint64, constant("max_arguments"))])
+        numbers = np.frombuffer(packed(f"{FILES[file]}_form", form), np.int32)
+        self._variant = Variant(file, name, tuple(np.trim_zeros(numbers, "b").tolist()), real, sum, resident)
+        plan = packed(f"{FILES[file]}_plan", fields)
+        self._plan = np.frombuffer(plan, f"V{len(plan)}")  # CuPy passes an array of one element by value
+        self._blocks, self._arguments, most = blocks, tuple(arguments), constant("max_arguments")
+        self._pack = Struct(f"{len(arguments)}Q{8 * (most - len(arguments))}x").pack
+        self._addresses = np.dtype(f"V{8 * most}")
+        self._kernels: dict[tuple[bool, bool, str], Any] = {}
+        self._shared_bytes = shared_bytes
 
     def __call__(self, call: Call) -> None:
-        if self._blocks:
-            addresses = np.zeros(1, self._addresses)
-            addresses["at"][0, : len(self._arguments)] = [call[name] if name else 0 for name in self._arguments]
-            _raw_kernel(*self._kernel)((self._blocks,), (THREADS,), (self._plan, addresses))
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def blocks_for(threads: int) -> int:
-    return ceil_div(threads, THREADS)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
-
-
-def divisor(value: int) -> tuple[int, int, int]:
-    """See `divisor` in plans.h. An empty axis divides nothing, so it counts as 1."""
-    value = max(value, 1)
-    shift = (value - 1).bit_length()
-    return (value, 0, 0) if value >> 31 else (value, (2**shift - value << 32) // value + 1, shift)
-
-
-def team(terms: int, neighbours: int) -> tuple[int, int]:
-    """The size and step of a team that shares `terms`, where `neighbours` results are adjacent in memory."""
-    size = min(power_of_two(ceil_div(terms, 8)), THREADS // min(power_of_two(neighbours), 32))
-    return (size, THREADS // size) if neighbours > 1 else (max(size, min(power_of_two(terms), 8)), 1)
+        if not self._blocks:
+            return
+        addresses = [call[name] if name else 0 for name in self._arguments]
+        key = call.is_large, not reduce(or_, addresses) % PACK_BYTES, call.device
+        if key not in self._kernels:
+            kernel = _raw_kernel(self._variant._replace(is_large=key[0], is_aligned=key[1]))
+            if self._shared_bytes > _USUAL_SHARED_BYTES:
+                kernel.max_dynamic_shared_size_bytes = self._shared_bytes  # on this device; a form has one size
+            self._kernels[key] = kernel
+        by_value = np.frombuffer(self._pack(*addresses), self._addresses)
+        self._kernels[key]((self._blocks,), (THREADS,), (self._plan, by_value), shared_mem=self._shared_bytes)

@@ -1,4 +1,4 @@
-"""Plans one implicit GEMM: target(row, column) = chain(sum over depth of source(row, depth) * weights(depth, column)).
+"""States one implicit GEMM: target(row, column) = chain(sum over depth of source(row, depth) * weights(depth, column)).
 
 A row and a depth are each a lead index and up to three spatial ones. A product's chain runs over the axes (the row's
 lead, group, column, pixel, split).
@@ -8,19 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from adapter.core.protocols import require
-from adapter.engines.cuda.chain import Chain, Operand, sums
-from adapter.engines.cuda.launch import BUSY_BLOCKS, THREADS, Launch, Step, blocks_for, ceil_div, divisor, scratch
-from adapter.engines.cuda.sources import constant
+from adapter.engines.cuda.chain import Chain, Operand
+from adapter.engines.cuda.launch import Launch
+from adapter.engines.cuda.sources import Fields, constant
+from adapter.engines.cuda.threads import divisor
 from adapter.layout import DataType
 
 LEAD, GROUP, COLUMN, PIXEL, SPLIT = range(5)
-_NARROW_GROUP = 8  # columns
-_SHORTEST_SPLIT = 256
-_FEWEST_LARGE_TILES = 128  # about one for each multiprocessor
+NO_STRIDE = 2**62  # of an axis with one step: the slowest, and a multiple of any pack
 
 
 class Run(NamedTuple):
@@ -47,11 +47,66 @@ class Walk(NamedTuple):
     weights: int = 0  # of a tap
     pixels: int = 0  # of a row, in the target's pixels
 
+    @property
+    def may_leave(self) -> bool:
+        """Whether some position is outside the source."""
+        reach = (self.taps - 1) * self.tap_step
+        return min(reach, 0) < self.before or (self.rows - 1) * self.row_step + max(reach, 0) >= self.size + self.before
+
 
 class Factor(NamedTuple):
     name: str
     dtype: DataType
     zero_point: int = 0
+
+    def form(self, lanes: int, along_depth: bool = False, is_copied: bool = False) -> tuple[int, ...]:
+        return constant(self.dtype), lanes, self.zero_point != 0, along_depth, is_copied
+
+
+class Digit(NamedTuple):
+    """One index of a side. `other` is its stride in the target's pixels, or for the depth, in the weights."""
+
+    extent: int
+    source: int
+    other: int
+    step: int = 0
+    may_leave: bool = False
+
+
+class Side:
+    """The rows or the depth, counted in the order that is fastest in the source."""
+
+    def __init__(self, lead: Digit, spatial: list[Digit]) -> None:
+        self.digits = [lead, *spatial]
+        moving = [digit for digit in spatial[::-1] if digit.extent > 1]
+        self.lead_is_fastest = lead.extent > 1 and (not moving or lead.source < abs(moving[0].source))
+        moving.insert(0 if self.lead_is_fastest else len(moving), lead)
+        self.fastest, *self.slower = [digit for digit in moving if digit.extent > 1] or [Digit(1, NO_STRIDE, NO_STRIDE)]
+        self.moving = [self.fastest, *self.slower]
+        self.count = prod(digit.extent for digit in self.digits)
+
+    def form(self) -> tuple[int, int]:
+        return self.lead_is_fastest, sum((digit.extent > 1) << i for i, digit in enumerate(self.digits))
+
+    def fields(self) -> Fields:
+        extents, source, other, steps, _ = zip(*self.digits, strict=True)
+        return {
+            "count": self.count,
+            "extents": list(map(divisor, extents)),
+            "source": [stride % 2**64 for stride in source],
+            "other": other,
+            "steps": [step % 2**32 for step in steps[1:]],
+        }
+
+
+class Ending(NamedTuple):
+    """What becomes of the sums. A thread takes `lanes` of them along `axis`."""
+
+    chain: Chain
+    target: Operand
+    axis: int
+    lanes: int
+    splits: int = 1
 
 
 @dataclass(frozen=True)
@@ -67,109 +122,65 @@ class Product:
     first_pixel: int = 0
     overflows: bool = False  # integer sums may pass s32
 
-    @property
-    def row_count(self) -> int:
-        return self.rows.extent * prod(walk.rows for walk in self.walks)
+    @cached_property
+    def sides(self) -> tuple[Side, Side]:
+        """The rows and the depth."""
+        require(all(w.size < 2**31 for w in self.walks), "a spatial axis is past the limit of 2**31 - 1")
+        rows = [Digit(w.rows, w.row_step * w.source, w.pixels, w.row_step, w.may_leave) for w in self._three_walks]
+        depth = [Digit(w.taps, w.tap_step * w.source, w.weights, w.tap_step, w.may_leave) for w in self._three_walks]
+        return Side(Digit(*self.rows[:2], 0), rows), Side(Digit(*self.depth), depth)
 
     @property
-    def depth_count(self) -> int:
-        return self.depth.extent * prod(walk.taps for walk in self.walks)
+    def _three_walks(self) -> list[Walk]:
+        return [*[Walk()] * (3 - len(self.walks)), *self.walks]
 
-    def fields(self) -> dict[str, Any]:
-        """Those of `product_plan` that describe the two matrices."""
-        require(all(walk.size < 2**31 for walk in self.walks), "a spatial axis is past the limit of 2**31 - 1")
-        walks = [*[Walk()] * (3 - len(self.walks)), *self.walks]
-        rows = [(self.rows.extent, self.rows.source, 0)]
-        rows += [(each.rows, each.row_step * each.source, each.pixels) for each in walks]
-        depth = [self.depth, *((each.taps, each.tap_step * each.source, each.weights) for each in walks)]
-        (row_side, row_stride, _), (depth_side, depth_stride, weights_stride) = (
-            _side(rows, [each.row_step for each in walks]),
-            _side(depth, [each.tap_step for each in walks]),
+    @property
+    def first_source(self) -> int:
+        return -sum(each.before * each.source for each in self.walks)
+
+    @property
+    def pixels(self) -> int:
+        return prod(walk.rows for walk in self.walks)
+
+    @property
+    def has_every_pixel(self) -> bool:
+        """Whether its rows are the target's first pixels, in their order."""
+        dense = (prod(each.rows for each in self.walks[i + 1 :]) for i in range(len(self.walks)))
+        return not self.first_pixel and all(
+            w.rows == 1 or w.pixels == d for w, d in zip(self.walks, dense, strict=True)
         )
-        is_grouped = self.is_narrow and self.groups.source < row_stride
-        return {
-            "source_type": constant(self.source.dtype),
-            "weights_type": constant(self.weights.dtype),
-            "source_zero": self.source.zero_point,
-            "weights_zero": self.weights.zero_point,
-            "source_along_rows": not is_grouped if self.is_narrow else row_stride <= depth_stride,
-            "weights_along_columns": self.columns.weights <= weights_stride,
+
+    def launch(self, kernel: str, blocks: int, end: Ending, form: Fields, fields: Fields, **options: int) -> Launch:
+        """With what every product's kernel has in its form and plan, unless these say otherwise."""
+        arguments: list[str | None] = [self.source.name, self.weights.name]
+        extents = self.rows.extent, self.groups.extent, self.columns.extent, self.pixels + self.first_pixel, end.splits
+        ordered = {end.axis: extents[end.axis]} | dict(enumerate(extents))
+        chain, numbers = end.chain.structs(end.target, ordered, end.lanes, arguments)
+        shared = {"chain": numbers, "source_zero": self.source.zero_point, "weights_zero": self.weights.zero_point}
+        shared |= {"first_pixel": self.first_pixel, "first_weight": self.first_weight}
+        shared |= {"group_source": self.groups.source, "group_weights": self.groups.weights}
+        form, fields = form | {"chain": chain, "axes": list(ordered)}, shared | fields
+        sums = "float" if self.source.dtype.is_float else "double" if self.overflows else "int"
+        return Launch(kernel, blocks, arguments, form, fields, end.chain.real(end.target), sums, **options)
+
+    def matrix_structs(self) -> tuple[Fields, Fields]:
+        """What `product_form` and `product_plan` say of the two matrices."""
+        (rows, depth), walks = self.sides, self._three_walks
+        form = {
+            "rows": rows.form(),
+            "depth": depth.form(),
+            "checked": sum(w.may_leave << i for i, w in enumerate(walks)),
+        }
+        return form, {
             "sizes": [each.size for each in walks],
             "before": [each.before % 2**32 for each in walks],
-            "first_source": -sum(each.before * each.source for each in walks) % 2**64,
-            "first_weight": self.first_weight,
-            "first_pixel": self.first_pixel,
+            "first_source": self.first_source % 2**64,
             "columns": self.columns.extent,
             "column_stride": self.columns.weights,
             "groups": self.groups.extent,
-            "group_source": self.groups.source,
-            "group_weights": self.groups.weights,
-            "rows": row_side,
-            "depth": depth_side,
+            "rows": rows.fields(),
+            "depth": depth.fields(),
         }
-
-    @property
-    def is_narrow(self) -> bool:
-        return self.groups.extent > 1 and self.columns.extent < _NARROW_GROUP
-
-    def _cut(self) -> tuple[str, list[int], int]:
-        """The kernel; the rows, columns and groups in its units; and the threads that each unit takes."""
-        rows, columns, groups = self.row_count, self.columns.extent, self.groups.extent
-        if self.is_narrow:
-            return "narrow_groups", [rows, columns, ceil_div(groups, 4)], 1
-        large = [ceil_div(rows, 128), ceil_div(columns, 128), groups]
-        is_busy = prod(large) * max(self.depth_count // 4096, 1) >= _FEWEST_LARGE_TILES  # a long depth can be split
-        if min(rows, columns) > 64 and is_busy and not self.overflows:
-            return "large_tiles", large, THREADS
-        return "small_tiles", [ceil_div(rows, 64), ceil_div(columns, 64), groups], THREADS
-
-    def steps(self, chain: Chain, target: Operand, splits: int = 1) -> list[Step]:
-        name, extents, threads = self._cut()
-        arguments: list[str | None] = [self.source.name, self.weights.name]
-        axes = [GROUP, PIXEL, LEAD, COLUMN, SPLIT] if self.is_narrow else [COLUMN, PIXEL, LEAD, GROUP, SPLIT]
-        types = {self.source.dtype, self.weights.dtype, *(each.dtype for each in (*chain.operands, target))}
-        if self.source.dtype.is_integer:
-            variant = "wide" if self.overflows else "integer"
-        else:
-            variant = "f32" if types == {DataType.f32} else "mixed"
-        count, tile_depth = prod(extents) * splits * threads, constant("tile_depth")
-        fields = self.fields() | {
-            "target_along_rows": target.strides[COLUMN] != 1,
-            "split_depth": ceil_div(self.depth_count, splits * tile_depth) * tile_depth,
-            "count": count,
-            "extents": list(map(divisor, extents)),
-            "chain": chain.struct(target, axes, arguments),
-        }
-        return [Launch(f"convolution.{name}", variant, blocks_for(count), arguments, "product", **fields)]
-
-    def split_steps(self, target: Operand) -> list[Step]:
-        """For a long depth and few results, as in a weight gradient: parts of it side by side, then their sum."""
-        _, extents, threads = self._cut()
-        splits = min(BUSY_BLOCKS // max(blocks_for(prod(extents) * threads), 1), self.depth_count // _SHORTEST_SPLIT)
-        if splits <= 1:
-            return self.steps(Chain(), target)
-        shape = (self.rows.extent, self.groups.extent, self.columns.extent, self.row_count // self.rows.extent)
-        span = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, target.strides, strict=False))
-        parts = Operand("parts", DataType.f32, (*target.strides[:SPLIT], span))
-        joined = sums(Chain.of(parts), (*shape, splits), target)
-        return [scratch(parts.name, 4 * span * splits), *self.steps(Chain(), parts, splits), *joined]
-
-
-def _side(loops: Sequence[tuple[int, int, int]], steps: list[int]) -> tuple[dict[str, Any], int, int]:
-    """A `side` of plans.h, and its fastest strides in the source and the weights. The lead is first in `loops`."""
-    moving = [loop for loop in loops[:0:-1] if loop[0] > 1]
-    lead_is_fastest = loops[0][0] > 1 and (not moving or loops[0][1] < abs(moving[0][1]))
-    fastest = loops[0] if lead_is_fastest else moving[0] if moving else (1, 2**62, 2**62)
-    extents, source, other = zip(*loops, strict=True)
-    side = {
-        "count": prod(extents),
-        "lead_is_fastest": lead_is_fastest,
-        "extents": list(map(divisor, extents)),
-        "source": [stride % 2**64 for stride in source],
-        "other": other,
-        "steps": [step % 2**32 for step in steps],
-    }
-    return side, abs(fastest[1]), abs(fastest[2])
 
 
 def matrix(name: str, row: int, column: int = 1, dtype: DataType = DataType.f32) -> Operand:

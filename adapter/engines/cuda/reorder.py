@@ -2,77 +2,50 @@
 
 from __future__ import annotations
 
-from math import prod
-
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.core.reorder import Reorder
 from adapter.engines.cuda.chain import Chain, operand, sums
-from adapter.engines.cuda.launch import (
-    Call,
-    Launch,
-    Step,
-    blocks_for,
-    ceil_div,
-    divisor,
-    implements,
-    plan,
-    power_of_two,
-    scratch,
-)
+from adapter.engines.cuda.launch import Call, Launch, Step, implements, plan, scratch
+from adapter.engines.cuda.reorder_cuts import cut_of
 from adapter.engines.cuda.sources import constant
+from adapter.engines.cuda.threads import PACK_BYTES, blocks_for, divisor, fills_gpu
 from adapter.layout import DataType, MemoryDesc
 from adapter.layout.loops import Nest, padding_loops, plan_loops
 
-_MOVED_AS = {32: "s32", 16: "s16", 8: "u8"}
-_SMALLEST_TRANSPOSE = 256  # elements; below it, a tile's threads would mostly idle
-
-
-def _tile_width(columns: int, rows: int) -> int:
-    """Square, unless one side is too short for that."""
-    size = constant("tile_elements")
-    return min(max(power_of_two(columns), 4), max(64, size // max(power_of_two(rows), 4)))
+_MOVED_AS = {32: DataType.s32, 16: DataType.s16, 8: DataType.u8}
 
 
 def _launch(nest: Nest, src: DataType, dst: DataType, arguments: list[str | None]) -> Launch:
-    first, *rest = nest.loops
-    require(len(nest.loops) <= constant("max_loops"), f"the formats take more than {constant('max_loops')} loops")
-    quantized, columns = arguments[2] is not None, first.extent + nest.padding
-    variant = _MOVED_AS[src.bits] if src is dst is not DataType.bin and not quantized else "mixed"
-    down = min((loop for loop in rest if loop.src), key=lambda loop: abs(loop.src), default=None)
-    fields = {"values": 0 if nest.zeros else first.extent, "columns": columns, "quantized": quantized}
-    if down and abs(down.src) < abs(first.src) and columns * down.extent >= _SMALLEST_TRANSPOSE:
-        rest.remove(down)
-        width = _tile_width(columns, down.extent)
-        tiles = ceil_div(columns, width), ceil_div(down.extent, constant("tile_elements") // width)
-        name, loops = "transpose", [first._replace(extent=tiles[0]), down._replace(extent=tiles[1]), *rest]
-        fields |= {"rows": down.extent, "column_bits": width.bit_length() - 1}
-    else:
-        name, loops = "copy", [first._replace(extent=ceil_div(columns, 4)), *rest]
-    count = prod(loop.extent for loop in loops)
-    return Launch(
-        f"reorder.{name}",
-        variant,
-        count if name == "transpose" else blocks_for(count),
-        arguments,
-        "reorder",
-        **fields,
-        src_type=constant(src),
-        dst_type=constant(dst),
-        count=count,
-        src=nest.src,
-        dst=nest.dst,
-        scale=nest.scale,
-        depth=len(loops),
-        loops=[(divisor(loop.extent), *loop[1:]) for loop in loops],
-    )
+    most, length, quantized = constant("max_loops") - 1, nest.loops[0].extent, arguments[2] is not None
+    require(len(nest.loops) <= most, f"the formats take more than {most} loops")  # a cut may add one
+    if src is dst is not DataType.bin and not quantized:
+        src = dst = _MOVED_AS[src.bits]
+    kernel, blocks, loops, form, fields, shared_bytes = cut_of(nest, src, dst)
+    form |= {"is_quantized": quantized, "scale_varies": any(loop.scale for loop in loops), "depth": len(loops)}
+    form["pads"] = nest.zeros or nest.padding > 0
+    fields |= {"values": 0 if nest.zeros else length, "columns": length + nest.padding}
+    fields |= {"src": nest.src, "dst": nest.dst, "scale": nest.scale}
+    fields["loops"] = [(divisor(loop.extent), *loop[1:]) for loop in loops]
+    return Launch(f"reorder.{kernel}", blocks, arguments, form, fields, shared_bytes=shared_bytes)
+
+
+def _in_whole_packs(nest: Nest) -> list[Nest]:
+    """One long run of an odd length, as its packs and what is left."""
+    (run, *rest), left = nest.loops, nest.loops[0].extent % PACK_BYTES
+    if rest or nest.padding or not left or not fills_gpu(run.extent):
+        return [nest]
+    whole = run.extent - left
+    src, dst, scale = (start + whole * stride for start, stride in zip(nest[1:4], run[1:], strict=True))
+    tail = nest._replace(loops=(run._replace(extent=left),), src=src, dst=dst, scale=scale)
+    return [nest._replace(loops=(run._replace(extent=whole),)), tail]
 
 
 def copies(
     nests: list[Nest], source: str, src: DataType, target: str, dst: DataType, quantized: bool = False
 ) -> list[Step]:
     tables = ("scale", "zero_point") if quantized else (None, None)
-    return [_launch(nest, src, dst, [source, target, *tables]) for nest in nests]
+    return [_launch(nest, src, dst, [source, target, *tables]) for whole in nests for nest in _in_whole_packs(whole)]
 
 
 def zero_padding(name: str, desc: MemoryDesc) -> list[Step]:
@@ -94,7 +67,7 @@ def _weight_sums(desc: MemoryDesc) -> list[Step]:
         start,
         scratch("flat", flat.nbytes),
         *copies(plan_loops(stored, flat), "dst", desc.dtype, "flat", desc.dtype),
-        *sums(Chain.of(operand("flat", flat)), flat.shape, target, factor=-128),
+        *sums(Chain.of(operand("flat", flat)), flat.shape, target, after=Chain().scaled(-128)),
     ]
 
 
@@ -106,7 +79,8 @@ def tiled(problem: Reorder, direction: Direction) -> Plan:
     require(not src._packing and not dst._packing, "only the CPU packs and unpacks an opaque format")
     nests = plan_loops(src, dst, problem.axis)
     if dst.dtype is DataType.bin:  # threads cannot share a byte, so each bit has one of its own at first
-        pack = Launch("reorder.pack", "mixed", blocks_for(dst.nbytes), ["bits", "dst"], "reorder", count=dst.nbytes)
+        form = dict.fromkeys(("source", "target"), (constant("u8"), 1))
+        pack = Launch("reorder.pack", blocks_for(dst.nbytes), ["bits", "dst"], form, {"count": dst.nbytes})
         return plan({}, [scratch("bits", 8 * dst.nbytes), *copies(nests, "src", src.dtype, "bits", dst.dtype), pack])
     steps = copies(nests, "src", src.dtype, "dst", dst.dtype, problem.quantized)
     return plan({}, steps + (_weight_sums(dst) if dst._sums_axes else []))

@@ -10,9 +10,11 @@ import numpy as np
 from adapter.core.problem import FORWARD, Descs, Direction
 from adapter.core.protocols import Plan, require
 from adapter.engines.cuda.chain import Chain, Operand, store
-from adapter.engines.cuda.launch import Call, Launch, Step, blocks_for, divisor, implements, plan, scratch, upload
+from adapter.engines.cuda.gemm import multiply
+from adapter.engines.cuda.launch import Call, Launch, Step, implements, plan, scratch, upload
 from adapter.engines.cuda.product import Factor, Product, Run, matrix
 from adapter.engines.cuda.sources import constant
+from adapter.engines.cuda.threads import blocks_for, divisor
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives.rnn import RNN
 from adapter.primitives.weighted import UNIT
@@ -73,9 +75,11 @@ class Stack:
 
     def kernel(self, name: str, arguments: Sequence[str | None], second_half: bool = False) -> Launch:
         problem, count = self.problem, self.batch * self.width
-        fields: dict[str, Any] = {"cell": constant(problem.cell), "activation": constant(problem.activation)}
-        fields |= {"gates": self.gates, "slots": problem._slots, "second_half": second_half, "count": count}
-        return Launch(f"rnn.{name}", "f32", blocks_for(count), arguments, "rnn", hidden=divisor(self.width), **fields)
+        form = {"cell": constant(problem.cell), "activation": constant(problem.activation)}
+        form |= {"gates": self.gates, "slots": problem._slots, "second_half": second_half}
+        return Launch(
+            f"rnn.{name}", blocks_for(count), arguments, form, {"count": count, "hidden": divisor(self.width)}
+        )
 
     def _quantise_weights(self) -> list[Step]:
         """An int8 LSTM's scales, and its weights as s8 if they came as floats."""
@@ -109,7 +113,7 @@ class Stack:
             chain = chain.plus(matrix("layer bias", 0))
         sides = Run(count, depth), Run(depth, 1, self.gates * self.width), Run(columns, 0, 1)
         overflows = bool(self.problem.quant) and depth * 255 * 128 >= 2**31
-        return steps + Product(source, weights, *sides, overflows=overflows).steps(chain, target)
+        return steps + multiply(Product(source, weights, *sides, overflows=overflows), chain, target)
 
     def part(self, call: Call, name: str, number: int) -> int:
         """The address of one layer's share of a tensor, or 0 if the problem has no such tensor."""

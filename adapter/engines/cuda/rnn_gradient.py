@@ -5,6 +5,7 @@ from __future__ import annotations
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan
 from adapter.engines.cuda.chain import Chain, store, sums
+from adapter.engines.cuda.gemm import multiply
 from adapter.engines.cuda.launch import Call, Step, implements, plan, scratch
 from adapter.engines.cuda.product import Factor, Product, Run, matrix
 from adapter.engines.cuda.rnn import WEIGHTS, Layer, Stack, plain_descs, rows
@@ -32,12 +33,12 @@ class _Backward:
     def _back_through(self, count: int, gates: int, inputs: int, target: str, adds: bool) -> list[Step]:
         stack, result = self.stack, matrix(target, inputs)
         sides = Run(count, stack.pitch), Run(gates * stack.width, 1, 1), Run(inputs, 0, stack.gates * stack.width)
-        return Product(_GATES, _WEIGHTS, *sides).steps(Chain().plus(result) if adds else Chain(), result)
+        return multiply(Product(_GATES, _WEIGHTS, *sides), Chain().plus(result) if adds else Chain(), result)
 
     def _weight_gradient(self, inputs: int, gates: int) -> list[Step]:
         stack = self.stack
         sides = Run(inputs, 1), Run(stack.steps * stack.batch, inputs, stack.pitch), Run(gates * stack.width, 0, 1)
-        return Product(_INPUTS, _GATES, *sides).split_steps(matrix("dw", stack.gates * stack.width))
+        return multiply(Product(_INPUTS, _GATES, *sides), Chain(), matrix("dw", stack.gates * stack.width))
 
     def run(self, call: Call, layer: Layer, d: int, dy: int, dx: int, adds: bool) -> None:
         stack, gate, size = self.stack, 4 * self.stack.width, self.stack.state_bytes

@@ -5,22 +5,28 @@ from __future__ import annotations
 import re
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-_FLOATS = ("f32", "bf16", "f16")
-# The values of TYPE that each file is compiled with; see `type` in plans.h.
-VARIANTS = {
-    "binary": ("mixed",),
-    "convolution": ("f32", "mixed", "integer", "wide"),
-    "lrn": _FLOATS,
-    "pointwise": ("f32", "mixed", "wide"),
-    "pooling": (*_FLOATS, "wide"),
-    "reorder": ("s32", "s16", "u8", "mixed"),
-    "rnn": ("f32",),
-    "roi_pooling": ("mixed",),
-    "softmax": ("f32", "mixed"),
+# Each file takes the form and the plan of this name in plans.h.
+FILES = {
+    name: name for name in ("depthwise", "lrn", "pointwise", "pooling", "reorder", "rnn", "roi_pooling", "softmax")
 }
+FILES |= {"pooling_tiles": "pooling", "binary": "product", "convolution": "product", "narrow_groups": "product"}
 OPTIONS = ("--std=c++17",)
+Fields = dict[str, Any]  # of a struct in plans.h
+
+
+class Variant(NamedTuple):
+    """All that a kernel is compiled for. common.cuh and terms.cuh explain the fields."""
+
+    file: str
+    kernel: str
+    form: tuple[int, ...]
+    real: str = "float"
+    sum: str = "float"
+    resident: int = 2  # the blocks that must fit in the registers of a multiprocessor
+    is_large: bool = False
+    is_aligned: bool = True
 
 
 def _read(name: str) -> str:
@@ -38,9 +44,25 @@ def _with_headers(name: str, seen: set[str]) -> str:
     )
 
 
-def source(file: str, variant: str) -> str:
-    """One text with no #include, since CuPy's cache on disk would not see a header change."""
-    return f"#define TYPE {variant.upper()}\n{_with_headers(f'{file}.cu', set())}"
+@cache
+def text(file: str) -> str:
+    """With no #include, since CuPy's cache on disk would not see a header change."""
+    return _with_headers(f"{file}.cu", set())
+
+
+def source(variant: Variant) -> str:
+    defines = {
+        "FORM": ",".join(map(str, variant.form)),
+        "ALIGNED": int(variant.is_aligned),
+        "RESIDENT": variant.resident,
+        "FORM_TYPE": f"{FILES[variant.file]}_form",
+        "PLAN_TYPE": f"{FILES[variant.file]}_plan",
+        "INDEX": "long long" if variant.is_large else "int",
+        "REAL": variant.real,
+        "SUM": variant.sum,
+    }
+    head = "".join(f"#define {name} {value}\n" for name, value in defines.items())
+    return f"{head}{text(variant.file)}ENTRY({variant.kernel})\n"
 
 
 @cache
@@ -53,5 +75,11 @@ def declarations() -> tuple[Any, Any]:
     return ffi, ffi.dlopen(None)
 
 
+def packed(struct: str, fields: Fields) -> bytes:
+    ffi = declarations()[0]
+    return bytes(ffi.buffer(ffi.new(f"struct {struct} *", fields)))
+
+
+@cache
 def constant(name: str) -> int:
     return int(getattr(declarations()[1], name.upper()))

@@ -10,6 +10,7 @@ import numpy as np
 from adapter.core.problem import Descs
 from adapter.engines.cuda.chain import Chain, Operand
 from adapter.engines.cuda.formats import image_strides, native, strides_of
+from adapter.engines.cuda.gemm import multiply
 from adapter.engines.cuda.launch import Step, scratch, upload
 from adapter.engines.cuda.product import Factor, Product, Run, Walk
 from adapter.layout import DataType, MemoryDesc
@@ -108,6 +109,8 @@ def epilogue(problem: Weighted, descs: Descs) -> tuple[list[Step], Chain, Operan
         walks=walks(fused._axes(middle.shape), strides[2:], (3, 1)),
     )
     rest = Chain().plus(singles.vector(names["bias"])) if fused.bias else Chain()
-    after = second.steps(_quantised(problem, singles.with_post_ops(rest, post_ops[cut + 1 :])), singles.image("dst"))
+    after = multiply(
+        second, _quantised(problem, singles.with_post_ops(rest, post_ops[cut + 1 :])), singles.image("dst")
+    )
     before.append(scratch("middle", middle.nbytes))
     return before, results.with_post_ops(chain, post_ops[:cut]), results.image("middle", middle), after

@@ -1,0 +1,36 @@
+"""The forms of the kernels whose threads each slide a small window over a tile of pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from adapter.engines.cuda.sources import constant
+from adapter.engines.cuda.threads import ceil_div, fills_gpu
+from adapter.layout import DataType
+from adapter.primitives.window import Axis
+
+_LONGEST_REACH, _LONGEST_STRIDE = 7, 4
+
+
+def is_small(axes: Sequence[Axis]) -> bool:
+    return all(axis.reach <= _LONGEST_REACH and axis.stride <= _LONGEST_STRIDE and axis.size < 2**30 for axis in axes)
+
+
+def strip(dtype: DataType, lanes: int, depth: int, count: int, start: int = 0) -> tuple[int, ...]:
+    """See `strip_form` in plans.h. It begins `start` positions after the start of some pack."""
+    return constant(dtype), lanes, count, start % (lanes // depth)
+
+
+def window(axis: Axis, tile: int) -> tuple[int, ...]:
+    return axis.kernel, axis.stride, axis.dilation, axis.before, tile
+
+
+def inputs_of(axis: Axis, tile: int) -> int:
+    return (tile - 1) * axis.stride + axis.reach
+
+
+def tile_height(rows: int, most: int, threads: int, unit: int = 1) -> int:
+    """In multiples of `unit`: even parts of the rows, or fewer if `threads` for each would not fill the GPU."""
+    units, most = ceil_div(rows, unit), max(most // unit, 1)
+    height = ceil_div(units, ceil_div(units, most))
+    return unit * (height if fills_gpu(threads * units // height) else 1)

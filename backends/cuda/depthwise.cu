@@ -13,6 +13,12 @@ KERNEL(tiles) {
     if (form.is_planar) group = peel(index, p.groups);
     int top = row * down.stride - down.before, left = column * across.stride - across.before;
 
+    Pack window[MAX_REACH * MAX_REACH];
+    EACH (tap, down.kernel * across.kernel) {
+        Index at = p.first_weight + group * p.group_weights + tap / across.kernel * p.weights[0] +
+                   tap % across.kernel * p.weights[1];
+        window[tap] = gather(args.at[1], w, at, p.group_weights, channels, true, 0);
+    }
     Sum sums[MAX_HELD] = {};
     EACH (r, inputs_of_tile(down)) {
         Strip strip;
@@ -23,9 +29,7 @@ KERNEL(tiles) {
         EACH (u, down.tile) {
             if (!is_tap(down, r - u * down.stride)) continue;
             EACH (tap, across.kernel) {
-                Index at = (Index)p.first_weight + group * (Index)p.group_weights +
-                           (r - u * down.stride) / down.dilation * (Index)p.weights[0] + tap * (Index)p.weights[1];
-                Pack weights = gather(args.at[1], w, at, p.group_weights, channels, true, 0);
+                const Pack &weights = window[(r - u * down.stride) / down.dilation * across.kernel + tap];
                 EACH (i, row_length) {
                     int position = i / channels * across.stride + tap * across.dilation;
                     Pack one = {{bits_at(strip, form.strip, channels, x.type, position, i % channels)}};

@@ -145,6 +145,8 @@ struct pointwise_plan {
 
 // ---- strips.cuh
 
+enum { MAX_REACH = 7 }; // of a window
+
 // `count` positions of a line, which begin `shift` after the start of a pack.
 struct strip_form {
     int type, lanes, count, shift;

@@ -41,7 +41,7 @@ def launch(product: Product, chain: Chain, target: Operand) -> Launch:
         channels, width = 1, lanes
         read = lanes_for([product.source.dtype], across.size, width * across.stride, groups.source, *source_strides)
     else:
-        most = 4 if 4 * down.kernel * across.kernel <= _WEIGHTS_HELD else 2
+        most = next(each for each in (4, 2, 1) if each * down.kernel * across.kernel <= _WEIGHTS_HELD)
         read = lanes_for([product.source.dtype], groups.extent, most, walks[1].source, *source_strides)
         channels = lanes = read = chain.lanes(target, GROUP, read)
         width = gcd(across.out + across.out % 2, 2 if most == 4 or across.stride > 1 else 4)

@@ -9,11 +9,13 @@ from adapter.engines.cuda.threads import ceil_div, fills_gpu
 from adapter.layout import DataType
 from adapter.primitives.window import Axis
 
-_LONGEST_REACH, _LONGEST_STRIDE = 7, 4
+_LONGEST_STRIDE = 4
 
 
 def is_small(axes: Sequence[Axis]) -> bool:
-    return all(axis.reach <= _LONGEST_REACH and axis.stride <= _LONGEST_STRIDE and axis.size < 2**30 for axis in axes)
+    return all(
+        axis.reach <= constant("max_reach") and axis.stride <= _LONGEST_STRIDE and axis.size < 2**30 for axis in axes
+    )
 
 
 def strip(dtype: DataType, lanes: int, depth: int, count: int, start: int = 0) -> tuple[int, ...]:

@@ -32,7 +32,12 @@ FAULTS = {
     "bound": (TRANSPOSE, "line < lines && along < length", "along < length", "heap-buffer-overflow"),
     "alignment": (COPY, "*(const Pack *)first", "*(const Pack *)(first + 4)", "misaligned address"),
     "divergence": (SOFTMAX, "Piece piece;", "if (threadIdx.x == 9) return; Piece piece;", "skipped a barrier"),
-    "wait": (PRODUCT, "await_copies(tile.stages - 2)", "await_copies(tile.stages - 1)", "nan location mismatch"),
+    "wait": (
+        PRODUCT,
+        "await_copies(tile.stages - 2)",
+        "await_copies(tile.stages - 1)",
+        "depends on the order of the threads",
+    ),
 }
 
 

@@ -146,12 +146,12 @@ def test_every_tile_that_a_product_may_choose(name, monkeypatch):
 @pytest.mark.parametrize("window", [(3, 2, 1), (2, 2, 0), (3, 1, 1), (5, 1, 2), (4, 3, 1), (1, 4, 0)])
 @pytest.mark.parametrize("width", [16, 19])
 def test_tall_tiles_of_pixels(spec, window, width):
-    shape = (3, 24, 29, width)
-    for algorithm in ("max", "avg_exclude_padding"):
-        check(Pooling(desc(shape, spec), algorithm, *window))
-    kernel, stride, padding = window
-    depthwise = convolution(shape, 24, kernel, spec, groups=24, stride=stride, padding=padding)
-    check(depthwise, directions=["forward_inference", "backward_data"])
+    shape, (kernel, stride, padding) = (2, 8, 19, width), window
+    depthwise = convolution(shape, 8, kernel, spec, groups=8, stride=stride, padding=padding)
+    with gpu.pretending(0):  # so that any problem fills it
+        for algorithm in ("max", "avg_exclude_padding"):
+            check(Pooling(desc(shape, spec), algorithm, *window))
+        check(depthwise, directions=["forward_inference", "backward_data"])
 
 
 @pytest.mark.parametrize("direction", ["forward_inference", "backward"])

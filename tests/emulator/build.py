@@ -24,7 +24,7 @@ _FLAGS = [
     "-fno-strict-aliasing",
     "-w",
 ]
-_SANITIZERS = ["-Og", "-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+_SANITIZERS = ["-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 
 
 def kernel_names(code):

@@ -456,3 +456,13 @@ def test_a_window_past_the_input_sends_its_gradient_nowhere(shape, stride):
     expected = np.zeros(shape, np.float32)
     expected[(..., *[slice(None, None, stride)] * (len(shape) - 2))] = 1
     np.testing.assert_array_equal(gradient.numpy(), expected)
+
+
+@every_backend
+@pytest.mark.parametrize("is_global", [True, False])
+def test_a_long_integer_mean_just_past_a_tie(backend, is_global):
+    count = 2**18 + 1  # the mean is 100.500002, which f32 would round to the tie
+    x = np.full((1, 1, count + (not is_global)), 100, np.uint8)
+    x[..., 1 : count // 2 + 2] = 101
+    with using(backend):
+        assert (ops.avg_pool(x, count, 1) == 101).all()

@@ -167,6 +167,8 @@ def sums(
 ) -> list[Step]:
     """target = after(the sum along the axes where it repeats / denominator). `lost` gets what rounding took."""
     work = _Pointwise(chain + (after or Chain()), shape, target, chain.operands[0], "partial sums", lost)
+    if target.dtype.is_integer:  # f32 could round a mean to a tie
+        work.real = "double"
     summed = [not target.strides[axis] for axis in work.packs]
     count, terms = (
         prod(size for size, is_summed in zip(work.packs.values(), summed, strict=True) if is_summed == side)

@@ -489,6 +489,16 @@ def test_channels_that_end_inside_a_block(types, channels):
 
 
 @pytest.mark.parametrize(
+    ("pixels", "block"), cases(range(2, 17), [8, 16], emulated=lambda pixels, block: pixels in (3, 5, 9) and block > 8)
+)
+def test_planes_shorter_than_a_vector_to_and_from_blocks(pixels, block):
+    for channels in (2 * block, block + 3):
+        planes, blocks = (desc((2, channels, pixels), f"f32:{tag}") for tag in ("ncw", f"nCw{block}c"))
+        compare(planes, blocks)
+        compare(blocks, planes)
+
+
+@pytest.mark.parametrize(
     ("types", "taps"),
     cases(
         ["f32 s8", "bf16 u8", "s8 s8", "f32 bf16", "f32 f16", "f16 f16", "s16 s16", "f32 s16", "s32 s8"],

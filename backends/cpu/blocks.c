@@ -1,5 +1,7 @@
 #include "blocks.h"
 
+#include "simd/interleave.h"
+
 /* `v` with lane `r` of `other`. */
 INLINE vi with_lane(vi v, int r, vi other) {
 #ifdef ISA_avx2 /* the blend by a constant is one step, where the other is up to three */
@@ -108,6 +110,43 @@ INLINE void transpose_slab(int block, bool to_blocks, const int32_t *planes, int
         to_blocks ? memcpy(blocks + r, plane_at(&p, r), 4) : memcpy(plane_at(&p, r), blocks + r, 4);
 }
 
+enum { FEW_PIXELS = 4 };
+
+/* Adjacent planes of a few pixels: those of VL channels are as many vectors. */
+INLINE void shuffle_each(int pixels, bool to_blocks, const struct slabs s) {
+    for (int64_t i = 0; i < s.repeat.extent; i++)
+        for (int64_t top = 0; top < s.block; top += VL) {
+            const int32_t *from = s.from + i * s.repeat.src + top * (to_blocks ? pixels : 1);
+            int32_t *to = s.to + i * s.repeat.dst + top * (to_blocks ? 1 : pixels);
+            vi v[FEW_PIXELS];
+            UNROLLED (int k = 0; k < pixels; k++) v[k] = vi_load(from + k * (to_blocks ? VL : s.block));
+            shuffle_ways(v, pixels, !to_blocks);
+            UNROLLED (int k = 0; k < pixels; k++) vi_store(to + k * (to_blocks ? s.block : VL), v[k]);
+        }
+}
+
+/* Or of more, but fewer than VL. A plane's vector runs into the next planes, but never past these VL. */
+INLINE void transpose_short_planes(bool to_blocks, const struct slabs s) {
+    const int pixels = (int)s.pixels;
+    for (int64_t i = 0; i < s.repeat.extent; i++)
+        for (int64_t top = 0; top < s.block; top += VL) {
+            const int32_t *from = s.from + i * s.repeat.src + top * (to_blocks ? pixels : 1);
+            int32_t *to = s.to + i * s.repeat.dst + top * (to_blocks ? 1 : pixels);
+            vi v[VL];
+            UNROLLED (int r = 0; r < VL; r++) {
+                const int lanes = (VL - r) * (FEW_PIXELS + 1) < VL ? pixels : VL;
+                v[r] = to_blocks ? load_lanes(from + r * pixels, S32, lanes)
+                                 : vi_load(from + (r <= FEW_PIXELS ? r : min(r, pixels - 1)) * s.block);
+            }
+            transpose(v);
+            UNROLLED (int r = 0; r < VL; r++) {
+                const int lanes = (VL - r) * (FEW_PIXELS + 1) < VL ? pixels : VL;
+                if (!to_blocks) store_bytes(to + r * pixels, v[r], 4 * lanes);
+                else if (r <= FEW_PIXELS || r < pixels) vi_store(to + r * s.block, v[r]);
+            }
+        }
+}
+
 INLINE void transpose_each(int block, bool to_blocks, const struct slabs s) {
     for (int64_t i = 0; i < s.repeat.extent; i++) {
         int32_t *const from = (int32_t *)s.from + i * s.repeat.src, *const to = s.to + i * s.repeat.dst;
@@ -116,6 +155,12 @@ INLINE void transpose_each(int block, bool to_blocks, const struct slabs s) {
 }
 
 void transpose_slabs(const struct slabs *s) {
-    if (VL <= 8 && s->block == 8) s->to_blocks ? transpose_each(8, true, *s) : transpose_each(8, false, *s);
+#define SHUFFLE_EACH(pixels) (s->to_blocks ? shuffle_each(pixels, true, *s) : shuffle_each(pixels, false, *s))
+    const bool are_adjacent = s->plane == s->pixels && s->pixels >= 2;
+    if (are_adjacent && s->pixels <= FEW_PIXELS)
+        s->pixels == 2 ? SHUFFLE_EACH(2) : s->pixels == 3 ? SHUFFLE_EACH(3) : SHUFFLE_EACH(4);
+    else if (are_adjacent && s->pixels < VL)
+        s->to_blocks ? transpose_short_planes(true, *s) : transpose_short_planes(false, *s);
+    else if (VL <= 8 && s->block == 8) s->to_blocks ? transpose_each(8, true, *s) : transpose_each(8, false, *s);
     else s->to_blocks ? transpose_each(16, true, *s) : transpose_each(16, false, *s);
 }

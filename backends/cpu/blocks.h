@@ -8,8 +8,8 @@
 /* Each run is VL adjacent 3x3 windows. Each tap of those goes to one vector of its row, `step` apart. */
 void split_windows(const struct rows *rows, int64_t step, const struct runs *runs);
 
-/* A slab is 8 or 16 planes, in whole vectors, or their pixels as blocks. If it has fewer than VL pixels, it is the end
- * of a longer one, some of which is written again. */
+/* A slab is 8 or 16 planes, in whole vectors, or their pixels as blocks. If it has fewer than VL pixels, either its
+ * planes are adjacent, or it is the end of a longer one, some of which is written again. */
 struct slabs {
     const int32_t *from;
     int32_t *to;

@@ -144,7 +144,9 @@ class Tile:
             ("to_blocks", first, other, other.dst, self.columns, self.rows),
             ("from_blocks", other, first, first.src, self.rows, self.columns),
         ):
-            if channels.extent == step in (8, 16) and min(step, pixels.extent) >= self.move.lanes:
+            are_adjacent = 1 < pixels.extent == max(channels.src, channels.dst)
+            has_vectors = step >= self.move.lanes and (are_adjacent or pixels.extent >= self.move.lanes)
+            if channels.extent == step in (8, 16) and has_vectors:
                 self.free.remove(other)
                 across.take(channels, step)
                 along.take(pixels, TILE // step)

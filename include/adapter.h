@@ -120,6 +120,7 @@ struct listed_cell {
 struct listed_plan {
     int32_t op, type;
     int64_t blocks, block, source_plane, target_plane; /* a plane's elements, in one block */
+    int64_t image_blocks, tail;                        /* the channels of an image's last block */
     int64_t cells, tile_blocks, tile_cells;
 };
 

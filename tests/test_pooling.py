@@ -365,6 +365,13 @@ def test_small_planes_are_pooled_from_lists(channels, spec, algorithm):
         check(problem, src=src)
 
 
+@pytest.mark.parametrize("channels", [3, 21, 43, 90])
+@pytest.mark.parametrize("spec", ["f32:nChw16c", "bf16:nChw8c", "f32:nChw64c"])
+def test_lists_zero_the_padding_of_every_image(channels, spec):
+    for algorithm in ("max", "avg_exclude_padding"):
+        check(Pooling(desc((7, channels, 4, 5), spec), algorithm, 2))
+
+
 @pytest.mark.parametrize(
     ("dtype", "tag", "channels"),
     cases(

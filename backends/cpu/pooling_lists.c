@@ -15,12 +15,13 @@ struct job {
 /* Constants, of which each combination has its own loop. */
 struct shape {
     int type, op, vectors;
-    bool keeps_nan;
+    bool keeps_nan, has_padding;
 };
 
 /* Where each of some vectors lies in the first pixel of its plane. */
 struct vectors {
     int64_t source[TOGETHER], target[TOGETHER];
+    vi channels[TOGETHER]; /* all ones, but in the padding */
 };
 
 #define EACH_VECTOR(v) UNROLLED (int v = 0; v < shape.vectors; v++)
@@ -31,7 +32,10 @@ INLINE vf read_tap(struct shape shape, const void *pixel, int64_t at) {
 }
 
 INLINE void write_pixel(struct shape shape, const void *pixel, const struct vectors *at, const vf value[]) {
-    EACH_VECTOR (v) store_lanes(element(pixel, at->target[v], shape.type), (vi)value[v], shape.type, VL);
+    EACH_VECTOR (v) {
+        const vi lanes = shape.has_padding ? (vi)value[v] & at->channels[v] : (vi)value[v];
+        store_lanes(element(pixel, at->target[v], shape.type), lanes, shape.type, VL);
+    }
 }
 
 /* A plain maximum drops NaN. Rather than test each tap, add them all to `probe`, and look at that in the end. */
@@ -105,7 +109,7 @@ INLINE struct job moved(struct shape shape, struct job job, int64_t source, int6
 
 /* Pixels of several vectors are taken whole, in the order of memory. Their last vector overlaps the one before it. */
 INLINE void pool_thick(struct shape shape, const struct job job, int64_t blocks, vf probe[]) {
-    const struct vectors adjacent = {{0, VL, 2 * VL, 3 * VL}, {0, VL, 2 * VL, 3 * VL}};
+    const struct vectors adjacent = {{0, VL, 2 * VL, 3 * VL}, {0, VL, 2 * VL, 3 * VL}, {{0}}};
     const int64_t whole = job.block & -(TOGETHER * VL), rest = job.block - whole;
     for (int64_t block = 0; block < blocks; block++) {
         const struct job plane = moved(shape, job, block * job.plan->source_plane, block * job.plan->target_plane);
@@ -120,16 +124,21 @@ INLINE void pool_thick(struct shape shape, const struct job job, int64_t blocks,
 }
 
 /* Otherwise the vectors come from several blocks. The last one fills up its group. */
-INLINE void pool_thin(struct shape shape, const struct job job, int64_t blocks, vf probe[]) {
-    for (int64_t block = 0, lane = 0; block < blocks;) {
+INLINE void pool_thin(struct shape shape, const struct job job, int64_t first_block, int64_t blocks, vf probe[]) {
+    const struct listed_plan *plan = job.plan;
+    shape.has_padding = true;
+    for (int64_t block = 0, lane = 0, left = plan->image_blocks - first_block % plan->image_blocks; block < blocks;) {
         struct vectors at;
         int count = 0;
         UNROLLED (int v = 0; v < TOGETHER; v++) {
             const int64_t first = block < blocks ? min(lane, job.block - VL) : job.block - VL;
-            at.source[v] = min(block, blocks - 1) * job.plan->source_plane + first;
-            at.target[v] = min(block, blocks - 1) * job.plan->target_plane + first;
+            at.source[v] = min(block, blocks - 1) * plan->source_plane + first;
+            at.target[v] = min(block, blocks - 1) * plan->target_plane + first;
+            at.channels[v] = lane_numbers() < (int32_t)((left == 1 ? plan->tail : job.block) - first);
             count += block < blocks;
-            if ((lane += VL) >= job.block) lane = 0, block++;
+            if ((lane += VL) < job.block) continue;
+            lane = 0;
+            if (++block < blocks && !--left) left = plan->image_blocks;
         }
         if (count > 2) EACH_CELL(cell) do_cell(shape, TOGETHER, &job, cell, &at, probe);
         else EACH_CELL(cell) do_cell(shape, 2, &job, cell, &at, probe);
@@ -140,14 +149,14 @@ INLINE void pool_tile(int type, int op, struct job job, int64_t task) {
     const struct listed_plan *plan = job.plan;
     const int64_t cell = next_digit(&task, ceil_div(plan->cells, plan->tile_cells)) * plan->tile_cells;
     const int64_t block = task * plan->tile_blocks, blocks = min(plan->tile_blocks, plan->blocks - block);
-    const struct shape shape = {type, op, TOGETHER, false};
+    const struct shape shape = {type, op, TOGETHER, false, false};
     job = moved(shape, job, block * plan->source_plane, block * plan->target_plane);
     job.end = job.cells + min(cell + plan->tile_cells, plan->cells), job.cells += cell;
     vf probe[TOGETHER] = {0};
-    if (job.block >= TOGETHER * VL) pool_thick(shape, job, blocks, probe);
-    else pool_thin(shape, job, blocks, probe);
+    if (job.block >= TOGETHER * VL && plan->tail == job.block) pool_thick(shape, job, blocks, probe);
+    else pool_thin(shape, job, block, blocks, probe);
     if (op == MAX && mask_bits(vf_is_nan(probe[0] + probe[1] + probe[2] + probe[3])))
-        pool_thin((struct shape){type, op, TOGETHER, true}, job, blocks, probe);
+        pool_thin((struct shape){type, op, TOGETHER, true, true}, job, block, blocks, probe);
 }
 
 #define TILE_FUNCTION(name, op) \

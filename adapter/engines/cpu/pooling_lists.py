@@ -12,10 +12,17 @@ import numpy as np
 
 from adapter.core.problem import Direction
 from adapter.core.protocols import Outranked, Plan, require
-from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, in_turn, type_code
-from adapter.engines.cpu.pooling import descs_in, is_disjoint, is_packed, operation_of, slides_in_fours, walk_of
+from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, type_code
+from adapter.engines.cpu.pooling import (
+    block_fields,
+    descs_in,
+    is_disjoint,
+    is_packed,
+    operation_of,
+    slides_in_fours,
+    walk_of,
+)
 from adapter.engines.cpu.pooling_tiles import Gather
-from adapter.engines.cpu.reorder import zero_padding
 from adapter.engines.cpu.tiling import cache_bytes, ceil_div, channel_block, even_piece, few_tasks, outgrows_cache
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives.pooling import Pooling
@@ -152,8 +159,7 @@ def listed(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     kernel = Kernel("listed", isa, blocks * (target_plane + reads * block)).fill(
         op=constant(operation),
         type=type_code(problem.src.dtype),
-        blocks=blocks,
-        block=block,
+        **block_fields(problem, block),
         source_plane=source_plane,
         target_plane=target_plane,
         cells=len(cells),
@@ -161,7 +167,7 @@ def listed(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
         tile_cells=ceil_div(len(cells), ceil_div(few_tasks(), max(ceil_div(blocks, tile_blocks), 1))),
     )
     run = kernel.on(source, target, "workspace" if operation == "max_backward" else None, cells, taps)
-    plan = Plan(descs, in_turn([run, *zero_padding(isa, descs[target], target)]))
+    plan = Plan(descs, run)
     if is_packed(problem.src.dtype, operation, block):
         raise Outranked("channels need not widen its elements", lambda: plan)
     return plan

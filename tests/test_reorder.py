@@ -498,6 +498,17 @@ def test_planes_shorter_than_a_vector_to_and_from_blocks(pixels, block):
         compare(blocks, planes)
 
 
+@pytest.mark.parametrize("types", ["f32 f32", "u8 u8", "bf16 bf16", "f32 f16", "u8 f32", "f32 s8"])
+@pytest.mark.parametrize("shape", [(1301, 2, 4), (700, 3, 9), (3, 5, 4), (150, 9, 9)])
+def test_many_tiny_transposes(types, shape):
+    source, target = types.split()
+    for first, second in permutations(["ncw", "nwc"]):
+        src, dst = desc(shape, f"{source}:{first}"), desc(shape, f"{target}:{second}")
+        compare(src, dst)
+        for axis in (None, 0, 1) * (src.dtype.is_float != dst.dtype.is_float):
+            compare(src, dst, axis, True)
+
+
 @pytest.mark.parametrize(
     ("types", "taps"),
     cases(

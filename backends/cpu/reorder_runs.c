@@ -32,7 +32,7 @@ static void copy_row(char *to, const struct runs *runs, bool stream) {
     else if (bytes >= 16) bytes == 16 ? PIECES(16, 16) : PIECES(16, bytes);
     else if (bytes >= 8) bytes == 8 ? PIECES(8, 8) : PIECES(8, bytes);
     else if (bytes >= 4) bytes == 4 ? PIECES(4, 4) : PIECES(4, bytes);
-    else PIECES(1, bytes);
+    else bytes == 1 ? PIECES(1, 1) : bytes == 2 ? PIECES(2, 2) : PIECES(1, 3);
 }
 
 /* Runs of one type need no lanes. To stream short, unaligned ones, join them in scratch first. */

@@ -13,6 +13,7 @@ from adapter.layout.loops import Loop, Nest
 
 TILE = 8192  # elements; as 32-bit lanes they fill a first-level cache
 _ROW = 128  # elements in a row of a transpose
+_TINY_COPY, _TINY_CONVERSION = 96, 27  # elements in a matrix
 
 
 class Move(NamedTuple):
@@ -98,7 +99,10 @@ class Tile:
         only_moves = not (move.quantized or move.stream or nest.padding or nest.zeros) and self.first.dst == 1
         in_registers = only_moves and (self._cut_words() or self._cut_windows() or self._cut_slabs())
         self.packs_windows = not in_registers and self._cut_packed_windows()
-        self.gather = "runs" if self.packs_windows else in_registers or self._cut_transpose() or self._cut_runs()
+        if self.packs_windows:
+            self.gather = "runs"
+        else:
+            self.gather = in_registers or self._cut_singles() or self._cut_transpose() or self._cut_runs()
 
     @property
     def _starts_with_words(self) -> bool:
@@ -176,6 +180,23 @@ class Tile:
         self.columns.take(outputs, 32)
         self.columns.grow(self.free, 16, "dst", word.extent)
         return True
+
+    def _cut_singles(self) -> str | None:
+        """Many tiny matrices, each transposed by itself, are faster as one list of elements than as a call for each."""
+        (src, dst, quantized, _, lanes), first, loops = self.move, self.first, self.nest.loops
+        if len(loops) < 3 or self.nest.padding or DataType.bin in (src, dst):
+            return None
+        sides, is_copy = (first.extent, loops[1].extent), src is dst and not quantized
+        is_crosswise = first.dst == loops[1].src == 1 != first.src and loops[1].dst == sides[0]
+        is_tiny = _contiguous(self.free) == sides[1] and prod(sides) <= (_TINY_COPY if is_copy else _TINY_CONVERSION)
+        has_few_long_lines = min(sides) <= 4 and max(sides) * src.bits >= 32 * max(lanes, 8)  # which are shuffled
+        if not (is_crosswise and is_tiny) or (is_copy and has_few_long_lines):
+            return None
+        self.run.take(Loop(1, 1, 1), 1)
+        self.columns.take(first, TILE)
+        self.columns.grow(self.free, TILE // 8, "dst")
+        self.rows.grow(self.free, TILE // self.columns.size)
+        return "copy" if is_copy else "runs"
 
     def _cut_transpose(self) -> str | None:
         (src, dst, quantized, stream, _), padding = self.move, self.nest.padding

@@ -12,7 +12,16 @@ from adapter.engines.cuda import hardware
 from adapter.engines.cuda.formats import strides_of
 from adapter.engines.cuda.launch import Launch, Step, scratch
 from adapter.engines.cuda.sources import constant
-from adapter.engines.cuda.threads import blocks_for, ceil_div, divisor, lanes_for, team, turns_for, width_of
+from adapter.engines.cuda.threads import (
+    blocks_for,
+    ceil_div,
+    divisor,
+    lanes_for,
+    power_of_two,
+    team,
+    turns_for,
+    width_of,
+)
 from adapter.layout import DataType, MemoryDesc
 
 _BLOCKS_OF_SUMS = 16  # for each multiprocessor
@@ -177,7 +186,7 @@ def sums(
     turns = turns_for(count * terms, work.lanes, work.width, work.most_turns)
     is_kept = bool(summed) and not summed[0]
     threads = team(terms, next(iter(work.packs.values())) if is_kept else 1, work.lanes * work.width)
-    turns = min(turns, max(ceil_div(terms, threads.size), 1))
+    turns = min(turns, power_of_two(ceil_div(terms, threads.size)))
     blocks = blocks_for(count * threads.size)
     splits = max(
         1, min(_BLOCKS_OF_SUMS * hardware.least().multiprocessors // max(blocks, 1), terms // (16 * threads.size))

@@ -21,7 +21,7 @@ def softmax(problem: Softmax, direction: Direction) -> Plan:
     packs, inner = size * lines // lanes, inner // lines
     most = min(MAX_HELD // lanes, 16)
     threads = team(packs, inner, lanes * width_of(desc.dtype), most)
-    turns = ceil_div(packs, threads.size)
+    turns = ceil_div(packs, threads.size * most // 4) * most // 4  # in quarters, so that few forms are compiled
     form = {"type": constant(desc.dtype), "lanes": lanes, "lines": lines, "team": threads}
     form |= {"turns": min(turns, most), "is_held": turns <= most}
     fields = {"count": outer * inner, "size": packs, "inner": divisor(inner)}

@@ -291,6 +291,10 @@ struct chunk {
     int64_t first[4], end[4];
 };
 
+enum { BLOCK_ROWS = 6 };       /* of the micro-kernel */
+enum { STREAMS = 4 };          /* panels that it reads at once, if it has only one block */
+enum { WIDE_STREAM_ROWS = 2 }; /* or only so many rows, for weights that need no widening */
+
 enum { MOST_TOGETHER = 5 };
 enum { FEW_TAPS = 32 };    /* with more, each vector of channels takes a whole tile in turn, to reuse its weights */
 enum { EXACT_TAPS = 258 }; /* f32 holds the sum of so many products of bytes */
@@ -322,6 +326,7 @@ struct convolution_plan {
     int64_t pass_panels;                          /* if not 0, the call transforms the weights, so many at a time */
     int32_t sliding, flip, integers, prefetch; /* a sliding depthwise window has no phases, and is reversed if `flip` */
     int32_t lengthwise;                        /* the weights are (group, output, words), and `width` is the outputs */
+    int32_t streams;                           /* for product_streams.c */
     int32_t vnni;                              /* the processor has it */
     int32_t group_size; /* if more than 1, each lane of a depthwise window sums over that many neighbours */
     int32_t folds;      /* if more than 1, that many adjacent sums add up to one channel of the target */

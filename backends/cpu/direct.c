@@ -128,7 +128,8 @@ static void choose_rows(const struct task *task, const struct chunk *chunk, cons
     } while (to += count[W], next_position(at, count, W));
 }
 
-/* `first` is the tile's place in the target. Returns the panels done: a last one of one vector goes with this one. */
+/* `first` is the tile's place in the target. Returns the panels done: several as streams, and otherwise
+ * a last one of one vector goes with this one. */
 static int multiply_panel(const struct task *task, const struct phase *phase, const struct batch *batch, int64_t panel,
                           int64_t first, struct product *p) {
     const struct convolution_plan *plan = task->plan;
@@ -137,8 +138,9 @@ static int multiply_panel(const struct task *task, const struct phase *phase, co
     const int64_t in_task = task->channel + task->channels - channel,
                   left = min(in_task, (group + 1) * plan->outputs - channel);
     const bool takes_last = BLOCK_VECTORS == 2 && p->dot == FLOATS && !p->dense && left > PANEL && left <= PANEL + VL;
-    p->beside = takes_last ? plan->panel_words * PANEL : 0;
-    p->lanes = (int)(takes_last ? left : min(PANEL, left));
+    const int panels = plan->streams ? STREAMS : 1 + takes_last;
+    p->beside = panels > 1 ? plan->panel_words * PANEL : 0;
+    p->lanes = (int)min(panels * PANEL, left);
     /* A whole vector is quicker to store. The next group overwrites its extra lanes. */
     if (VL < 16 && round_up(p->lanes, VL) <= in_task && !task->finish.residual && !p->lengthwise)
         p->lanes = (int)round_up(p->lanes, VL);
@@ -163,10 +165,10 @@ static int multiply_panel(const struct task *task, const struct phase *phase, co
                                                plan->patch.words,
                               F32);
         else if (p->segment_count && p->dot != NIBBLES)
-            p->next = weights_at(task, panel + last * (1 + takes_last), phase->segments[next->segment].panel);
-        (p->lengthwise ? multiply_lengthwise : multiply)(p);
+            p->next = weights_at(task, panel + last * panels, phase->segments[next->segment].panel);
+        (p->lengthwise ? multiply_lengthwise : plan->streams ? multiply_streams : multiply)(p);
     }
-    return 1 + takes_last;
+    return panels;
 }
 
 void convolve_direct(const struct task *task) {
@@ -179,7 +181,9 @@ void convolve_direct(const struct task *task) {
                         .lengthwise = !plan->lengthwise       ? 0
                                       : word_bytes(plan) == 4 ? plan->panel_words
                                                               : widened_length(plan),
-                        .dense = word_bytes(plan) != 4,
+                        .dense = word_bytes(plan) != 4 && !plan->streams,
+                        .type = plan->weights_type,
+                        .zero_point = plan->weights_zero_point,
                         .scale = finish->scale,
                         .low = finish->low,
                         .high = finish->high};

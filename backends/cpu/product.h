@@ -3,9 +3,10 @@
 #include "simd/simd.h"
 
 #define multiply PER_ISA(multiply)
+#define multiply_streams PER_ISA(multiply_streams)
 #define multiply_lengthwise PER_ISA(multiply_lengthwise)
 
-enum { BLOCK_ROWS = 6, BLOCK_VECTORS = VL == 16 ? 4 : 2, PANEL = BLOCK_VECTORS * VL };
+enum { BLOCK_VECTORS = VL == 16 ? 4 : 2, PANEL = BLOCK_VECTORS * VL };
 enum { CHUNK_WORDS = 6144 / PANEL }; /* of a panel, which stay in the first-level cache while the rows pass */
 enum { MOST_NIBBLE_WORDS = 63 };     /* in one product, whose counts are bytes until it ends */
 
@@ -22,10 +23,11 @@ struct product {
     const struct row_place *rows;
     const struct segment *segments;
     int64_t row_count, segment_count, step;
-    int64_t width;      /* of B's panel, if that is not PANEL; it holds the lanes in whole vectors */
-    int64_t beside;     /* if not 0, how far on in B a third vector of lanes lies, in the next panel */
-    int64_t lengthwise; /* for that kernel, whose B is (outputs, words): the step between outputs */
-    bool dense;         /* each segment of B follows the one before, wherever it says that it is */
+    int64_t width;  /* of B's panel, if that is not PANEL; it holds the lanes in whole vectors */
+    int64_t beside; /* how far on in B the next panel is, if the lanes go on into it: by one vector, or as streams */
+    int type, zero_point; /* of streams, whose B is as it lies in memory */
+    int64_t lengthwise;   /* for that kernel, whose B is (outputs, words): the step between outputs */
+    bool dense;           /* each segment of B follows the one before, wherever it says that it is */
     bool continues;
     const int32_t *bias;
     int32_t *partial, *out;
@@ -36,4 +38,5 @@ struct product {
 };
 
 void multiply(const struct product *product);
+void multiply_streams(const struct product *product); /* up to BLOCK_ROWS rows and STREAMS panels, with a step of 1 */
 void multiply_lengthwise(const struct product *product);

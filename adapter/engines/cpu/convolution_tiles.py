@@ -15,7 +15,7 @@ _TILE_CHANNELS = 64
 _BUNDLE_COLUMNS = 64
 _FEW_TASKS = 24
 _SHORT = 48  # words in a sum
-_BLOCK_ROWS = 6  # of the micro-kernel
+_TASK_WEIGHTS = 16384  # words, enough to repay starting a task
 _Tile = tuple[list[int], int]  # cycles on each axis, and panels
 
 
@@ -64,11 +64,21 @@ def _tile_of_overlaps(stage: Stage) -> _Tile:
 
 def _share(stage: Stage, panels: int) -> int:
     """The cycles in a tile that leave two tasks for each thread."""
-    return prod(axis.cycles for axis in stage.axes) * ceil_div(stage.panels, panels) // (2 * current().threads)
+    return stage.positions * ceil_div(stage.panels, panels) // (2 * current().threads)
+
+
+def _tile_of_one_block(stage: Stage) -> _Tile:
+    """All the positions, and as many panels as are read at once, unless that leaves a thread idle."""
+    streams, rows = constant("streams"), constant("block_rows")
+    fewest = ceil_div(_TASK_WEIGHTS, stage.words * stage.taps * stage.width or 1)
+    share = ceil_div(stage.panels, current().threads if stage.panels > 4 * fewest else 1)
+    return choose_tile(stage.axes, rows, rows, 0), min(round_up(fewest, streams), share)
 
 
 def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
     axes, work, is_depthwise = stage.axes, stage.work, stage.dot == "depthwise"
+    if stage.is_one_block:
+        return _tile_of_one_block(stage)
     if in_place and is_depthwise:
         return _tile_of_outputs(stage)
     if is_depthwise and axes[2].period == 1 and axes[2].axis.reach > axes[2].stride:
@@ -76,7 +86,7 @@ def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
     if in_place and stage.is_light and (most := work.batch * axes[3].target // few_tasks()) >= _FEWEST:
         # Each task reads whole rows of the source and writes whole rows of the target.
         *cycles, rows = choose_tile(axes, min(most, 2 * _MOST), min(most, 2 * _MOST), 0)
-        return [*cycles, min(round_up(rows, _BLOCK_ROWS), axes[3].target)], stage.panels
+        return [*cycles, min(round_up(rows, constant("block_rows")), axes[3].target)], stage.panels
     panels, phases = stage.tile_panels(_TILE_CHANNELS * (1 + is_depthwise)), prod(len(axis.phases) for axis in axes)
     words = stage.words * stage.taps
     if in_place and words <= _SHORT:
@@ -87,7 +97,7 @@ def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
     cycles = choose_tile(axes, min(_FEWEST, most), most, PATCH // stage.pitch(panels))
     tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, cycles, strict=True))
     is_few = tiles * stage.panels < _FEW_TASKS * panels
-    share = prod(axis.cycles for axis in axes) * ceil_div(stage.panels, panels) * 2 // _FEW_TASKS
+    share = stage.positions * ceil_div(stage.panels, panels) * 2 // _FEW_TASKS
     if is_few and stage.joins_last_panel and share >= _FEWEST:
         cycles = choose_tile(axes, _FEWEST, min(share, most), PATCH // stage.pitch(panels))
     elif is_few:

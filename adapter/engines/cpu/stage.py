@@ -88,6 +88,23 @@ class Stage:
         return is_pointwise and self.groups == 1 and self.dot == "floats" and self.words * self.outputs <= PATCH // 2
 
     @property
+    def positions(self) -> int:
+        """Of one phase."""
+        return prod(axis.cycles for axis in self.axes)
+
+    @property
+    def is_one_block(self) -> bool:
+        """Whether it is a product of so few rows that it waits for its weights, of which it has several panels."""
+        is_product = self.dot in ("floats", "pairs", "quads") and not self.is_lengthwise
+        return is_product and self.groups == 1 < self.panels and self.positions <= constant("block_rows")
+
+    @property
+    def streams(self) -> bool:
+        """Whether product_streams.c takes it."""
+        word_bits = self.work.descs[self.weights].dtype.bits * PER_WORD.get(self.dot, 0)
+        return self.is_one_block and (word_bits < 32 or self.positions <= constant("wide_stream_rows"))
+
+    @property
     def joins_last_panel(self) -> bool:
         """Whether a group's last panel is one vector, which is quicker done in one task with the panel before."""
         lanes = self.work.isa.lanes
@@ -174,6 +191,7 @@ class Stage:
             "tile_panels": tile_panels,
             "width": width,
             "lengthwise": self.is_lengthwise,
+            "streams": self.streams,
             "panel_words": self.words * self.group_size * self.taps,
             "chunk_words": most,
             "sliding": sliding,

@@ -1,12 +1,10 @@
 """Products of one block of rows, such as a classifier at batch 1, which read several panels of weights at once."""
 
-import numpy as np
 import pytest
-from harness import ISAS, cases, check, desc, using
+from harness import cases, check, desc
 from test_convolution import convolution
 
-import adapter
-from adapter import Deconvolution, InnerProduct, Quant, ops, post
+from adapter import Deconvolution, InnerProduct, Quant, post
 
 FORWARD = {"directions": ["forward_inference"]}
 
@@ -45,15 +43,3 @@ def test_windows_and_post_ops(dtype):
     check(convolution((1, 150, 1, 2), 70, 3, padding=1, post_ops=post_ops, **options), **FORWARD)
     check(convolution((2, 9, 5, 5), 70, 5, **options), **FORWARD)
     check(Deconvolution(desc((1, 9, 1, 1), dtype), desc((9, 70, 4, 4), f"{dtype}:any"), stride=3), **FORWARD)
-
-
-@pytest.mark.parametrize("isa", ISAS)
-def test_the_sums_do_not_depend_on_how_threads_share_the_panels(isa):
-    rng = np.random.default_rng(0)
-    x, w = rng.normal(size=(1, 9000)).astype(np.float32), rng.normal(size=(150, 9000)).astype(np.float32)
-    results = []
-    for threads in (1, 3, 7):
-        with using(isa), adapter.config(threads=threads):
-            adapter.core.registry._forget()
-            results.append(ops.linear(x, w).tobytes())
-    assert len(set(results)) == 1

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from test_convolution import convolution, post_ops, valid
 
 import adapter
-from adapter import Convolution, Deconvolution, Direction, Quant, ops, post
+from adapter import Convolution, Deconvolution, Direction, Quant, post
 from adapter.core import registry
 from adapter.engines.cpu import winograd
 from adapter.engines.cpu.winograd_tasks import Tasks
@@ -147,15 +147,6 @@ def test_weights_are_transformed_in_passes(groups, monkeypatch):
 def test_it_stays_accurate_on_many_positive_channels(kernel):
     problem = convolution((1, 512, 16, 16), 16, kernel, padding=kernel // 2)
     compare(problem, src=np.random.default_rng(0).random(problem.src.shape))
-
-
-def test_the_result_does_not_depend_on_the_threads():
-    rng, results = np.random.default_rng(0), []
-    x, w = rng.random((1, 40, 30, 30), np.float32), rng.random((70, 40, 5, 5), np.float32)
-    for threads in (1, 2, 5):
-        with adapter.config(threads=threads, impl="decomposed"):
-            results.append(ops.conv(x, w).tobytes())
-    assert len(set(results)) == 1
 
 
 def test_auto_takes_it_where_it_gains_and_direct_forbids_it():

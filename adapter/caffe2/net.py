@@ -141,7 +141,7 @@ class Net:
 
     def _stage(self, start: int, blobs: Mapping[str, Stored], fed: Collection[str], wanted: Collection[str]) -> _Stage:
         settings = current()
-        key = (start, choose_device(self._engine, settings), settings.isa, settings.impl, settings.threads, *wanted)
+        key = (start, choose_device(self._engine, settings), settings.for_plans, *wanted)
         with self._lock:
             changed: set[str] = set()
             for stage in [each for each in self._stages if each.key == key and each.fits(blobs)]:

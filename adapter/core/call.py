@@ -82,7 +82,7 @@ def _find(
 ) -> Primitive:
     settings = current()
     device = choose_device(engine, settings, device_of(tensors))
-    key = (operation, direction, device, settings.isa, settings.impl, tuple(tensors))
+    key = (operation, direction, device, settings.for_plans, tuple(tensors))
     descs = [tensor._desc for tensor in tensors.values()]
     try:
         return _planned(*key, *descs, *options)
@@ -104,7 +104,7 @@ def _frozen(option: Any) -> Any:
 
 @registry.cached
 def _planned(
-    operation: Operation, direction: Direction, device: str, isa: str, impl: str, names: tuple[str, ...], *rest: Any
+    operation: Operation, direction: Direction, device: str, settings: object, names: tuple[str, ...], *rest: Any
 ) -> Primitive:
     problem = operation.build(dict(zip(names, rest, strict=False)), *rest[len(names) :])
     planned = primitive(problem, direction if direction in problem.directions else Direction.forward_inference, device)

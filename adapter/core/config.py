@@ -30,6 +30,11 @@ class Settings:
     verbose: bool = False
     origins: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def for_plans(self) -> tuple[str, str, int]:
+        """What a plan depends on, besides its problem and device. Its tasks are cut to suit the threads."""
+        return self.isa, self.impl, self.threads
+
     def updated(self, values: Mapping[str, Any], origin: str) -> Settings:
         try:
             parsed = {key: _PARSERS[_known(key)](str(value).strip()) for key, value in values.items()}

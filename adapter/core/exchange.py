@@ -126,7 +126,7 @@ def _cached_target(desc: MemoryDesc, format: object, dtype: object) -> MemoryDes
 
 @registry.cached
 def _planned(
-    src: MemoryDesc, dst: MemoryDesc, quantized: bool, axis: int | None, device: str, isa: str, impl: str
+    src: MemoryDesc, dst: MemoryDesc, quantized: bool, axis: int | None, device: str, settings: object
 ) -> Primitive:
     return primitive(Reorder(src, dst, quantized, axis), engine=device)
 
@@ -162,7 +162,7 @@ def _run(
         device = "cpu"
     crosses_with_gaps = device != "cpu" and src._engine == "cpu" and src.format == "strided"
     wanted = src._desc.replace() if crosses_with_gaps else src._desc
-    planned = _planned(wanted, dst._desc, quant is not None, axis, device, settings.isa, settings.impl)
+    planned = _planned(wanted, dst._desc, quant is not None, axis, device, settings.for_plans)
     tensors = {"src": src, "dst": dst}
     if is_callers and (not dst._writable or dst._desc.format == "strided" or overlap(dst, src)):
         planned._separate(tensors, ["dst"], "out")

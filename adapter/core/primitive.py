@@ -220,14 +220,13 @@ def copy_into(dst: Tensor, src: Tensor) -> None:
     elif src.ndim < dst.ndim:
         plain = src if src._desc.strides else _bridge(src, MemoryDesc(src.shape, src.dtype), src._engine)
         src = plain._as(split_axis(plain._desc, 0, dst.shape[0]))
-    settings = current()
-    _reorder_between(src._desc, dst._desc, src._engine, settings.isa, settings.impl)._execute(
+    _reorder_between(src._desc, dst._desc, src._engine, current().for_plans)._execute(
         {"src": src, "dst": dst}, "inserted "
     )
 
 
 @registry.cached
-def _reorder_between(src: MemoryDesc, dst: MemoryDesc, device: str, isa: str, impl: str) -> Primitive:
+def _reorder_between(src: MemoryDesc, dst: MemoryDesc, device: str, settings: object) -> Primitive:
     return primitive(Reorder(src, dst), engine=device)
 
 
@@ -268,7 +267,7 @@ def _is_called(implementation: Implementation, name: str) -> bool:
 
 
 @registry.cached
-def _plan(problem: Problem, direction: Direction, device: str, isa: str, impl: str, strict: bool) -> Primitive:
+def _plan(problem: Problem, direction: Direction, device: str, settings: object, impl: str, strict: bool) -> Primitive:
     candidates = registry.implementations(type(problem), direction, registry.available_engine(device).kind)
     named = [each for each in candidates if _is_called(each, impl)]
     reasons = []
@@ -299,7 +298,7 @@ def primitive(
     name = settings.impl if impl is None else implementation_name(impl)
     device, strict = choose_device(engine, settings), impl is not None and name != "any"
     planner = _plan_anywhere if (engine or settings.engine) == "any" and not strict else _plan
-    return planner(problem, _direction_of(problem, direction), device, settings.isa, name, strict)
+    return planner(problem, _direction_of(problem, direction), device, settings.for_plans, name, strict)
 
 
 def explain(

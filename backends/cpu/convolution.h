@@ -75,6 +75,11 @@ INLINE int64_t panel_channel(const struct convolution_plan *plan, int64_t panel)
     return panel / panels_per_group(plan) * plan->outputs + panel % panels_per_group(plan) * PANEL;
 }
 
+/* No planner cuts one block of rows to suit the threads. */
+INLINE bool is_uncut(const struct task *task, int64_t rows) {
+    return rows <= BLOCK_ROWS && tile_count(&task->plan->patch) == 1;
+}
+
 INLINE int64_t sums_offset(const struct task *task, const int64_t at[AXES]) {
     const int64_t *count = task->tile.count;
     return (((at[N] * count[D] + at[D]) * count[H] + at[H]) * count[W] + at[W]) * task->pitch;

@@ -184,6 +184,7 @@ void convolve_direct(const struct task *task) {
                         .dense = word_bytes(plan) != 4 && !plan->streams,
                         .type = plan->weights_type,
                         .zero_point = plan->weights_zero_point,
+                        .is_uncut = is_uncut(task, tile_size(&plan->patch)),
                         .scale = finish->scale,
                         .low = finish->low,
                         .high = finish->high};

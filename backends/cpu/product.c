@@ -73,15 +73,28 @@ INLINE bool finishes_inline(int vectors, const struct product *p) { return VL ==
 
 INLINE bool unrolls(int dot, int vectors) { return dot == FLOATS || dot == QUADS || vectors == BLOCK_VECTORS; }
 
-/* A few sums would wait on themselves, so every other word goes to a second set. */
-INLINE bool has_two_banks(int dot, int rows, int vectors) { return unrolls(dot, vectors) && rows * vectors <= 6; }
+/* A few sums would wait on themselves, so every other word goes to a second bank. That changes how floats are rounded,
+ * so there it may not depend on the block's rows, which vary with the number of threads. */
+INLINE bool are_few(int dot, int rows, int vectors) { return unrolls(dot, vectors) && rows * vectors <= 6; }
+INLINE bool has_two_banks(int dot, int rows, int vectors, bool as_twins) {
+    return as_twins || are_few(dot, dot == FLOATS ? BLOCK_ROWS : rows, vectors);
+}
+
+/* After a segment of odd length. */
+INLINE void swap_banks(int rows, int vectors, vi sums[][MOST_VECTORS], vi others[][MOST_VECTORS]) {
+    EACH_SUM (r, v) {
+        const vi sum = sums[r][v];
+        sums[r][v] = others[r][v], others[r][v] = sum;
+    }
+}
 
 /* Asking for so many lines of the result at once would stall the sums. */
 INLINE bool paces(int dot, int vectors) { return unrolls(dot, vectors) && vectors * VL > 2 * 16; }
 
-INLINE void multiply_block(int dot, int rows, int vectors, const struct product *p, const struct row_place *places,
-                           const struct row_place *soon, uintptr_t next, int64_t next_step) {
-    const bool two_banks = has_two_banks(dot, rows, vectors), final = dot == FLOATS && p->out;
+INLINE void multiply_block(int dot, int rows, int vectors, bool two_banks, const struct product *p,
+                           const struct row_place *places, const struct row_place *soon, uintptr_t next,
+                           int64_t next_step) {
+    const bool final = dot == FLOATS && p->out;
     vi sums[BLOCK_ROWS][MOST_VECTORS], others[BLOCK_ROWS][MOST_VECTORS] = {0}, bias[MOST_VECTORS];
     load_bias(vectors, bias, p);
     EACH_SUM (r, v) sums[r][v] = bias[v];
@@ -106,7 +119,11 @@ INLINE void multiply_block(int dot, int rows, int vectors, const struct product 
                 if (!__builtin_constant_p(width)) b = (const int32_t *)opaque(b);
             }
         }
-        _Pragma("GCC unroll 1") for (; left > 0; left--, b += width, at = (int64_t)opaque((const void *)(at + step)))
+        UNROLLED (int u = 0; u < (UNROLL - 1) * two_banks; u++)
+            if (u < left) add_word(dot, rows, vectors, u % 2 ? others : sums, a, at, b, beside), at += step, b += width;
+        if (two_banks && left % 2) swap_banks(rows, vectors, sums, others);
+        _Pragma("GCC unroll 1") for (; !two_banks && left > 0;
+                                     left--, b += width, at = (int64_t)opaque((const void *)(at + step)))
             add_word(dot, rows, vectors, sums, a, at, b, beside);
     }
     while (paces(dot, vectors) && soon < fetched) FETCH_NEXT_ROW;
@@ -126,10 +143,9 @@ INLINE void multiply_block(int dot, int rows, int vectors, const struct product 
 enum walk { ONE_SEGMENT, LISTED, MOVING };
 
 /* Returns where the prefetching of the next weights has got to. */
-INLINE uintptr_t multiply_usual_block(int dot, int vectors, int walk, int64_t width, const struct usual *usual,
-                                      const struct row_place *places, uintptr_t next) {
+INLINE uintptr_t multiply_usual_block(int dot, int vectors, bool two_banks, int walk, int64_t width,
+                                      const struct usual *usual, const struct row_place *places, uintptr_t next) {
     const int rows = block_rows(vectors);
-    const bool two_banks = has_two_banks(dot, rows, vectors);
     const struct product *p = &usual->p;
     vi sums[BLOCK_ROWS][MOST_VECTORS], others[BLOCK_ROWS][MOST_VECTORS] = {0};
     EACH_SUM (r, v) sums[r][v] = usual->bias[v];
@@ -142,6 +158,7 @@ INLINE uintptr_t multiply_usual_block(int dot, int vectors, int walk, int64_t wi
     for (int64_t i = 0; walk == MOVING && i < p->segment_count; b += p->segments[i++].length * VL) {
         UNROLLED (int r = 0; r < rows; r++) a[r] = (const int32_t *)opaque(p->a + p->segments[i].patch + places[r].a);
         add_segment(rows, sums, others, a, b, p->segments[i].length, &next, usual->next_step);
+        if (p->segments[i].length % 2) swap_banks(rows, 1, sums, others);
     }
     const int64_t beside = p->beside;
     int64_t at = 0;
@@ -155,7 +172,11 @@ INLINE uintptr_t multiply_usual_block(int dot, int vectors, int walk, int64_t wi
         }
         at = (int64_t)opaque((const void *)(at + UNROLL));
     }
-    for (; walk != MOVING && at < usual->words; b += width) {
+    UNROLLED (int u = 0; u < (UNROLL - 1) * (walk != MOVING && two_banks); u++)
+        if (at + u < usual->words)
+            add_word(dot, rows, vectors, u % 2 ? others : sums, a, walk == LISTED ? usual->listed[at + u] : at + u,
+                     b + u * width, beside);
+    for (; walk != MOVING && !two_banks && at < usual->words; b += width) {
         add_word(dot, rows, vectors, sums, a, walk == LISTED ? usual->listed[at] : at, b, beside);
         at = (int64_t)opaque((const void *)(at + 1));
     }
@@ -168,8 +189,8 @@ INLINE uintptr_t multiply_usual_block(int dot, int vectors, int walk, int64_t wi
 }
 
 /* A short product spends as long on its options and segments as on its sums, so the usual case has a loop without. */
-INLINE void multiply_usual(int dot, int vectors, int walk, int64_t width, const struct product *p, int64_t words,
-                           int64_t blocks, int64_t next_step) {
+INLINE void multiply_usual(int dot, int vectors, bool two_banks, int walk, int64_t width, const struct product *p,
+                           int64_t words, int64_t blocks, int64_t next_step) {
     struct usual usual; /* not zeroed, for its list's sake */
     prepare_usual(dot, vectors, width, p, words, next_step, &usual);
     if (walk == ONE_SEGMENT) usual.p.a += p->segments->patch;
@@ -178,10 +199,11 @@ INLINE void multiply_usual(int dot, int vectors, int walk, int64_t width, const 
         for (int64_t i = 0; i < segment->length; i++) *end++ = segment->patch + i * p->step;
     uintptr_t next = (uintptr_t)(p->next ? p->next : p->b);
     for (const struct row_place *places = p->rows; blocks--; places += block_rows(vectors))
-        next = multiply_usual_block(dot, vectors, walk, width, (const struct usual *)opaque(&usual), places, next);
+        next = multiply_usual_block(dot, vectors, two_banks, walk, width, (const struct usual *)opaque(&usual), places,
+                                    next);
 }
 
-INLINE void multiply_rows(int dot, int vectors, const struct product *p) {
+INLINE void multiply_rows(int dot, int vectors, bool as_twins, const struct product *p) {
     const int height = block_rows(vectors);
     /* Blocks are as even as they can be: 49 rows are 6s and 5s. */
     const int64_t blocks = ceil_div(p->row_count, height), short_by = blocks * height - p->row_count;
@@ -196,7 +218,9 @@ INLINE void multiply_rows(int dot, int vectors, const struct product *p) {
     const int64_t block_step = words / UNROLL * next_step;
     const bool fits = vectors < BLOCK_VECTORS ? finishes_inline(vectors, p) : p->lanes == vectors * VL;
     if ((dot == FLOATS || dot == PAIRS || dot == QUADS) && words && fits && adjoin && fewer == height - 1) {
-#define USUAL(walk, width) multiply_usual(dot, vectors, walk, width, p, words, block = larger, next_step)
+#define USUAL(walk, width) \
+    multiply_usual(dot, vectors, has_two_banks(dot, height, vectors, as_twins), walk, width, p, words, block = larger, \
+                   next_step)
         const bool is_narrow = dot == FLOATS && vectors == 1 && width == VL;
         if (VL == 16 && is_narrow && p->step == 1 && words >= 2 * UNROLL * p->segment_count) {
             USUAL(MOVING, VL);
@@ -211,9 +235,11 @@ INLINE void multiply_rows(int dot, int vectors, const struct product *p) {
         const int64_t rows = fewer + (block < larger);
         const uintptr_t next = (uintptr_t)(p->next ? p->next : p->b) + block * block_step;
         const struct row_place *soon = p->rows + min(places + rows - p->rows, p->row_count - rows);
+#define BLOCK(count, two_banks) multiply_block(dot, count, vectors, two_banks, p, places, soon, next, next_step)
 #define BLOCK_OF(count) \
     case count: \
-        if (count <= height) multiply_block(dot, count, vectors, p, places, soon, next, next_step); \
+        if (are_few(dot, count, vectors) && p->is_uncut) BLOCK(count, true); \
+        else if (count <= height) BLOCK(count, has_two_banks(dot, count, vectors, as_twins)); \
         break;
         switch (rows) {
             BLOCK_OF(1)
@@ -228,30 +254,36 @@ INLINE void multiply_rows(int dot, int vectors, const struct product *p) {
 }
 
 /* A panel and one more vector. On its own, that vector would load a word of A for every product. */
-static __attribute__((noinline)) void multiply_three(const struct product *p) { multiply_rows(FLOATS, 3, p); }
+static __attribute__((noinline)) void multiply_three(const struct product *p) { multiply_rows(FLOATS, 3, false, p); }
 
 #define PRODUCT(name, dot) \
     static __attribute__((noinline)) void name(const struct product *p) { \
         const int64_t vectors = ceil_div(p->lanes, VL); \
-        if (vectors == BLOCK_VECTORS) multiply_rows(dot, BLOCK_VECTORS, p); \
-        else if (vectors == 1 || BLOCK_VECTORS == 2) multiply_rows(dot, 1, p); \
-        else if (vectors == 2) multiply_rows(dot, 2, p); \
-        else multiply_rows(dot, BLOCK_VECTORS - 1, p); \
+        if (vectors == BLOCK_VECTORS) multiply_rows(dot, BLOCK_VECTORS, false, p); \
+        else if (vectors == 1 || BLOCK_VECTORS == 2) multiply_rows(dot, 1, false, p); \
+        else if (vectors == 2) multiply_rows(dot, 2, false, p); \
+        else multiply_rows(dot, BLOCK_VECTORS - 1, false, p); \
     }
 PRODUCT(multiply_floats, FLOATS)
 PRODUCT(multiply_pairs, PAIRS)
 PRODUCT(multiply_nibbles, NIBBLES)
 #ifdef ISA_avx512
 PRODUCT(multiply_quads, QUADS)
+
+/* The rows that twins leave are summed in the same order, as one vector always is. */
+static __attribute__((noinline)) void multiply_in_twins(struct product p, int64_t words) {
+    const int64_t done = multiply_thin(&p, words);
+    if (done) p.rows += done, p.row_count -= done, p.next = NULL;
+    if (p.row_count) p.lanes > VL ? multiply_rows(FLOATS, 2, true, &p) : multiply_floats(&p);
+}
 #endif
 
 void multiply(const struct product *product) {
-#ifdef ISA_avx512
-    struct product rest;
-    const int64_t done = product->dot == FLOATS && product->lanes <= 2 * VL ? multiply_thin(product) : 0;
-    if (done) rest = *product, rest.rows += done, rest.row_count -= done, rest.next = NULL, product = &rest;
-#endif
     if (!product->row_count) return;
+#ifdef ISA_avx512
+    const int64_t words = product->dot == FLOATS && product->lanes <= 2 * VL ? twin_words(product) : 0;
+    if (words) return multiply_in_twins(*product, words);
+#endif
     switch (product->dot) {
     case FLOATS: BLOCK_VECTORS == 2 && product->beside ? multiply_three(product) : multiply_floats(product); break;
     case PAIRS: multiply_pairs(product); break;

@@ -131,5 +131,6 @@ INLINE void store_usual(int dot, int vectors, vi sums[][MOST_VECTORS], const str
     }
 }
 
-/* Only with AVX-512. Returns how many of the first rows it took. */
-int64_t multiply_thin(const struct product *p);
+/* Only with AVX-512. The product's words if they suit twins, or 0; and how many of the first rows it then took. */
+int64_t twin_words(const struct product *p);
+int64_t multiply_thin(const struct product *p, int64_t words);

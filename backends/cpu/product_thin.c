@@ -10,6 +10,8 @@ INLINE void multiply_twin_block(int eights, const struct usual *usual, const vi 
                                 uintptr_t next) {
     const int rows = BLOCK_ROWS, vectors = (eights + 1) / 2;
     vi sums[BLOCK_ROWS][MOST_VECTORS] = {0};
+    UNROLLED (int r = 0; r < rows; r++)
+        UNROLLED (int v = 0; v < eights; v++) sums[r][v] = usual->bias[v];
     const int32_t *a[BLOCK_ROWS];
     const struct row_place *soon = places + rows < usual->last ? places + rows : usual->last;
     UNROLLED (int r = 0; r < rows; r++) {
@@ -31,8 +33,7 @@ INLINE void multiply_twin_block(int eights, const struct usual *usual, const vi 
     const __m512i even = M(2 * lane_numbers()), odd = M(2 * lane_numbers() + 1);
     EACH_SUM (r, v) {
         const vf low = (vf)sums[r][2 * v], high = (vf)sums[r][2 * v + 1];
-        sums[r][v] =
-            (vi)(_mm512_permutex2var_ps(low, even, high) + _mm512_permutex2var_ps(low, odd, high) + (vf)usual->bias[v]);
+        sums[r][v] = (vi)(_mm512_permutex2var_ps(low, even, high) + _mm512_permutex2var_ps(low, odd, high));
     }
     store_usual(FLOATS, vectors, sums, usual, places);
 }
@@ -42,6 +43,8 @@ INLINE void multiply_twins(int eights, const struct product *p, int64_t words) {
     const int64_t width = panel_width(1, p), blocks = p->row_count / BLOCK_ROWS;
     const int64_t next_step = fetch_step(p, width, blocks);
     prepare_usual(FLOATS, (eights + 1) / 2, width, p, words / 2, next_step, &usual);
+    for (int v = eights - 1; v >= 0; v--) /* the first word's sums start from the bias, as a first bank does */
+        usual.bias[v] = vi_permute(usual.bias[v / 2], lane_numbers() / 2 + v % 2 * 8) & (lane_numbers() % 2 - 1);
     int64_t *end = usual.listed;
     for (const struct segment *segment = p->segments; segment < p->segments + p->segment_count; segment++)
         for (int64_t i = 0; i < segment->length; i += 2) *end++ = segment->patch + i;
@@ -57,14 +60,19 @@ INLINE void multiply_twins(int eights, const struct product *p, int64_t words) {
         multiply_twin_block(eights, (const struct usual *)opaque(&usual), b, places, next);
 }
 
-int64_t multiply_thin(const struct product *p) {
-    const int64_t eights = ceil_div(p->lanes, 8), blocks = p->row_count / BLOCK_ROWS;
-    /* Pairing B takes rows to repay, and adding the twins takes words. Both are more where there is less to gain. */
-    if (p->step != 1 || blocks < (eights == 4 ? 9 : 3)) return 0;
+/* Adding the twins takes words to repay, and pairing B takes rows. Both are more where there is less to gain. */
+int64_t twin_words(const struct product *p) {
+    const int64_t eights = ceil_div(p->lanes, 8);
     int64_t words = 0;
     for (int64_t i = 0; i < p->segment_count; words += p->segments[i++].length)
         if (p->segments[i].length % 2 || (!p->dense && p->segments[i].panel != p->segments->panel + words)) return 0;
-    if (words % UNROLL || words < (eights == 4 ? 32 : 16) || words / 2 * eights > MOST_TWINS) return 0;
+    const bool fits = p->step == 1 && words % UNROLL == 0 && words / 2 * eights <= MOST_TWINS;
+    return fits && words >= (eights == 4 ? 32 : 16) ? words : 0;
+}
+
+int64_t multiply_thin(const struct product *p, int64_t words) {
+    const int64_t eights = ceil_div(p->lanes, 8), blocks = p->row_count / BLOCK_ROWS;
+    if (blocks < (eights == 4 ? 9 : 3)) return 0;
     eights == 4   ? multiply_twins(4, p, words)
     : eights == 3 ? multiply_twins(3, p, words)
     : eights == 2 ? multiply_twins(2, p, words)

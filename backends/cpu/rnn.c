@@ -41,6 +41,7 @@ static void multiply_gates(const struct job *job, int weights, int64_t panel, in
                         .segment_count = 1,
                         .step = 1,
                         .dense = true,
+                        .is_uncut = true,
                         .next_bytes = 4};
     for (int gate = first; gate < end; gate++)
         for (int64_t word = 0; word < words; word += chunk) {

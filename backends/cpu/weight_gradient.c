@@ -64,7 +64,8 @@ static void sum_tile(const struct job *job, const struct scratch *scratch, const
                         .b = scratch->gradient,
                         .width = plan->width,
                         .dense = true,
-                        .continues = true};
+                        .continues = true,
+                        .is_uncut = true};
     const struct source source = whole_source(patch, job->args[0]);
     p.a = stage_patch(patch, &source, tile, group * patch->inputs + share->input, share->inputs, scratch->patch);
     for (int64_t panel = share->first_panel; panel < share->end_panel; panel++) {

@@ -159,6 +159,7 @@ static void multiply_points(const struct task *task, const struct scratch *s, in
                         .step = 1,
                         .width = width,
                         .dense = true,
+                        .is_uncut = is_uncut(task, tiles),
                         .next_bytes = 4};
     for (int64_t i = 0; i < winograd->rows * winograd->side; i++) {
         const struct winograd_point point = winograd->points[i];

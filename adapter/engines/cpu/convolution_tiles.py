@@ -1,4 +1,8 @@
-"""Chooses how many positions and channels one task of a direct or depthwise convolution takes."""
+"""Chooses how many positions and channels one task of a direct or depthwise convolution takes.
+
+Only streams choose their panels by the number of threads. Otherwise a last vector of outputs is summed in another
+order with the panel before it than alone, and results must not depend on the threads.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ from adapter.engines.cpu.stage import CHUNK, PATCH, Stage
 from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up
 
 _FEWEST, _MOST = 48, 256  # positions in a tile: enough to repay fetching the weights
+_FEWEST_LIGHT = 8 * _FEWEST  # positions in all, for tasks that take every output
 _TILE_CHANNELS = 64
 _BUNDLE_COLUMNS = 64
 _FEW_TASKS = 24
@@ -69,10 +74,11 @@ def _share(stage: Stage, panels: int) -> int:
 
 def _tile_of_one_block(stage: Stage) -> _Tile:
     """All the positions, and as many panels as are read at once, unless that leaves a thread idle."""
-    streams, rows = constant("streams"), constant("block_rows")
-    fewest = ceil_div(_TASK_WEIGHTS, stage.words * stage.taps * stage.width or 1)
-    share = ceil_div(stage.panels, current().threads if stage.panels > 4 * fewest else 1)
-    return choose_tile(stage.axes, rows, rows, 0), min(round_up(fewest, streams), share)
+    rows, panels = constant("block_rows"), ceil_div(_TASK_WEIGHTS, stage.words * stage.taps * stage.width or 1)
+    if stage.streams:
+        share = ceil_div(stage.panels, current().threads if stage.panels > 4 * panels else 1)
+        panels = min(round_up(panels, constant("streams")), share)
+    return choose_tile(stage.axes, rows, rows, 0), min(panels, stage.panels)
 
 
 def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
@@ -83,9 +89,10 @@ def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
         return _tile_of_outputs(stage)
     if is_depthwise and axes[2].period == 1 and axes[2].axis.reach > axes[2].stride:
         return _tile_of_overlaps(stage)
-    if in_place and stage.is_light and (most := work.batch * axes[3].target // few_tasks()) >= _FEWEST:
+    if in_place and stage.is_light and stage.positions >= _FEWEST_LIGHT:
         # Each task reads whole rows of the source and writes whole rows of the target.
-        *cycles, rows = choose_tile(axes, min(most, 2 * _MOST), min(most, 2 * _MOST), 0)
+        most = min(max(stage.positions // few_tasks(), _FEWEST), 2 * _MOST)
+        *cycles, rows = choose_tile(axes, most, most, 0)
         return [*cycles, min(round_up(rows, constant("block_rows")), axes[3].target)], stage.panels
     panels, phases = stage.tile_panels(_TILE_CHANNELS * (1 + is_depthwise)), prod(len(axis.phases) for axis in axes)
     words = stage.words * stage.taps

@@ -11,7 +11,7 @@ from math import ceil, prod
 from typing import Any
 
 from adapter.core.protocols import require
-from adapter.engines.cpu.library import Kernel
+from adapter.engines.cpu.library import Kernel, constant
 from adapter.engines.cpu.tiling import ceil_div, even_piece
 from adapter.primitives.window import Axis, in_three_dimensions
 
@@ -90,10 +90,8 @@ def share_evenly(axes: Sequence[Sweep], cycles: list[int], repeats: float, threa
     It is done `repeats` times. The last of those may be a fraction, for fewer channels.
     """
     i = next((i for i, count in enumerate(cycles) if count > 1), None)
-    if (
-        i is None
-        or ceil(repeats) * prod(ceil_div(a.cycles, n) for a, n in zip(axes, cycles, strict=True)) > 6 * threads
-    ):
+    tasks = ceil(repeats) * prod(ceil_div(a.cycles, n) for a, n in zip(axes, cycles, strict=True))
+    if i is None or tasks > 6 * threads or prod(axis.cycles for axis in axes) <= constant("block_rows"):
         return cycles
 
     def duration(tile: list[int]) -> float:

@@ -238,8 +238,10 @@ INLINE void multiply_rows(int dot, int vectors, bool as_twins, const struct prod
 #define BLOCK(count, two_banks) multiply_block(dot, count, vectors, two_banks, p, places, soon, next, next_step)
 #define BLOCK_OF(count) \
     case count: \
-        if (are_few(dot, count, vectors) && p->is_uncut) BLOCK(count, true); \
-        else if (count <= height) BLOCK(count, has_two_banks(dot, count, vectors, as_twins)); \
+        if (count > height) break; \
+        if (has_two_banks(dot, count, vectors, as_twins) || (are_few(dot, count, vectors) && p->is_uncut)) \
+            BLOCK(count, true); \
+        else BLOCK(count, false); \
         break;
         switch (rows) {
             BLOCK_OF(1)

@@ -11,7 +11,7 @@ INLINE void multiply_twin_block(int eights, const struct usual *usual, const vi 
     const int rows = BLOCK_ROWS, vectors = (eights + 1) / 2;
     vi sums[BLOCK_ROWS][MOST_VECTORS] = {0};
     UNROLLED (int r = 0; r < rows; r++)
-        UNROLLED (int v = 0; v < eights; v++) sums[r][v] = usual->bias[v];
+        UNROLLED (int v = 0; v < eights; v++) sums[r][v] = (vi)held((vf)usual->bias[v]); /* or some spill */
     const int32_t *a[BLOCK_ROWS];
     const struct row_place *soon = places + rows < usual->last ? places + rows : usual->last;
     UNROLLED (int r = 0; r < rows; r++) {
@@ -43,7 +43,7 @@ INLINE void multiply_twins(int eights, const struct product *p, int64_t words) {
     const int64_t width = panel_width(1, p), blocks = p->row_count / BLOCK_ROWS;
     const int64_t next_step = fetch_step(p, width, blocks);
     prepare_usual(FLOATS, (eights + 1) / 2, width, p, words / 2, next_step, &usual);
-    for (int v = eights - 1; v >= 0; v--) /* the first word's sums start from the bias, as a first bank does */
+    UNROLLED (int v = eights - 1; v >= 0; v--) /* the first word's sums start from the bias, as a first bank does */
         usual.bias[v] = vi_permute(usual.bias[v / 2], lane_numbers() / 2 + v % 2 * 8) & (lane_numbers() % 2 - 1);
     int64_t *end = usual.listed;
     for (const struct segment *segment = p->segments; segment < p->segments + p->segment_count; segment++)

@@ -119,8 +119,10 @@ INLINE void multiply_block(int dot, int rows, int vectors, bool two_banks, const
                 if (!__builtin_constant_p(width)) b = (const int32_t *)opaque(b);
             }
         }
-        UNROLLED (int u = 0; u < (UNROLL - 1) * two_banks; u++)
-            if (u < left) add_word(dot, rows, vectors, u % 2 ? others : sums, a, at, b, beside), at += step, b += width;
+        UNROLLED (int u = 0; u < (UNROLL - 1) * two_banks; u++) {
+            if (u == left) break;
+            add_word(dot, rows, vectors, u % 2 ? others : sums, a, at, b, beside), at += step, b += width;
+        }
         if (two_banks && left % 2) swap_banks(rows, vectors, sums, others);
         _Pragma("GCC unroll 1") for (; !two_banks && left > 0;
                                      left--, b += width, at = (int64_t)opaque((const void *)(at + step)))
@@ -172,10 +174,11 @@ INLINE uintptr_t multiply_usual_block(int dot, int vectors, bool two_banks, int 
         }
         at = (int64_t)opaque((const void *)(at + UNROLL));
     }
-    UNROLLED (int u = 0; u < (UNROLL - 1) * (walk != MOVING && two_banks); u++)
-        if (at + u < usual->words)
-            add_word(dot, rows, vectors, u % 2 ? others : sums, a, walk == LISTED ? usual->listed[at + u] : at + u,
-                     b + u * width, beside);
+    UNROLLED (int u = 0; u < (UNROLL - 1) * (walk != MOVING && two_banks); u++) {
+        if (at + u == usual->words) break;
+        add_word(dot, rows, vectors, u % 2 ? others : sums, a, walk == LISTED ? usual->listed[at + u] : at + u,
+                 b + u * width, beside);
+    }
     for (; walk != MOVING && !two_banks && at < usual->words; b += width) {
         add_word(dot, rows, vectors, sums, a, walk == LISTED ? usual->listed[at] : at, b, beside);
         at = (int64_t)opaque((const void *)(at + 1));

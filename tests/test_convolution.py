@@ -658,3 +658,12 @@ def test_outranked_kernels_for_groups_still_run_by_name(impl):
     name = f"{impl}:{chosen_isa().name}"
     assert adapter.primitive(problem, engine="cpu").impl != name
     assert_close(*(run(problem, direction, each, values)["dst"] for each in (name, "ref")))
+
+
+@pytest.mark.parametrize("spec", ["f32:nhwc", "bf16:nchw", "u8:nhwc"])
+@pytest.mark.parametrize(
+    ("inputs", "side", "kernel", "stride"), [(48, 7, 5, 1), (24, 14, 5, 1), (64, 4, 3, 1), (9, 5, 7, 2)]
+)
+def test_chunks_of_a_few_taps_skip_the_padding(inputs, side, kernel, stride, spec):
+    options = {"stride": stride, "padding": kernel // 2, "algorithm": "direct", "bias": None}
+    check_all(convolution((2, inputs, side, side), 40, kernel, spec, **options))

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import product
 from math import prod
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from adapter.engines.cpu.library import Kernel
 from adapter.engines.cpu.patch import Patch, Sweep
 from adapter.engines.cpu.tiling import ceil_div, even_piece
+
+_RESUMING = 8  # words that take as long as loading and storing a row's sums
+_STARTING = 100  # and, of one row, as setting up a product
 
 
 class _Segment(NamedTuple):
@@ -51,35 +55,48 @@ def _reaching(axis: Sweep, offsets: Sequence[int]) -> range:
 
 
 def _skipping_padding(
-    chunks: list[dict[str, Any]], segments: list[_Segment], axes: Sequence[Sweep], taps: dict[int, Any], words: int
-) -> list[dict[str, Any]]:
-    """The chunks with their cycles. The two that would skip least start and finish the sums, so they skip none."""
-    reached = []
+    segments: list[_Segment], most: int, axes: Sequence[Sweep], taps: dict[int, Any], words: int
+) -> tuple[int, list[_Segment], list[dict[str, Any]]]:
+    """Chunks with their cycles, after their cost and their segments.
+
+    The two that would skip least start and finish the sums, so they skip none.
+    """
+    chunks, whole = _chunks(segments, most), prod(axis.cycles for axis in axes)
+    reached, lengths = [], []
     for chunk in chunks:
         own = segments[chunk["segment"] : chunk["segment"] + chunk["segment_count"]]
         spans = (range(each.panel // words, ceil_div(each.panel + each.length, words)) for each in own)
         cycles = list(map(_reaching, axes, zip(*(taps[tap] for span in spans for tap in span), strict=True)))
         reached.append(prod(map(len, cycles)))
+        lengths.append(sum(each.length for each in own))
         chunk |= {"first": [each.start for each in cycles], "end": [each.stop for each in cycles]}
-        chunk["skips"] = reached[-1] < prod(axis.cycles for axis in axes)
-    ends = sorted(range(len(chunks)), key=lambda i: (reached[i], i in (0, len(chunks) - 1)))[-2:]
-    first, last = (chunks[i] | {"skips": False} for i in sorted(ends))
-    return [first, *(chunk for i, chunk in enumerate(chunks) if i not in ends), last]
+        chunk["skips"] = reached[-1] < whole
+    ends = sorted(sorted(range(len(chunks)), key=lambda i: (reached[i], i in (0, len(chunks) - 1)))[-2:])
+    cost = sum(_STARTING + (whole if i in ends else reached[i]) * (_RESUMING + n) for i, n in enumerate(lengths))
+    first, *last = (chunks[i] | {"skips": False} for i in ends)
+    return cost, segments, [first, *(chunk for i, chunk in enumerate(chunks) if i not in ends), *last]
+
+
+def _cut(
+    patch: Patch, firsts: Sequence[int], dot: str, words: int, most: int
+) -> tuple[list[_Segment], list[dict[str, Any]]]:
+    """Chunks of a row of taps, or of one tap, take longer to resume, but skip more of the padding."""
+    taps, pads_with_zeros = patch.taps(firsts), dot in ("floats", "pairs")
+    if not (pads_with_zeros and taps and words) or all(axis.stays_inside for axis in patch.axes):
+        segments = _segments(taps, words, most, dot != "nibbles")
+        return segments, _chunks(segments, most)
+    along = [[offset for _, offset in axis.phases[i]] for axis, i in zip(patch.axes, firsts, strict=True)]
+    offsets = {index: each for (index, _), each in zip(taps, product(*along), strict=True)}
+    sizes = [most, *(size for size in (words * len(along[-1]), words) if 2 * _RESUMING < size < most)]
+    cuts = (_skipping_padding(_segments(taps, words, size, True), size, patch.axes, offsets, words) for size in sizes)
+    return min(cuts, key=itemgetter(0))[1:]
 
 
 def phases_of(kernel: Kernel, patch: Patch, dot: str, words: int, most: int) -> list[dict[str, Any]]:
     """Each `struct phase`, for taps of `words` words and chunks of at most `most`."""
     phases = []
-    pads_with_zeros = dot in ("floats", "pairs")
-    skips = pads_with_zeros and not all(axis.stays_inside for axis in patch.axes)
     for firsts in product(*(range(len(axis.phases)) for axis in patch.axes)):
-        taps = patch.taps(firsts)
-        segments = _segments(taps, words, most, dot != "nibbles")
-        chunks = _chunks(segments, most)
-        if skips and len(chunks) > 2:
-            along = ([offset for _, offset in axis.phases[i]] for axis, i in zip(patch.axes, firsts, strict=True))
-            offsets = {index: each for (index, _), each in zip(taps, product(*along), strict=True)}
-            chunks = _skipping_padding(chunks, segments, patch.axes, offsets, words)
+        segments, chunks = _cut(patch, firsts, dot, words, most)
         phases.append(
             {
                 "first": firsts,

@@ -10,7 +10,8 @@ from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, imple
 from adapter.engines.cpu.pooling import descs_in, divisor_of, operation_of
 from adapter.engines.cpu.pooling_tiles import joined_axes
 from adapter.engines.cpu.reorder import zero_padding
-from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks
+from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, outgrows_cache
+from adapter.layout.tag import plain_tag
 from adapter.primitives.pooling import Pooling
 from adapter.primitives.window import in_three_dimensions
 
@@ -18,6 +19,17 @@ _HELD = 4096  # elements of the target that wait in the first cache
 _TILE = 1 << 15  # elements of the source
 _PAGE = 4096  # bytes; the processor's prefetcher follows one stream in each
 _F32_TERMS = 256  # that one sum may add up
+
+
+def suits_bands(problem: Pooling, block: int) -> bool:
+    """Whether its windows are wide, overlap little, and have pixels too long or too many to read one by one."""
+    width, is_far = problem._axes[-1], outgrows_cache(problem.src.replace(format=plain_tag(problem.src.ndim)))
+    is_wide = 4 <= width.kernel <= 2 * width.stride + 1 and all(axis.dilation == 1 for axis in problem._axes)
+    return (
+        is_wide
+        and problem.src.dtype == "f32"
+        and (block >= 128 or (is_far and block == chosen_isa().lanes and width.kernel < 2 * width.stride))
+    )
 
 
 @implements(Pooling, "bands", 45, FORWARD)
@@ -59,6 +71,6 @@ def bands(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     vectors = block // chosen_isa().lanes  # narrower ones would lose to channels on the widest
     is_long = wide.kernel >= 3 if vectors >= 4 else vectors and min(wide.kernel, wide.out) >= 4
     is_long = is_long or (vectors and operation_of(problem, direction) == "mean_exact")  # channels would sum in f64
-    if not (is_apart and is_long):
+    if not ((is_apart and is_long) or suits_bands(problem, block)):
         raise Outranked("channels is faster where windows overlap, or read short pieces of a row", lambda: plan)
     return plan

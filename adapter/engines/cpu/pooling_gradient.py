@@ -103,16 +103,23 @@ def _list_windows(kernel: Kernel, axes: tuple[Axis, ...], code: tuple[int, int, 
     }
 
 
+def is_sparse(problem: Pooling, block: int) -> bool:
+    """Whether windows that lie apart are so large that zeroing a few channels beats testing each of their pixels."""
+    is_large = prod(axis.kernel for axis in problem._axes) >= 36 and prod(axis.out for axis in problem._axes) > 1
+    return is_large and block <= 2 * chosen_isa().lanes <= 16 and not problem.return_indices
+
+
 def _gathers_faster(problem: Pooling, block: int) -> bool:
     taps, width, lanes = prod(axis.kernel for axis in problem._axes), problem._axes[-1], chosen_isa().lanes
-    is_sparse = 3 * prod(axis.out for axis in problem._axes) <= prod(problem.src.shape[2:])
-    if _is_listed(problem, block) and is_sparse and (lanes < 16 or width.out <= 6):
+    has_few_windows = 3 * prod(axis.out for axis in problem._axes) <= prod(problem.src.shape[2:])
+    if _is_listed(problem, block) and has_few_windows and (lanes < 16 or width.out <= 6):
         return False
     if block < lanes:  # planes are transposed to gather, which pays if each input is a window, or rows are short
         is_short = width.out < lanes and taps <= (25 if lanes == 16 else 9)
         return block == 1 and (is_short or (taps <= 9 and width.stride == 1 < width.kernel))
     is_usual = (width.kernel, width.stride) in SLIDING and block % lanes == 0
-    return (is_disjoint(problem) and problem._code[1] is DataType.u8) or taps <= (9 if is_usual else 4)
+    is_gathered = is_disjoint(problem) and problem._code[1] is DataType.u8 and not is_sparse(problem, block)
+    return is_gathered or taps <= (9 if is_usual else 4)
 
 
 def _adjacent_pixels(axes: tuple[Axis, ...], block: int, room: int, most: int) -> tuple[int, int, int]:

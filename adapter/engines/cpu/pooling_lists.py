@@ -22,6 +22,8 @@ from adapter.engines.cpu.pooling import (
     slides_in_fours,
     walk_of,
 )
+from adapter.engines.cpu.pooling_bands import suits_bands
+from adapter.engines.cpu.pooling_gradient import is_sparse
 from adapter.engines.cpu.pooling_tiles import Gather
 from adapter.engines.cpu.tiling import cache_bytes, ceil_div, channel_block, even_piece, few_tasks, outgrows_cache
 from adapter.layout import DataType, MemoryDesc
@@ -32,6 +34,8 @@ _TOGETHER = 4  # vectors
 _MOST_CELLS = 4096
 _MOST_READS = 1 << 18  # by all the windows of a plane
 _MOST_TAPS = 256  # of one window, which f32 sums and a byte tells apart
+_FEW_PIXELS = 1024  # of a plane that stays near the first-level cache
+_LONG_PIXEL = 128  # channels
 _TILE = 1 << 15  # elements, read and written
 
 _Taps = tuple[tuple[int, float], ...]  # offsets and weights
@@ -115,25 +119,40 @@ def _lists(problem: Pooling, is_forward: bool, block: int) -> tuple[np.ndarray, 
     return np.stack(fields, 1).astype(np.int32), np.concatenate(taps)
 
 
-def _require_lead(problem: Pooling, direction: Direction, block: int, tensors: list[MemoryDesc]) -> None:
-    """The other kernels pay to set up each row, and then save by sharing taps between its windows."""
+def _rival_forward(gather: Gather, walk: str, block: int, tensors: list[MemoryDesc]) -> str | None:
+    problem, vectors = gather.problem, ceil_div(block, gather.vector)
+    if block >= _TOGETHER * gather.vector:
+        if prod(axis.out for axis in problem._axes) == 1 or outgrows_cache(*tensors):
+            return "bands and channels read long pixels faster"
+    elif vectors == 3 and block % gather.vector == 0 and prod(problem.src.shape[2:]) > _FEW_PIXELS:
+        return "its groups of vectors would read each plane twice"
+    if walk == "sliding" and slides_in_fours(gather, "channels", block):
+        return "its windows share most taps"
+    return "bands reads such wide windows in the order of memory" if suits_bands(problem, block) else None
+
+
+def _rival(problem: Pooling, direction: Direction, block: int, tensors: list[MemoryDesc]) -> str | None:
+    """Why another kernel is faster. Those pay to set up each row, and then save by sharing taps between its windows."""
     lanes = min(chosen_isa().lanes, 1 << (block.bit_length() - 1))  # the widest that will run
     operation, width, taps = operation_of(problem, direction), problem._axes[-1], prod(a.kernel for a in problem._axes)
-    if operation == "max_backward" and not is_disjoint(problem):
-        require(taps <= min(max(block, 2 * lanes), 4 * lanes), "scatter takes fewer steps")
-    if direction.is_forward and block >= _TOGETHER * lanes:
-        is_global = prod(axis.out for axis in problem._axes) == 1
-        require(not is_global and not outgrows_cache(*tensors), "bands and channels read long pixels faster")
     gather = Gather(problem, direction.is_forward, lanes)
     walk = walk_of(gather, operation, "channels", block)
-    require(walk != "sliding" or not slides_in_fours(gather, "channels", block), "its windows share most taps")
-    fits = sum(each.nbytes for each in tensors) <= cache_bytes()
-    require(walk != "sliding" or fits, "channels is faster on these windows, past the cache")
+    most_taps = min(max(block, 32), 64) if lanes == 16 else lanes * (4 if block > 2 * _LONG_PIXEL else 2)
+    if operation == "max_backward" and (is_sparse(problem, block) if is_disjoint(problem) else taps > most_taps):
+        return "scatter takes fewer steps"
+    if direction.is_forward and (reason := _rival_forward(gather, walk, block, tensors)):
+        return reason
+    shares_sums = width.stride == 1 and (walk == "by_pixels" or operation == "mean_backward")
+    if walk == "sliding" and lanes < 16 and block >= _LONG_PIXEL and not shares_sums:
+        return None  # it would cross each row once for every cache line of a pixel
+    if walk == "sliding" and sum(each.nbytes for each in tensors) > cache_bytes():
+        return "channels is faster on these windows, past the cache"
     shared = taps // width.kernel * (width.kernel - width.stride) * (width.out - 1)
     row_cost = 72 if walk == "sliding" else 200 if direction.is_forward else 400  # in taps
-    require(
-        walk in ("by_windows", "packed") or shared <= row_cost, "its rows are long enough to gain from sharing taps"
-    )
+    if lanes < 16 and (shares_sums or (walk, operation) == ("sliding", "max_backward")):
+        row_cost = min(row_cost, (8 if shares_sums else 4) * width.kernel**2)
+    is_long = walk not in ("by_windows", "packed") and shared > row_cost
+    return "its rows are long enough to gain from sharing taps" if is_long else None
 
 
 @implements(Pooling, "listed", 66)
@@ -144,30 +163,34 @@ def listed(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     require(operation != "max_record", "it records no winners")
     require(operation != "max_backward" or problem._code[1] is DataType.u8, "the winners are not recorded in bytes")
     descs = descs_in(problem, direction, tag)
-    source, target = ("src", "dst") if direction.is_forward else ("diff_dst", "diff_src")
-    source_plane, target_plane = (prod(descs[name].shape[2:]) * block for name in (source, target))
+    names = ("src", "dst") if direction.is_forward else ("diff_dst", "diff_src")
+    source, target = (descs[name] for name in names)
+    source_plane, target_plane = (prod(each.shape[2:]) * block for each in (source, target))
     reads = prod(axis.out * axis.kernel for axis in problem._axes)
     require(prod(axis.kernel for axis in problem._axes) <= _MOST_TAPS, "its windows are too large to list")
     is_small = target_plane <= _MOST_CELLS * block and reads <= _MOST_READS
     require(is_small and max(source_plane, target_plane) < 1 << 30, "its planes are too large to list")
-    _require_lead(problem, direction, block, [descs[source], descs[target]])
-    cells, taps = _lists(problem, direction.is_forward, block)
-    blocks, vectors = problem.src.shape[0] * ceil_div(problem.src.shape[1], block), ceil_div(block, isa.lanes)
-    group = 1 if block >= _TOGETHER * isa.lanes else _TOGETHER // gcd(vectors, _TOGETHER)  # of blocks
-    tasks = max(few_tasks(), blocks * (source_plane + target_plane) // _TILE)
-    tile_blocks = even_piece(blocks, ceil_div(blocks, tasks), group)
-    kernel = Kernel("listed", isa, blocks * (target_plane + reads * block)).fill(
-        op=constant(operation),
-        type=type_code(problem.src.dtype),
-        **block_fields(problem, block),
-        source_plane=source_plane,
-        target_plane=target_plane,
-        cells=len(cells),
-        tile_blocks=tile_blocks,
-        tile_cells=ceil_div(len(cells), ceil_div(few_tasks(), max(ceil_div(blocks, tile_blocks), 1))),
-    )
-    run = kernel.on(source, target, "workspace" if operation == "max_backward" else None, cells, taps)
-    plan = Plan(descs, run)
+
+    def plan() -> Plan:
+        cells, taps = _lists(problem, direction.is_forward, block)
+        blocks, vectors = problem.src.shape[0] * ceil_div(problem.src.shape[1], block), ceil_div(block, isa.lanes)
+        group = 1 if block >= _TOGETHER * isa.lanes else _TOGETHER // gcd(vectors, _TOGETHER)  # of blocks
+        tasks = max(few_tasks(), blocks * (source_plane + target_plane) // _TILE)
+        tile_blocks = even_piece(blocks, ceil_div(blocks, tasks), group)
+        kernel = Kernel("listed", isa, blocks * (target_plane + reads * block)).fill(
+            op=constant(operation),
+            type=type_code(problem.src.dtype),
+            **block_fields(problem, block),
+            source_plane=source_plane,
+            target_plane=target_plane,
+            cells=len(cells),
+            tile_blocks=tile_blocks,
+            tile_cells=ceil_div(len(cells), ceil_div(few_tasks(), max(ceil_div(blocks, tile_blocks), 1))),
+        )
+        return Plan(descs, kernel.on(*names, "workspace" if operation == "max_backward" else None, cells, taps))
+
     if is_packed(problem.src.dtype, operation, block):
-        raise Outranked("channels need not widen its elements", lambda: plan)
-    return plan
+        raise Outranked("channels need not widen its elements", plan)
+    if reason := _rival(problem, direction, block, [source, target]):
+        raise Outranked(reason, plan)
+    return plan()

@@ -192,6 +192,8 @@ static void pool_rows(const struct job *job, const struct tile *tile, const stru
     const int64_t blocks = row.repeats;
     const struct place block = row.repeat;
     row.ahead = 4 * (blocks == 1 ? max(1024, plan->axes[H].stride * size[W] * row.pixel) : blocks * block.source);
+    /* Long rows would push out those in use, and only memory is slow enough for that to pay. */
+    if (VL < 16 && blocks == 1 && row.ahead > 12288 && !plan->stream) row.ahead = 2048;
     for (const struct run *high = scratch->runs[H]; high < scratch->runs[H] + scratch->cuts[H]->run_count; high++) {
         /* What repeats is either the blocks, or the rows that lie alike. */
         const bool by_rows = blocks == 1 || (plan->walk == BY_STRIPS && high->count > blocks);

@@ -9,7 +9,7 @@ from adapter.core.problem import FORWARD, Descs, Direction
 from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, type_code
 from adapter.engines.cpu.pooling_tiles import Gather, joined_axes
-from adapter.engines.cpu.tiling import cache_bytes, ceil_div, channel_block, is_streamed, outgrows_cache
+from adapter.engines.cpu.tiling import cache_bytes, ceil_div, channel_block, is_half_kept, is_streamed, outgrows_cache
 from adapter.layout import DataType, FormatTag
 from adapter.layout.tag import plain_tag
 from adapter.primitives.pooling import Pooling
@@ -164,8 +164,10 @@ def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str
     descs, operation = descs_in(problem, direction, tag), operation_of(problem, direction)
     source, target = ("src", "dst") if direction.is_forward else ("diff_dst", "diff_src")
     record = next((name for name in ("indices", "workspace") if name in descs), None)
-    stream = is_streamed(sum(each.nbytes for each in descs.values()))
-    walk = walk or walk_of(gather, operation, method, block)
+    moved = sum(each.nbytes for each in descs.values())
+    stream, walk = is_streamed(moved), walk or walk_of(gather, operation, method, block)
+    if walk == "sliding" and block == isa.lanes and descs[target].size > 2 * descs[source].size:
+        stream &= not is_half_kept(moved)  # it does little but write, in order
     if walk == "separable" and method != "planes" and operation != "mean_backward":
         stream = False  # a stop in scratch costs it more than streaming saves
     is_paired = block % 16 == 0 and isa.lanes >= 8 and not problem.return_indices  # see slide_window

@@ -560,3 +560,13 @@ def test_planes_go_to_blocks_and_back(block, pixels):
     for seed in (0, 3):
         compare(desc(shape, "f32:ncw"), desc(shape, f"f32:nCw{block}c"), seed=seed)
         compare(desc(shape, f"f32:nCw{block}c"), desc(shape, "f32:ncw"), seed=seed)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("shape", [(2, 16, 16), (1, 64, 1031), (3, 24, 19), (2, 44, 50), (1, 2080, 49)])
+@pytest.mark.parametrize(
+    "specs",
+    ["f32:nwc f32:nCw8c", "f32:nCw16c f32:nCw8c", "bf16:nwc bf16:nCw16c", "u8:nwc u8:nCw32c", "s32:nCw8c s32:nwc"],
+)
+def test_runs_of_half_a_line_go_two_rows_at_a_time(specs, shape, stream, stores):
+    compare(*(desc(shape, spec) for spec in specs.split()))

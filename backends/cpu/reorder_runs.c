@@ -52,6 +52,48 @@ static void copy_tile(const struct job *job, const struct tile *tile, char *scra
     }
 }
 
+struct row_pair {
+    const char *from[2];
+    int32_t *to[2];
+};
+
+INLINE void copy_across(int columns, bool stream, struct row_pair pair, const struct runs *runs, int64_t first) {
+    const int size = size_of(runs->type);
+    vi v[2][4];
+    UNROLLED (int k = 0; k < columns; k++) {
+        const int64_t at = runs->offsets[first + k] * size;
+        if (stream) prefetch(pair.from[0] + at, runs->ahead * size);
+        v[0][k] = vi_load(pair.from[0] + at), v[1][k] = vi_load(pair.from[1] + at);
+    }
+    UNROLLED (int row = 0; row < 2; row++)
+        UNROLLED (int k = 0; k < columns; k++) put_lanes(pair.to[row] + (first + k) * VL, v[row][k], false, stream);
+}
+
+INLINE void copy_row_pair(bool stream, struct row_pair pair, const struct runs runs) {
+    int64_t i = 0;
+    for (; i + 4 <= runs.count; i += 4) copy_across(4, stream, pair, &runs, i);
+    for (; i < runs.count; i++) copy_across(1, stream, pair, &runs, i);
+}
+
+/* Where a run is a vector and half a line, two rows share the source's lines, which may not outlast one row. */
+static bool copy_row_pairs(const struct job *job, const struct tile *tile) {
+    const struct reorder_nest *nest = job->nest;
+    const struct runs runs = columns_of(job, tile);
+    const bool is_half_line = VL == 8 && nest->gather == COPY && tile->size[RUN] * size_of(runs.type) == 4 * VL;
+    if (!is_half_line || tile->size[ROWS] % 2 || nest->row_src[1] != tile->size[RUN] || nest->columns < 16)
+        return false;
+    for (int64_t row = 0; row < tile->size[ROWS]; row += 2) {
+        struct row_pair pair;
+        UNROLLED (int i = 0; i < 2; i++) {
+            pair.from[i] = element(runs.base, nest->row_src[row + i], runs.type);
+            pair.to[i] = element(job->dst, tile->dst + nest->row_dst[row + i], runs.type);
+        }
+        const bool is_aligned = ((uintptr_t)pair.to[0] | (uintptr_t)pair.to[1]) % (4 * VL) == 0;
+        job->plan->stream &&is_aligned ? copy_row_pair(true, pair, runs) : copy_row_pair(false, pair, runs);
+    }
+    return true;
+}
+
 /* Two pieces of each run, which overlap. */
 INLINE void copy_ends(int piece, const struct runs to, const struct runs from) {
     const int64_t size = size_of(from.type), last = from.length * size - piece;
@@ -154,7 +196,7 @@ bool move_runs_directly(const struct job *job, const struct tile *tile, char *sc
     const struct reorder_nest *nest = job->nest;
     if (nest->gather == ZEROS || nest->padding) return pad_directly(job, tile);
     if (nest->run.src != 1 || nest->run.dst != 1) return false;
-    if (join_directly(job, tile) || move_columns(job, tile)) return true;
+    if (copy_row_pairs(job, tile) || join_directly(job, tile) || move_columns(job, tile)) return true;
     if (nest->gather != COPY) return convert_directly(job, tile);
     copy_tile(job, tile, scratch);
     return true;

@@ -244,6 +244,18 @@ class Tile:
     def _has_one_scale(self) -> bool:
         return not any(loop.scale for loop in self.nest.loops)
 
+    def _take_row_pair(self) -> bool:
+        """The two runs in each line of the source, if they go to different rows of the destination, and long ones."""
+        after = next((loop for loop in self.free if loop.src == self.first.extent != loop.dst), None)
+        row = next((loop.extent for loop in self.free if loop.dst == self.first.extent), 1)
+        if not after or after.extent % 2 or after.extent > 8 * row or row < 16:
+            return False
+        self.free.remove(after)
+        self.rows.take(after._replace(extent=2), 2)
+        if after.extent > 2:
+            self.free = _in_source_order([*self.free, Loop(after.extent // 2, 2 * after.src, 2 * after.dst)])
+        return True
+
     def _cut_runs(self) -> str:
         (src, dst, quantized, stream, lanes), nest, first, run = self.move, self.nest, self.first, self.run
         is_copy = src is dst is not DataType.bin and first.src == first.dst == 1 and not quantized and not nest.padding
@@ -256,7 +268,9 @@ class Tile:
             tile *= 4  # the ends of a streamed row are slow, and the processor only fetches ahead in a long one
         run.take(first, tile)
         pitch = run.size + nest.padding
-        if first.dst == 1 and not run.steps:
+        if is_copy and first.extent * src.bits == 256 == 32 * lanes and self._take_row_pair():
+            self.columns.grow(self.free, tile // 2 // pitch, "dst", pitch)
+        elif first.dst == 1 and not run.steps:
             most = tile // _rows_needed(self.free, run.size, pitch, tile, src) // pitch
             self.columns.grow(self.free, max(most, 16 if pitch * 16 <= tile else 1), "dst", pitch)
         if not run.steps:

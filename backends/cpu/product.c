@@ -34,7 +34,7 @@ INLINE void add_word(int dot, int rows, int vectors, vi sums[][MOST_VECTORS], co
             continue;
         }
 #endif
-        const vi word = dot == FLOATS ? (vi)vf_splat(((const float *)a[r])[at]) : vi_splat(a[r][at]);
+        const vi word = splat_word(dot, a[r] + at);
         UNROLLED (int v = 0; v < vectors; v++) sums[r][v] = add_product(dot, sums[r][v], word, weights[v]);
     }
 }

@@ -20,6 +20,10 @@ INLINE vi add_product(int dot, vi sum, vi a, vi b) {
 #endif
 }
 
+INLINE vi splat_word(int dot, const int32_t *word) {
+    return dot == FLOATS ? (vi)vf_splat(*(const float *)word) : vi_splat(*word);
+}
+
 #define EACH_SUM(r, v) \
     UNROLLED (int r = 0; r < rows; r++) \
         UNROLLED (int v = 0; v < vectors; v++)

@@ -28,25 +28,23 @@ INLINE int panels_together(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1;
 
 INLINE void add_burst(int type, int rows, panel_sums *kept, const int32_t *const a[], const char *const b[],
                       int64_t first, int64_t end, int32_t zero_point) {
-    const int vectors = BLOCK_VECTORS;
+    const int vectors = BLOCK_VECTORS, dot = dot_of(type);
+    const int fetched = rows > 2 ? PANEL * word_bytes(type) : 0; /* so many sums hold up the loads */
     panel_sums sums[STREAMS];
-    EACH_PANEL(k)
-    EACH_SUM (r, v) sums[k][r][v] = kept[k][r][v];
+    EACH_PANEL (k)
+        EACH_SUM (r, v) sums[k][r][v] = kept[k][r][v];
     _Pragma("GCC unroll 2") for (int64_t at = first; at < end; at++) {
         const int64_t offset = (int64_t)opaque((const void *)(at * PANEL * word_bytes(type)));
-        EACH_PANEL(k) {
+        EACH_PANEL (k) {
             vi weights[BLOCK_VECTORS];
             UNROLLED (int v = 0; v < vectors; v += 2)
                 load_weights(type, weights + v, b[k] + offset + v * VL * word_bytes(type), zero_point);
-            if (rows > 2) prefetch(b[k] + offset, AHEAD); /* the sums hold up the loads */
-            EACH_SUM (r, v)
-                sums[k][r][v] = add_product(
-                    dot_of(type), sums[k][r][v],
-                    dot_of(type) == FLOATS ? (vi)vf_splat(((const float *)a[r])[at]) : vi_splat(a[r][at]), weights[v]);
+            UNROLLED (int line = 0; line < fetched; line += 64) prefetch(b[k] + offset, AHEAD + line);
+            EACH_SUM (r, v) sums[k][r][v] = add_product(dot, sums[k][r][v], splat_word(dot, a[r] + at), weights[v]);
         }
     }
-    EACH_PANEL(k)
-    EACH_SUM (r, v) kept[k][r][v] = sums[k][r][v];
+    EACH_PANEL (k)
+        EACH_SUM (r, v) kept[k][r][v] = sums[k][r][v];
 }
 
 /* Where the panels run out, the last is read again for nothing. */

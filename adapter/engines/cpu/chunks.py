@@ -57,9 +57,9 @@ def _reaching(axis: Sweep, offsets: Sequence[int]) -> range:
 def _skipping_padding(
     segments: list[_Segment], most: int, axes: Sequence[Sweep], taps: dict[int, Any], words: int
 ) -> tuple[int, list[_Segment], list[dict[str, Any]]]:
-    """Chunks with their cycles, after their cost and their segments.
+    """The cost of these segments, the segments, and their chunks with the cycles that each reaches.
 
-    The two that would skip least start and finish the sums, so they skip none.
+    The two chunks that would skip least start and finish the sums, so they skip none.
     """
     chunks, whole = _chunks(segments, most), prod(axis.cycles for axis in axes)
     reached, lengths = [], []

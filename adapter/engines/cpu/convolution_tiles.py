@@ -1,7 +1,7 @@
 """Chooses how many positions and channels one task of a direct or depthwise convolution takes.
 
-Only streams choose their panels by the number of threads. Otherwise a last vector of outputs is summed in another
-order with the panel before it than alone, and results must not depend on the threads.
+Only streams may choose their panels by the number of threads. Elsewhere that would change results, since a last vector
+of outputs is summed in one order when it joins the panel before it, and in another alone.
 """
 
 from __future__ import annotations

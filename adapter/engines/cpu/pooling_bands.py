@@ -25,11 +25,8 @@ def suits_bands(problem: Pooling, block: int) -> bool:
     """Whether its windows are wide, overlap little, and have pixels too long or too many to read one by one."""
     width, is_far = problem._axes[-1], outgrows_cache(problem.src.replace(format=plain_tag(problem.src.ndim)))
     is_wide = 4 <= width.kernel <= 2 * width.stride + 1 and all(axis.dilation == 1 for axis in problem._axes)
-    return (
-        is_wide
-        and problem.src.dtype == "f32"
-        and (block >= 128 or (is_far and block == chosen_isa().lanes and width.kernel < 2 * width.stride))
-    )
+    are_many = is_far and block == chosen_isa().lanes and width.out >= 4 and width.kernel < 2 * width.stride
+    return is_wide and problem.src.dtype == "f32" and (block >= 128 or are_many)
 
 
 @implements(Pooling, "bands", 45, FORWARD)

@@ -67,7 +67,7 @@ int64_t twin_words(const struct product *p) {
     for (int64_t i = 0; i < p->segment_count; words += p->segments[i++].length)
         if (p->segments[i].length % 2 || (!p->dense && p->segments[i].panel != p->segments->panel + words)) return 0;
     const bool fits = p->step == 1 && words % UNROLL == 0 && words / 2 * eights <= MOST_TWINS;
-    return fits && words >= (eights == 4 ? 32 : 16) ? words : 0;
+    return fits && words >= (eights == 4 ? 144 : 16) ? words : 0;
 }
 
 int64_t multiply_thin(const struct product *p, int64_t words) {

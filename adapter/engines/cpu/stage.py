@@ -102,7 +102,8 @@ class Stage:
     def streams(self) -> bool:
         """Whether product_streams.c takes it."""
         word_bits = self.work.descs[self.weights].dtype.bits * PER_WORD.get(self.dot, 0)
-        return self.is_one_block and (word_bits < 32 or self.positions <= constant("wide_stream_rows"))
+        wide_rows = constant("wide_stream_rows") if self.work.isa.lanes < 16 else 1  # on Zen 5, two rows lose by it
+        return self.is_one_block and (word_bits < 32 or self.positions <= wide_rows)
 
     @property
     def joins_last_panel(self) -> bool:

@@ -158,6 +158,13 @@ def test_auto_takes_it_where_it_gains_and_direct_forbids_it():
 
 
 @pytest.mark.skipif("avx2" not in ISAS, reason="other instruction sets weigh it otherwise")
+def test_auto_counts_a_transformed_source_that_outgrows_the_cache():
+    with adapter.config(isa="avx2"):
+        problem = convolution((2, 512, 112, 112), 24, 4, "f32:any", stride=2, padding=2)
+        assert adapter.primitive(problem, engine="cpu").impl == "direct:avx2"
+
+
+@pytest.mark.skipif("avx2" not in ISAS, reason="other instruction sets weigh it otherwise")
 def test_auto_counts_the_input_that_pads_an_odd_count_of_integers():
     def chosen(kernel):
         src, weights = desc((1, 3, 224, 224), "u8:any"), desc((64, 3, kernel, kernel), "s8:any")

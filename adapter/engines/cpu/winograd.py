@@ -84,9 +84,7 @@ def decomposed(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(all(axis.period == 1 for axis in axes), "it takes a stride only in the forward pass")
     choices = [Tasks(work, window) for window in windows_for(axes)]
     require(choices, "no axis of the window would need fewer products")
-    choices = [
-        each for each in choices if prod(each.cycles) * each.window.interleaved * each.tile_words <= MOST_TRANSFORMED
-    ]
+    choices = [each for each in choices if each.source_words <= MOST_TRANSFORMED]
     require(choices, "a task's transformed source would be too large")
     tasks, width = min(choices, key=attrgetter("cost")), fitted_width(isa, "floats", work.outputs)
     shape, dtype = problem._weights_shape, problem.weights.dtype

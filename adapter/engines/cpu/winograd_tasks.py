@@ -25,6 +25,7 @@ _TRANSFORM = {2: 70, 4: 220}
 _PIXEL = 10  # whatever its channels: staging it, and finding its tile
 _PACK, _CACHED, _BANDWIDTH, _REWRITTEN = 6, 14, 5, 2
 _CACHE = 12 << 20  # bytes; not the real size, since the choice changes how results are rounded
+_SPILLED = 1 << 20  # words of a task's transformed source, of which the second-level cache keeps little
 _MARGIN = 1.15  # on a window in pieces, whose time depends on how much of the last cache is free
 
 
@@ -91,6 +92,11 @@ class Tasks:
         return choose_tile(window.sweeps, most, few if prod(cycles[1:]) <= few else most, 0)
 
     @property
+    def source_words(self) -> int:
+        """Of one task, transformed."""
+        return prod(self.cycles) * self.window.interleaved * self.tile_words
+
+    @property
     def round_words(self) -> int:
         """The words of all the pieces that are summed before their tiles are transformed back."""
         problem, words = self.work.problem, self.window.piece_count * self.words
@@ -117,7 +123,8 @@ class Tasks:
                 max(products, fetches * _fetch(size)) + sources + results
             )
         sources *= 1 + lanes / 32 * (self.words % lanes > 0)  # such pieces straddle cache lines
-        moving = size / _REWRITTEN + fetches * size / _CACHED
+        spills = self.source_words > _SPILLED
+        moving = size / _REWRITTEN + (fetches * size + spills * 4 * window.tiles * self.tile_words) / _CACHED
         taps = prod(axis.kernel for axis in work.axes)
         margin = 1 if dot_of(work.problem, work.isa) == "pairs" else _MARGIN  # direct's pairs overrun their estimate
         return _packing(work, taps) + margin * waiting * (products + moving + sources + results)

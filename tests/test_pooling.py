@@ -360,7 +360,8 @@ def test_small_planes_are_pooled_from_lists(channels, spec, algorithm):
     src[0, -1, 2, 3] = np.nan if algorithm == "max" else 0
     for window in [(3, 2, 1), ((2, 3), (2, 4))]:
         problem = Pooling(desc(src.shape, spec), algorithm, *window)
-        for direction in ("forward_inference", "backward"):
+        has_rival = algorithm == "max" and supported_isas() == ["portable"]  # on four lanes, nine taps are too many
+        for direction in ["forward_inference"] + ["backward"] * (not has_rival):
             assert adapter.primitive(problem, direction, engine="cpu").impl.startswith("listed")
         check(problem, src=src)
 

@@ -263,10 +263,10 @@ def test_known_gradients(backend):
 @pytest.mark.parametrize(
     ("outputs", "window", "dtype"),
     cases(
-        [5, 16, 20, 24, 27, 32, 72, 96],
-        [(32, 1, 1), (6, 2, 2), (18, 3, 2), (34, 1, 1), (144, 1, 1), (36, 2, 2), (412, 1, 1)],
+        [5, 16, 20, 24, 27, 72, 88],
+        [(32, 1, 1), (6, 2, 2), (18, 3, 2), (34, 1, 1), (412, 1, 1)],
         ["f32", "bf16"],
-        emulated=lambda *case: case in [(5, (32, 1, 1), "f32"), (20, (32, 1, 1), "f32"), (27, (144, 1, 1), "f32")],
+        emulated=lambda *case: case in [(outputs, (32, 1, 1), "f32") for outputs in (5, 16, 20)],
     ),
 )
 def test_few_outputs_take_their_words_in_twins(outputs, window, dtype):

@@ -286,7 +286,7 @@ static __attribute__((noinline)) void multiply_in_twins(struct product p, int64_
 void multiply(const struct product *product) {
     if (!product->row_count) return;
 #ifdef ISA_avx512
-    const int64_t words = product->dot == FLOATS && product->lanes <= 2 * VL ? twin_words(product) : 0;
+    const int64_t words = product->dot == FLOATS && product->lanes <= 24 ? twin_words(product) : 0;
     if (words) return multiply_in_twins(*product, words);
 #endif
     switch (product->dot) {

@@ -1,4 +1,4 @@
-/* The micro-kernel for 32 lanes of f32 or fewer on AVX-512, where loading A would take longer than multiplying it.
+/* The micro-kernel for 24 lanes of f32 or fewer on AVX-512, where loading A would take longer than multiplying it.
  * Words go in twins: one load spreads both, a vector holds eight lanes' sums of each, and those are added last. */
 #include "product_block.h"
 
@@ -60,23 +60,19 @@ INLINE void multiply_twins(int eights, const struct product *p, int64_t words) {
         multiply_twin_block(eights, (const struct usual *)opaque(&usual), b, places, next);
 }
 
-/* Adding the twins takes words to repay, and pairing B takes rows. Both are more where there is less to gain. */
+/* Adding the twins takes words to repay, and pairing B takes rows. Four eights would not repay it on Zen 5. */
 int64_t twin_words(const struct product *p) {
     const int64_t eights = ceil_div(p->lanes, 8);
     int64_t words = 0;
     for (int64_t i = 0; i < p->segment_count; words += p->segments[i++].length)
         if (p->segments[i].length % 2 || (!p->dense && p->segments[i].panel != p->segments->panel + words)) return 0;
-    const bool fits = p->step == 1 && words % UNROLL == 0 && words / 2 * eights <= MOST_TWINS;
-    return fits && words >= (eights == 4 ? 144 : 16) ? words : 0;
+    return p->step == 1 && words >= 16 && words % UNROLL == 0 && words / 2 * eights <= MOST_TWINS ? words : 0;
 }
 
 int64_t multiply_thin(const struct product *p, int64_t words) {
     const int64_t eights = ceil_div(p->lanes, 8), blocks = p->row_count / BLOCK_ROWS;
-    if (blocks < (eights == 4 ? 9 : 3)) return 0;
-    eights == 4   ? multiply_twins(4, p, words)
-    : eights == 3 ? multiply_twins(3, p, words)
-    : eights == 2 ? multiply_twins(2, p, words)
-                  : multiply_twins(1, p, words);
+    if (blocks < 3) return 0;
+    eights == 3 ? multiply_twins(3, p, words) : eights == 2 ? multiply_twins(2, p, words) : multiply_twins(1, p, words);
     return blocks * BLOCK_ROWS;
 }
 #endif

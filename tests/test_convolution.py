@@ -263,10 +263,10 @@ def test_known_gradients(backend):
 @pytest.mark.parametrize(
     ("outputs", "window", "dtype"),
     cases(
-        [5, 16, 20, 24, 27, 72, 88],
+        [5, 16, 20, 24, 27, 32, 72, 88, 96],
         [(32, 1, 1), (6, 2, 2), (18, 3, 2), (34, 1, 1), (412, 1, 1)],
         ["f32", "bf16"],
-        emulated=lambda *case: case in [(outputs, (32, 1, 1), "f32") for outputs in (5, 16, 20)],
+        emulated=lambda *case: case in [(outputs, (32, 1, 1), "f32") for outputs in (5, 16, 20, 27)],
     ),
 )
 def test_few_outputs_take_their_words_in_twins(outputs, window, dtype):

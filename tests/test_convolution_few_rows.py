@@ -29,9 +29,10 @@ def test_every_count_of_rows_and_type_of_weights(rows, dtype, zero_point):
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "s8"])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 17), (3, 1000), (1601, 65), (1000, 281)])
-def test_panels_and_chunks_end_anywhere(inputs, outputs, dtype):
+@pytest.mark.parametrize("rows", [1, 2])  # AVX-512 streams wide weights for one row only
+def test_panels_and_chunks_end_anywhere(rows, inputs, outputs, dtype):
     check(
-        inner_product(2, inputs, outputs, dtype),
+        inner_product(rows, inputs, outputs, dtype),
         directions=["forward_inference", "backward_data"][: 1 + (dtype != "s8")],
     )
 

@@ -360,9 +360,10 @@ def test_small_planes_are_pooled_from_lists(channels, spec, algorithm):
     src[0, -1, 2, 3] = np.nan if algorithm == "max" else 0
     for window in [(3, 2, 1), ((2, 3), (2, 4))]:
         problem = Pooling(desc(src.shape, spec), algorithm, *window)
-        has_rival = algorithm == "max" and supported_isas() == ["portable"]  # on four lanes, nine taps are too many
-        for direction in ["forward_inference"] + ["backward"] * (not has_rival):
-            assert adapter.primitive(problem, direction, engine="cpu").impl.startswith("listed")
+        for direction in ("forward_inference", "backward"):
+            # On four lanes, a list scatters the maxima of eight taps at most.
+            has_rival = (supported_isas(), algorithm, direction, window[0]) == (["portable"], "max", "backward", 3)
+            assert adapter.primitive(problem, direction, engine="cpu").impl.startswith("listed") != has_rival
         check(problem, src=src)
 
 

@@ -37,6 +37,7 @@ def test_each_count_has_its_own_plan():
     "problem",
     [
         convolution((1, 32, 25), 24, 1),  # twins for a long tile, and not for a short one
+        convolution((1, 32, 61), 32, 1),
         convolution((1, 16, 25), 8, 1),
         convolution((1, 3, 5, 7), 4, 3, "f32:nChw8c", padding=1, algorithm="direct"),  # segments of odd length
         InnerProduct(desc((9, 72)), desc((10, 72), "f32:any")),

@@ -293,7 +293,7 @@ struct chunk {
 
 enum { BLOCK_ROWS = 6 };       /* of the micro-kernel */
 enum { STREAMS = 4 };          /* panels that it reads at once, if it has only one block */
-enum { WIDE_STREAM_ROWS = 2 }; /* or only so many rows, for weights that need no widening */
+enum { WIDE_STREAM_ROWS = 2 }; /* or only so many rows, for weights that need no widening; one with AVX-512 */
 
 enum { MOST_TOGETHER = 5 };
 enum { FEW_TAPS = 32 };    /* with more, each vector of channels takes a whole tile in turn, to reuse its weights */
@@ -327,12 +327,12 @@ struct convolution_plan {
     int32_t sliding, flip, integers, prefetch; /* a sliding depthwise window has no phases, and is reversed if `flip` */
     int32_t lengthwise;                        /* the weights are (group, output, words), and `width` is the outputs */
     int32_t streams;                           /* for product_streams.c */
-    int32_t vnni;                              /* the processor has it */
+    int32_t vnni;                              /* for depthwise_words.c: PAIRS or QUADS, or 0 without VNNI */
     int32_t group_size; /* if more than 1, each lane of a depthwise window sums over that many neighbours */
     int32_t folds;      /* if more than 1, that many adjacent sums add up to one channel of the target */
     int32_t by_planes;  /* the source is blocked, and read where it lies */
     int32_t weights, bias, weights_type, weights_zero_point;
-    int32_t in_pairs;               /* for depthwise_pairs.c */
+    int32_t in_words;               /* for depthwise_words.c */
     int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */
     struct chain chain;
     int32_t floats;      /* the chain's result */

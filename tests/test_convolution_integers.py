@@ -15,6 +15,7 @@ from test_convolution import check_all, convolution, valid, windows
 import adapter
 from adapter import Convolution, Quant, ops, post
 from adapter.engines.cpu import winograd
+from adapter.engines.cpu.library import chosen_isa
 
 
 @given(windows(["u8", "s8"]), st.data())
@@ -123,10 +124,55 @@ def test_depthwise_bytes_sum_exactly_past_what_f32_holds(channels, kernel):
 
 
 @pytest.mark.kernels
-def test_depthwise_bytes_without_vnni(monkeypatch):
+@pytest.mark.parametrize("groups", [18, 9])
+def test_depthwise_bytes_without_vnni(groups, monkeypatch, fresh_plans):
     monkeypatch.setattr("adapter.engines.cpu.stage.has", lambda feature: False)
-    problem = convolution((1, 17, 3, 7), 17, 3, "u8:any", groups=17, weights="s8:any", padding=1, bias=None)
+    problem = convolution((1, 18, 3, 7), 18, 3, "u8:any", groups=groups, weights="s8:any", padding=1, bias=None)
     check(problem, directions=["forward_inference"])
+
+
+@pytest.mark.parametrize(
+    ("group", "kernel", "stride", "zero_point"),
+    [
+        pytest.param(*window, stride, zero_point, marks=[pytest.mark.kernels] * (stride == 1 and not zero_point))
+        for window in [(1, 3), (1, 5), (1, 7), (2, 3), (4, 3), (8, 3)]
+        for stride in (1, 2)
+        for zero_point in (0, -3)
+    ],
+)
+def test_pixels_and_groups_share_words(group, kernel, stride, zero_point):
+    """Weights with no zero point go four to a word."""
+    options = {"weights": "s8:any", "bias": "s32", "padding": kernel // 2, "stride": stride, "dtype": "s32"}
+    quant = {"src": Quant(1, 201), "weights": Quant(1, zero_point)}
+    for channels, width, layout in [(24, 7 * stride, "any"), (16, 19, "nhwc"), (80, 2, "nhwc")][: 2 if ONLY_ISA else 3]:
+        shape, groups = (1, channels, 3, width), channels // group
+        problem = convolution(shape, channels, kernel, f"u8:{layout}", groups=groups, quant=quant, **options)
+        check(problem, directions=["forward_inference"], bias=np.arange(channels))
+
+
+@pytest.mark.parametrize("group", [1, 2, 4, 8])
+@pytest.mark.parametrize("layout", ["any", "nhwc"])
+def test_groups_in_words_are_requantised(group, layout):
+    quant = {"src": Quant(1, 77), "weights": Quant(1), "dst": Quant(512, 128)}
+    options = {"groups": 32 // group, "weights": "s8:any", "bias": None, "padding": 1, "quant": quant, "dtype": "u8"}
+    problem = convolution((2, 32, 9, 21), 32, 3, f"u8:{layout}", **options)
+    if 1 < group < chosen_isa().lanes:
+        assert adapter.primitive(problem, engine="cpu").impl.startswith("grouped")
+    check(problem, directions=["forward_inference"])
+
+
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "groups"),
+    cases([1, 2, 3, 5], [127, 256], [1, 3], emulated=lambda *case: case == (3, 127, 1)),
+)
+def test_few_outputs_sum_their_bytes_lengthwise(outputs, inputs, groups):
+    options = {"weights": "s8:any", "bias": "s32", "padding": 1, "groups": groups, "dtype": "s32"}
+    for dtype in ("u8", "s8"):
+        quant = {"src": Quant(1, 101), "weights": Quant(1)}
+        shape = (1, inputs * groups, 2, 5)
+        problem = convolution(shape, outputs * groups, (2, 3), f"{dtype}:nhwc", quant=quant, **options)
+        assert outputs > 2 or adapter.primitive(problem, engine="cpu").impl.startswith("lengthwise")
+        check(problem, directions=["forward_inference"], bias=np.arange(outputs * groups))
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ INLINE struct algorithm algorithm_of(const struct convolution_plan *plan) {
     if (plan->patch.dot != DEPTHWISE && plan->sliding) return (struct algorithm){runs_bytes, convolve_runs};
     if (plan->patch.dot != DEPTHWISE) return (struct algorithm){direct_bytes, convolve_direct};
     if (!plan->sliding) return (struct algorithm){taps_bytes, convolve_taps};
-    if (plan->in_pairs) return (struct algorithm){pairs_bytes, convolve_pairs};
+    if (plan->in_words) return (struct algorithm){words_bytes, convolve_words};
     if (!plan->by_planes) return (struct algorithm){depthwise_bytes, convolve_depthwise};
     if (plan->patch.axes[H].dilation > 1 || plan->patch.axes[W].dilation > 1)
         return (struct algorithm){dilated_bytes, convolve_dilated};
@@ -162,7 +162,7 @@ static void convolve(struct task *task, const uintptr_t *args, struct staged *st
         task->new_shape |= staged->count[axis] != task->tile.count[axis], staged->count[axis] = task->tile.count[axis];
     staged->tile = number + 1, staged->first = first, staged->end = end, staged->pitch = task->pitch;
     task->patch = scratch.patch;
-    const bool finds_its_source = (plan->by_planes && plan->sliding) || plan->in_pairs;
+    const bool finds_its_source = (plan->by_planes && plan->sliding) || plan->in_words;
     if (!finds_its_source && (task->new_patch || patch->in_place)) {
         struct source source = whole_source(patch, args[0]);
         if (plan->producer) {

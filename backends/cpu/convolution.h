@@ -16,8 +16,8 @@
 #define convolve_dilated PER_ISA(convolve_dilated)
 #define taps_bytes PER_ISA(taps_bytes)
 #define convolve_taps PER_ISA(convolve_taps)
-#define pairs_bytes PER_ISA(pairs_bytes)
-#define convolve_pairs PER_ISA(convolve_pairs)
+#define words_bytes PER_ISA(words_bytes)
+#define convolve_words PER_ISA(convolve_words)
 #define winograd_bytes PER_ISA(winograd_bytes)
 #define convolve_winograd PER_ISA(convolve_winograd)
 #define transform_weights PER_ISA(transform_weights)
@@ -60,8 +60,8 @@ size_t dilated_bytes(const struct convolution_plan *plan);
 void convolve_dilated(const struct task *task);
 size_t taps_bytes(const struct convolution_plan *plan);
 void convolve_taps(const struct task *task);
-size_t pairs_bytes(const struct convolution_plan *plan);
-void convolve_pairs(const struct task *task);
+size_t words_bytes(const struct convolution_plan *plan);
+void convolve_words(const struct task *task);
 size_t winograd_bytes(const struct convolution_plan *plan);
 void convolve_winograd(const struct task *task);
 /* Writes panels `first` to `end` at the start of `to`. */

@@ -65,7 +65,7 @@ INLINE void add_streams(int type, int rows, panel_sums sums[STREAMS], const stru
 
 INLINE void add_rows(int type, panel_sums sums[STREAMS], const struct product *p) {
     UNROLLED (int rows = 1; rows <= BLOCK_ROWS; rows++)
-        if (rows == p->row_count && (word_bytes(type) < 4 || rows <= WIDE_STREAM_ROWS))
+        if (rows == p->row_count && (word_bytes(type) < 4 || rows <= (VL < 16 ? WIDE_STREAM_ROWS : 1)))
             add_streams(type, rows, sums, p);
 }
 

@@ -14,8 +14,12 @@ struct factors {
 
 /* Constants, of which each combination has its own loop. */
 struct strip {
-    int vectors;  /* of each pixel, so that four are one, two or four pixels */
-    bool adjoins; /* the target's pixels hold nothing else */
+    int vectors; /* of each pixel, so that four are one, two or four pixels */
+    enum {
+        APART,
+        ADJOINING,
+        RAGGED
+    } spacing; /* of the target's pixels; ragged ones have less than a vector of channels */
     bool adjusts;
 };
 
@@ -70,8 +74,12 @@ INLINE vi in_full(int vectors, const struct requantiser *q, const struct factors
     return bytes ^ q->sign;
 }
 
-INLINE void store_pixels(struct strip strip, char *to, int64_t step, vi bytes) {
-    const int size = strip.adjoins ? 4 * VL : strip.vectors * VL;
+INLINE void store_pixels(struct strip strip, char *to, int64_t step, int lanes, vi bytes) {
+    const int size = strip.spacing == ADJOINING ? 4 * VL : strip.vectors * VL;
+    if (strip.spacing == RAGGED) {
+        EACH (u) store_bytes(to + u * step, vi_permute(bytes, (lane_numbers() + u * VL / 4) & (VL - 1)), lanes);
+        return;
+    }
 #ifdef ISA_avx2 /* the compiler would go by way of the stack */
     if (size == 8) {
         const __m128 halves[2] = {(__m128)low(bytes), (__m128)high(bytes)};
@@ -89,6 +97,7 @@ struct rest {
     const int32_t *sums;
     char *to;
     int64_t pixels, pitch, step;
+    int lanes; /* of each vector */
 };
 
 INLINE void move_on(struct rest *rest, int64_t pixels) {
@@ -123,47 +132,47 @@ INLINE void store_estimates(struct strip strip, const struct requantiser *q, con
         estimate(strip.vectors, f, (const int32_t *)opaque(r->sums + (r->pixels >= 2 * pixels) * pixels * r->pitch),
                  r->pitch, v);
         if (strip.adjusts) bytes = INTRINSIC(min_epu8, M(max_bytes(bytes, lowest)), M(highest)) ^ sign;
-        store_pixels(strip, r->to, r->step, bytes);
+        store_pixels(strip, r->to, r->step, r->lanes, bytes);
     }
 }
 #endif
 
 /* The last few pixels overlap those before them. */
-INLINE void requantise_strip(int vectors, bool adjoins, const struct requantiser *q, int64_t channel,
-                             struct rest rest) {
+INLINE void requantise_strip(int vectors, int spacing, const struct requantiser *q, int64_t channel, struct rest rest) {
     const int pixels = 4 / vectors;
     struct factors f[4];
-    UNROLLED (int k = 0; k < vectors; k++) f[k] = factors(q, channel + k * VL, VL);
+    UNROLLED (int k = 0; k < vectors; k++) f[k] = factors(q, channel + k * VL, spacing == RAGGED ? rest.lanes : VL);
     while (rest.pixels) {
         if (rest.pixels < pixels) move_on(&rest, rest.pixels - pixels);
 #ifndef ISA_portable
-        if (q->adjusts) store_estimates((struct strip){vectors, adjoins, true}, q, f, &rest);
-        else store_estimates((struct strip){vectors, adjoins, false}, q, f, &rest);
+        if (q->adjusts) store_estimates((struct strip){vectors, spacing, true}, q, f, &rest);
+        else store_estimates((struct strip){vectors, spacing, false}, q, f, &rest);
         if (rest.pixels < pixels) continue;
 #endif
-        store_pixels((struct strip){vectors, adjoins, true}, rest.to, rest.step,
+        store_pixels((struct strip){vectors, spacing, true}, rest.to, rest.step, rest.lanes,
                      in_full(vectors, (const struct requantiser *)opaque(q), f, rest.sums, rest.pitch));
         move_on(&rest, pixels);
     }
 }
 
-/* Less than a vector of channels, or fewer than four pixels. */
-static void requantise_few(const struct requantiser *q, int64_t channel, int lanes, struct rest rest) {
-    const struct factors f = factors(q, channel, lanes);
+/* Fewer than four pixels. */
+static void requantise_few(const struct requantiser *q, int64_t channel, struct rest rest) {
+    const struct factors f = factors(q, channel, rest.lanes);
     for (; rest.pixels; move_on(&rest, 1)) {
         const vi steps = in_steps(q, sum_at(1, rest.sums, 0, 0) * f.factor + f.shift);
-        store_bytes(rest.to, narrow_u8(steps) ^ q->sign, lanes);
+        store_bytes(rest.to, narrow_u8(steps) ^ q->sign, rest.lanes);
     }
 }
 
 void requantise(const struct requantiser *q, const struct piece *piece, const int32_t *sums, char *to, int64_t step) {
     for (int64_t done = 0, left = piece->channels, taken; left > 0; done += taken, left -= taken) {
-        const struct rest rest = {sums + done, to + done, piece->pixels, piece->pitch, step};
-#define STRIP(vectors, adjoins) \
-    (taken = vectors * VL, requantise_strip(vectors, adjoins, q, piece->channel + done, rest))
-        if (left >= 4 * VL) STRIP(4, false);
-        else if (left >= 2 * VL && rest.pixels >= 2) STRIP(2, false);
-        else if (left >= VL && rest.pixels >= 4) step == VL ? STRIP(1, true) : STRIP(1, false);
-        else taken = min(left, VL), requantise_few(q, piece->channel + done, (int)taken, rest);
+        const struct rest rest = {sums + done, to + done, piece->pixels, piece->pitch, step, (int)min(left, VL)};
+#define STRIP(vectors, spacing) \
+    (taken = vectors * VL, requantise_strip(vectors, spacing, q, piece->channel + done, rest))
+        if (left >= 4 * VL) STRIP(4, APART);
+        else if (left >= 2 * VL && rest.pixels >= 2) STRIP(2, APART);
+        else if (rest.pixels < 4) taken = VL, requantise_few(q, piece->channel + done, rest);
+        else if (left < VL) STRIP(1, RAGGED);
+        else step == VL ? STRIP(1, ADJOINING) : STRIP(1, APART);
     }
 }

@@ -14,7 +14,15 @@ from adapter.engines.cpu.library import Isa, chosen_isa, has, implements
 from adapter.engines.cpu.patch import sweeps
 from adapter.engines.cpu.stage import Stage
 from adapter.engines.cpu.tiling import ceil_div
-from adapter.engines.cpu.weighted import FORWARD_OR_DATA, PER_WORD, Pass, image_of, in_panels, require_direct
+from adapter.engines.cpu.weighted import (
+    FORWARD_OR_DATA,
+    PER_WORD,
+    Pass,
+    has_signed_weights,
+    image_of,
+    in_panels,
+    require_direct,
+)
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
@@ -33,15 +41,23 @@ def dot_of(problem: Weighted, isa: Isa) -> str:
         return "nibbles"
     if problem.src.dtype.is_float:
         return "floats"
-    is_symmetric = problem.weights.dtype is DataType.s8 and not problem._quants.weights.zero_point
     sums_fit = prod(problem._weights_shape[1:]) < 2**17  # times -128, in s32
-    return "quads" if isa.name == "avx512" and has("vnni") and is_symmetric and sums_fit else "pairs"
+    return "quads" if isa.name == "avx512" and has("vnni") and has_signed_weights(problem) and sums_fit else "pairs"
 
 
 @implements(Weighted, "depthwise", 70, FORWARD_OR_DATA)
 def depthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(is_depthwise(problem), "it needs one input and one output channel in each group")
     return _plan(Pass(problem, direction, isa), "depthwise")
+
+
+def _sums_in_words(work: Pass) -> bool:
+    """Whether depthwise_words.c would take these groups."""
+    problem, axes = work.problem, sweeps(work.batch, work.axes, work.widen)
+    stage = Stage(work, axes, "depthwise", "weights", problem.groups, work.inputs, work.outputs)
+    if work.may_choose_blocks:
+        return problem.src.dtype is DataType.u8 and stage.takes_planes
+    return stage.in_words(image_of(problem, work.descs[work.source]))
 
 
 @implements(Weighted, "grouped", 65, FORWARD_OR_DATA)
@@ -51,7 +67,8 @@ def grouped(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     is_small = 1 < work.inputs == work.outputs and isa.lanes % work.outputs == 0
     require(problem.groups > 1 and is_small, "it needs groups of as many inputs as outputs, which divide its vectors")
     require(problem.src.dtype is not DataType.bin, "it takes numbers")
-    require(work.outputs * PER_WORD[dot_of(problem, isa)] <= isa.lanes, "so many integers are faster in words")
+    is_narrow = work.outputs * PER_WORD[dot_of(problem, isa)] <= isa.lanes
+    require(is_narrow or _sums_in_words(work), "so many integers are faster on the direct kernel")
     width, plan = work.axes[-1], _plan(work, "depthwise")
     shares = width.kernel >= 3 and width.stride == width.dilation == 1
     if not shares and work.outputs == isa.lanes:
@@ -93,13 +110,13 @@ def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(problem.src.dtype is not DataType.bin, "it takes numbers")
     require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
     taps = prod(axis.kernel / (axis.stride if work.widen else 1) for axis in work.axes)
-    dot = "floats" if problem.src.dtype.is_float else "pairs"
+    dot = dot_of(problem, chosen_isa())
     per_vector = chosen_isa().lanes * PER_WORD[dot]
     cost = work.outputs * (taps * ceil_div(work.inputs, per_vector) + _ADDING_LANES)
-    rival = taps * work.inputs * (0.75 if problem._winograd_refusal or problem.algorithm == "direct" else 0.45)
-    rival /= {"floats": 1, "pairs": 2, "quads": 8}[dot_of(problem, chosen_isa())]  # quads take half the instructions
+    rival_is_direct = problem._winograd_refusal or problem.algorithm == "direct" or dot == "quads"
+    rival = taps * work.inputs * (0.75 if rival_is_direct else 0.45) / PER_WORD[dot]
     require(work.outputs < isa.lanes and cost < rival, "it needs few outputs in a group, and many inputs")
-    plan = _plan(work, dot, is_lengthwise=True)
+    plan = _plan(work, dot_of(problem, isa), is_lengthwise=True)
     is_ragged = problem.groups > 1 and work.inputs % per_vector > 0  # only without groups do adjacent taps join
     if is_ragged and cost + work.outputs * taps >= rival:
         raise Outranked("direct is faster where a group's inputs end within a vector", lambda: plan)
@@ -145,14 +162,14 @@ def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
     work.add_post_ops(chain, post_ops[:fused])
     if fused is not None:
         return _plan_fused(first, source, chain, bias, post_ops[fused:])
-    finish = work.stage(chain, "weights", bias, by_planes=first.by_planes(source), in_pairs=first.in_pairs(source))
+    finish = work.stage(chain, "weights", bias, by_planes=first.by_planes(source), in_words=first.in_words(source))
     return _plan_tiles(first, source, finish)
 
 
 def _plan_tiles(stage: Stage, source: dict[str, int], finish: dict[str, Any]) -> Plan:
     if stage.by_planes(source):
         tile = tile_of_planes(stage, finish["in_kernel"])
-    elif stage.in_pairs(source):
+    elif stage.in_words(source):
         tile = tile_of_bundles(stage, finish["in_kernel"])
     else:
         tile = tile_of_pixels(stage, stage.reads_in_place(source))

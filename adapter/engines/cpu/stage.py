@@ -11,7 +11,7 @@ from adapter.engines.cpu.depthwise_taps import phases_by_axis
 from adapter.engines.cpu.library import constant, has, type_code
 from adapter.engines.cpu.patch import Patch, Sweep
 from adapter.engines.cpu.tiling import ceil_div, even_piece, outgrows_cache, round_up
-from adapter.engines.cpu.weighted import PER_WORD, Pass, fitted_width
+from adapter.engines.cpu.weighted import PER_WORD, Pass, fitted_width, has_signed_weights
 from adapter.layout import DataType
 from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
@@ -63,13 +63,16 @@ class Stage:
         """Whether a kernel for blocked channels has a loop for this window."""
         _, depth, height, width = self.axes
         is_square = (height.axis.kernel, height.stride) == (width.axis.kernel, width.stride)
-        has_loop, side = self.slides, width.axis.kernel
+        side = width.axis.kernel
         if self._on_floats:
             padding = max(-width.offsets[0], (width.target - 1) * width.stride + width.offsets[-1] + 1 - width.source)
             has_loop = self._is_regular_depthwise and side in (2, 3, 4, 5, 7) and padding <= side // 2
             has_loop &= width.stride <= min(side, 3)
-            has_loop |= self._is_dilated_three
-        return has_loop and is_square and depth.axis == Axis(1, 1, 1) and self.group_size == 1
+            has_loop = (has_loop or self._is_dilated_three) and self.group_size == 1
+        else:
+            sides = (3, 5, 7) if self.group_size == 1 else (3,) if self.group_size < self.work.isa.lanes else ()
+            has_loop = self._is_regular_depthwise and side in sides and width.stride < 3
+        return has_loop and is_square and depth.axis == Axis(1, 1, 1)
 
     @property
     def _is_dilated_three(self) -> bool:
@@ -128,8 +131,8 @@ class Stage:
         fits = source and source["block"] == self.work.isa.lanes and source["type"] in (constant("f32"), constant("u8"))
         return bool(fits) and self.takes_planes
 
-    def in_pairs(self, source: dict[str, int] | None) -> bool:
-        """Whether depthwise_pairs.c takes it."""
+    def in_words(self, source: dict[str, int] | None) -> bool:
+        """Whether depthwise_words.c takes it."""
         return not self._on_floats and self.takes_planes and self.reads_in_place(source)
 
     def reads_in_place(self, source: dict[str, int] | None) -> bool:
@@ -138,7 +141,8 @@ class Stage:
         if not source or source["block"] != source["channels"] or self.copies > 1:
             return False
         if self.dot == "depthwise":
-            is_read = source["type"] == constant("f32") or (source["type"] == constant("u8") and self.group_size == 1)
+            reads_bytes = self.group_size == 1 or self.takes_planes
+            is_read = source["type"] == constant("f32") or (source["type"] == constant("u8") and reads_bytes)
             return is_read and source["channels"] % self.work.isa.lanes == 0
         return (
             self.dot == "floats" and source["type"] == constant("f32") and all(axis.stays_inside for axis in self.axes)
@@ -156,6 +160,11 @@ class Stage:
             return round_up(min(tile_panels * self.width, self.outputs), self.work.isa.lanes)
         return self.words * ceil_div(tile_panels, self.per_group)
 
+    @property
+    def _vnni_dot(self) -> int:
+        fills_quads = has_signed_weights(self.work.problem) and self.group_size != 2
+        return constant("quads" if fills_quads else "pairs") if has("vnni") and self.work.isa.lanes == 16 else 0
+
     def _prefetches(self, tile_panels: int, sliding: bool) -> bool:
         """Whether fetching the next part of a source that is read in place repays its instructions."""
         source, target = self.work.descs[self.work.source], self.work.descs[self.work.target]
@@ -169,7 +178,7 @@ class Stage:
         patch = Patch(self.axes, cycles, source["block"] if source and in_place else self.pitch(tile_panels), in_place)
         width = self.outputs if self.is_lengthwise else self.width
         most = _MOST_NIBBLE_WORDS if dot == "nibbles" else CHUNK // width
-        sliding = self._slides_on_planes if self.by_planes(source) else self.slides
+        sliding = self._slides_on_planes if self.by_planes(source) or self.in_words(source) else self.slides
         if dot == "depthwise":
             phases = [] if sliding else phases_by_axis(kernel, patch)
             work.descs[self.weights] = work.descs[self.weights].replace(dtype=DataType.f32)
@@ -198,14 +207,14 @@ class Stage:
             "sliding": sliding,
             "group_size": self.group_size,
             "by_planes": self.by_planes(source),
-            "in_pairs": self.in_pairs(source),
+            "in_words": self.in_words(source),
             "prefetch": in_place and self._prefetches(tile_panels, sliding),
             "flip": sliding and work.widen and self.weights == "weights",
             "phase_count": len(phases),
             "phases": kernel.table("struct phase", phases),
             "weights_type": type_code(weights.dtype),
             "integers": not self._on_floats,
-            "vnni": has("vnni"),
+            "vnni": self._vnni_dot,
             "weights_zero_point": 0 if self._on_floats else work.problem._quants.weights.zero_point,
             "bit_block": weights.format._blocks[0][1] if dot == "nibbles" else 0,
             "sums_offset": weights._sums_offset,

@@ -33,6 +33,11 @@ def fitted_width(isa: Isa, dot: str, outputs: int) -> int:
     return panel_width(isa) if dot in ("depthwise", "nibbles") else min(panel_width(isa), round_up(outputs, isa.lanes))
 
 
+def has_signed_weights(problem: Weighted) -> bool:
+    """Whether they are s8 with no zero point, which VNNI multiplies four at a time."""
+    return problem.weights.dtype is DataType.s8 and not problem._quants.weights.zero_point
+
+
 def in_panels(shape: tuple[int, ...], groups: int, dtype: DataType, width: int, widen: bool, dot: str) -> MemoryDesc:
     """Weights as the micro-kernel reads them: (group, panel, window, words of inputs, the panel's outputs)."""
     if dot == "depthwise" and shape[:2] == (groups, 1):
@@ -141,7 +146,7 @@ class Pass:
         bias: str | None,
         is_last: bool = True,
         by_planes: bool = False,
-        in_pairs: bool = False,
+        in_words: bool = False,
     ) -> dict[str, Any]:
         """The fields of a plan that say what to do with its sums. Its algorithm writes channels last, or in blocks."""
         quant, dtype = self.problem._quants.dst, self.descs[self.target].dtype
@@ -155,7 +160,7 @@ class Pass:
         sums_are_floats = self.problem.src.dtype.is_float or weights != "weights"
         requantises = is_in_order and dtype.bits == 8 and self._requantises(chain)
         finishes_floats = is_in_order and is_f32 and sums_are_floats and _only_adds_and_clamps(chain)
-        in_kernel = is_last and (finishes_floats or (requantises and in_pairs))
+        in_kernel = is_last and (finishes_floats or (requantises and in_words))
         return {
             "weights": chain.index(weights),
             "bias": chain.index(bias) if bias else 0,

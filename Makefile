@@ -5,6 +5,8 @@ C_SOURCES := $(shell find backends include tests/threads.c -name '*.[ch]' -o -na
 # Without isolation the build tools keep their paths, so a change recompiles only what it touches.
 INSTALL := $(BIN)/pip install -q --disable-pip-version-check
 BUILD := --no-build-isolation -Cbuild-dir=build/editable -Ccmake.define.ADAPTER_WERROR=$(WERROR)
+# Each core has a worker of its own, from which the oracles' spinning threads would take time.
+ONE_THREAD := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
 
 .PHONY: run test lint format test-packaging test-avx512 test-sanitizers test-arm test-cuda benchmark clean
 
@@ -12,7 +14,7 @@ run: .venv/has-demo
 	$(BIN)/python examples/photograph.py
 
 test: .venv/has-dev $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),.venv/has-cuda)
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --timeout 240
+	$(ONE_THREAD) $(BIN)/pytest -q -n auto --maxprocesses 4 --timeout 240
 
 lint: .venv/has-dev
 	$(BIN)/ruff check

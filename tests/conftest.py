@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import re
@@ -19,8 +20,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-if "ONLY_ISA" in os.environ:  # an emulator spends long on collections that find nothing
-    gc.set_threshold(100_000)
+gc.set_threshold(100_000)  # Plans are many small objects, on which collections would find nothing.
+
+# Have glibc keep the reference's temporaries, or each would be mapped and zeroed afresh.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+    mallopt(M_TRIM_THRESHOLD, 256 << 20)
+    mallopt(M_MMAP_THRESHOLD, 32 << 20)
 
 
 @pytest.fixture
@@ -57,6 +63,9 @@ def pytest_collection_modifyitems(items):
     items[:] = items[index::count]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Paddle and PyTorch leave a million objects, which every full collection would visit.
+
+
 def pytest_sessionfinish():
-    if "ONLY_ISA" in os.environ:  # an emulator is spared the collections on the way out
-        gc.freeze()
+    gc.freeze()  # Likewise on the way out.

@@ -36,6 +36,14 @@ struct tile_loop {
     int64_t last;
 };
 
+/* For reorder_shuffled.c. Each vector of a row takes `steps` windows of the source, each a vector long. */
+struct shuffles {
+    int64_t steps, reach;   /* the windows end at most so far from the row's source */
+    int64_t limit;          /* just past the last element that the nest reads */
+    const int64_t *windows; /* where each starts */
+    const int8_t *picks;    /* for each window and lane: the element that goes there, or -1 */
+};
+
 struct reorder_nest {
     int32_t gather;
     int32_t dense;         /* each row ends where the next begins */
@@ -49,6 +57,7 @@ struct reorder_nest {
     int64_t column_step, row_step; /* of column_src and of row_dst, or 0 if they are uneven */
     const int64_t *column_src, *column_scale, *row_src, *row_dst, *row_scale;
     const int64_t *row_words; /* row_dst in 32-bit words, if each run is one and reorder_windows.c takes the nest */
+    const struct shuffles *shuffles; /* if not null, RUNS are gathered by these */
     int64_t depth, tiles;
     const struct tile_loop *loops; /* innermost first */
 };

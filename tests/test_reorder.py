@@ -24,6 +24,9 @@ import adapter
 from adapter import MemoryDesc
 from adapter.core.arrays import host_array, raw_bytes
 from adapter.core.exchange import on_host
+from adapter.engines.cpu.library import supported_isas
+from adapter.engines.cpu.reorder_tiles import Move, Tile
+from adapter.layout.loops import plan_loops
 from adapter.layout.tag import plain_tag, spell
 
 TYPES = ["f32", "bf16", "f16", "s32", "s16", "s8", "u8", "bin"]
@@ -507,6 +510,49 @@ def test_many_tiny_transposes(types, shape):
         compare(src, dst)
         for axis in (None, 0, 1) * (src.dtype.is_float != dst.dtype.is_float):
             compare(src, dst, axis, True)
+
+
+@pytest.mark.parametrize(
+    ("types", "shape", "tags"),
+    cases(
+        ["f32 f32", "bf16 bf16", "f32 s8", "u8 f32", "s16 s32", "f16 bf16"],
+        [(7, 9, 6), (61, 3, 5), (9, 13, 2)],
+        [("ncw", "nwc"), ("ncw", "nCw8c"), ("nCw16c", "ncw")],
+        emulated=lambda types, shape, tags: "f32" in types and shape[0] == 7 and tags[1] == "nCw8c",
+    ),
+)
+def test_small_matrices_are_shuffled_by_a_table(types, shape, tags):
+    """The last windows would pass the source's end. Rows of a whole number of matrices leave a shorter last tile."""
+    src, dst = (desc(shape, f"{dtype}:{tag}") for dtype, tag in zip(types.split(), tags, strict=True))
+    for seed in (0, 3):
+        compare(src, dst, seed=seed)
+    for axis in (None, 0, 1) * (src.dtype.is_float != dst.dtype.is_float):
+        compare(src, dst, axis, True)
+
+
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_only_small_matrices_take_a_table(lanes):
+    def is_shuffled(shape):
+        [nest] = plan_loops(desc(shape, "f32:ncw"), desc(shape, "bf16:nwc"))
+        return bool(Tile(nest, Move(adapter.DataType.f32, adapter.DataType.bf16, False, False, lanes)).shuffles)
+
+    assert is_shuffled((7, 9, 6)) and not is_shuffled((7, 64, 49))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("strides", [(15, 5, 1), (-15, 5, 1), (15, -5, -1), (0, 5, 1), (40, 0, 1), (64, 10, 2)])
+@pytest.mark.parametrize("at_end", [False, True])
+def test_small_matrices_of_a_view_are_read_within_it(strides, at_end, stores):
+    shape = (1103, 3, 5)
+    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    memory = guarded(desc((sum(map(abs, steps)) + 1,), "s16"), at_end).data
+    memory[:] = np.arange(memory.size) % 30011
+    view = np.lib.stride_tricks.as_strided(
+        memory[-sum(min(step, 0) for step in steps) :], shape, np.multiply(strides, 2)
+    )
+    for isa, tag in product(supported_isas(), ["nwc", "nCw8c"]):
+        with using(isa):
+            np.testing.assert_array_equal(adapter.reorder(view, tag, dtype="f32").numpy(), view)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@
 #define transpose_directly PER_ISA(transpose_directly)
 #define move_runs_directly PER_ISA(move_runs_directly)
 #define pack_windows PER_ISA(pack_windows)
+#define shuffle_tile PER_ISA(shuffle_tile)
+#define shuffle_directly PER_ISA(shuffle_directly)
 #define reorder_in_scratch PER_ISA(reorder_in_scratch)
 
 struct job {
@@ -73,7 +75,11 @@ static const struct channel_scales UNSCALED = {{1, 1, 1, 1}, {0}};
 void transpose_tile(const struct job *job, const struct tile *tile, struct rows rows,
                     const struct channel_scales *scales);
 
+/* For a nest that has shuffles. Its padding is written too. */
+void shuffle_tile(const struct job *job, const struct tile *tile, const struct rows *rows);
+
 /* False, with nothing written, if the tile has to be staged in lanes. */
+bool shuffle_directly(const struct job *job, const struct tile *tile);
 bool transpose_directly(const struct job *job, const struct tile *tile, char *scratch);
 bool move_runs_directly(const struct job *job, const struct tile *tile, char *scratch);
 

@@ -194,6 +194,7 @@ static bool pad_directly(const struct job *job, const struct tile *tile) {
 
 bool move_runs_directly(const struct job *job, const struct tile *tile, char *scratch) {
     const struct reorder_nest *nest = job->nest;
+    if (nest->shuffles) return shuffle_directly(job, tile);
     if (nest->gather == ZEROS || nest->padding) return pad_directly(job, tile);
     if (nest->run.src != 1 || nest->run.dst != 1) return false;
     if (copy_row_pairs(job, tile) || join_directly(job, tile) || move_columns(job, tile)) return true;

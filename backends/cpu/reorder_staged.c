@@ -27,6 +27,8 @@ static void gather(const struct job *job, const struct tile *tile, int32_t *lane
     const int64_t rows = tile->size[ROWS], columns = tile->size[COLUMNS], length = tile->size[RUN];
     if (nest->gather == ZEROS) {
         memset(lanes, 0, 4 * rows * tile->row_pitch);
+    } else if (nest->shuffles) {
+        shuffle_tile(job, tile, &(struct rows){.base = lanes, .stride = tile->row_pitch, .width = tile->row_pitch});
     } else if (nest->gather != RUNS) {
         transpose_tile(
             job, tile,
@@ -174,7 +176,8 @@ void reorder_in_scratch(const struct job *job, const struct tile *tile, const st
     const int64_t rows = tile->size[ROWS], together = nest->dense || nest->one_scale ? rows : 1;
     if (job->plan->quantized && nest->gather != ZEROS)
         for (int64_t row = 0; row < rows; row += together) rescale(job, tile, scratch, row, together);
-    if (nest->padding && ((nest->gather == RUNS && !pads_to_block(job, tile)) || job->plan->quantized)) {
+    if (nest->padding &&
+        ((nest->gather == RUNS && !pads_to_block(job, tile) && !nest->shuffles) || job->plan->quantized)) {
         const int64_t pitch = nest->gather == RUNS ? tile->run_pitch : tile->row_pitch;
         zero_runs(scratch->lanes + pitch - nest->padding, rows * tile->row_pitch / pitch, 4 * pitch, 4 * nest->padding);
     }

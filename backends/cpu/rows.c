@@ -1,5 +1,8 @@
 #include "rows.h"
 
+/* Zen 5 does not fetch ahead of masked loads by itself, so they ask for the bytes so far on. */
+enum { MASKED_LEAD = 512 };
+
 /* Constants, of which each combination has its own loop. */
 struct reading {
     int type;
@@ -40,7 +43,8 @@ INLINE void read_runs_as(struct reading how, int32_t *lanes, int64_t pitch, cons
     } else if (VL < 16 && runs.length >= 2 && runs.length < 4) {
         EACH_RUN read_ends(how, 2, lanes, from, runs.length);
     } else {
-        EACH_RUN store_bytes(lanes, read_lanes(how, from, (int)runs.length), 4 * (int)runs.length);
+        EACH_RUN prefetch(from, MASKED_LEAD),
+            store_bytes(lanes, read_lanes(how, from, (int)runs.length), 4 * (int)runs.length);
     }
 }
 
@@ -61,6 +65,7 @@ INLINE void pad_runs_as(int type, int block, int32_t *lanes, bool to_floats, con
     const vmask real = first_lanes(rest);
     for (int64_t r = 0; r < runs.count; r++, lanes += block) {
         const char *const from = run_start(&runs, r, type), *const last = element(from, whole, type);
+        if (VL == 16) prefetch(from, MASKED_LEAD);
         vi v = VL < 16 && from <= limit ? vi_where(real, load_lanes(last, type, VL)) : load_lanes(last, type, rest);
         UNROLLED (int i = 0; i < block; i += VL) {
             const vi part = i == whole ? v : i < whole ? load_lanes(element(from, i, type), type, VL) : (vi){0};

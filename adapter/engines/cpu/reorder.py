@@ -12,7 +12,8 @@ from adapter.core.protocols import Plan, require
 from adapter.core.reorder import Reorder
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu.library import Isa, Kernel, Run, implements, in_turn, type_code
-from adapter.engines.cpu.reorder_tiles import TILE, Move, Side, Tile
+from adapter.engines.cpu.reorder_side import Side
+from adapter.engines.cpu.reorder_tiles import TILE, Move, Tile
 from adapter.engines.cpu.tiling import cache_bytes, is_half_kept, is_streamed
 from adapter.layout import DataType, MemoryDesc
 from adapter.layout.loops import Loop, Nest, padding_loops, plan_loops

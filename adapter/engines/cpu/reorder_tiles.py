@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
 from adapter.engines.cpu.library import Kernel, constant
-from adapter.engines.cpu.tiling import ceil_div, even_piece
+from adapter.engines.cpu.reorder_shuffles import Shuffles
+from adapter.engines.cpu.reorder_side import Side
 from adapter.layout import DataType
 from adapter.layout.loops import Loop, Nest
 
 TILE = 8192  # elements; as 32-bit lanes they fill a first-level cache
 _ROW = 128  # elements in a row of a transpose
 _TINY_COPY, _TINY_CONVERSION = 96, 27  # elements in a matrix
+_SHUFFLED_ROW = 256  # elements, whose table shares the first-level cache
 
 
 class Move(NamedTuple):
@@ -24,47 +25,6 @@ class Move(NamedTuple):
     quantized: bool
     stream: bool
     lanes: int
-
-
-@dataclass
-class Side:
-    """The loops inside one side of a tile, innermost first."""
-
-    name: str
-    loops: list[Loop] = field(default_factory=list)
-    steps: list[dict[str, Any]] = field(default_factory=list)  # the loop from tile to tile, if the last one is cut
-
-    @property
-    def size(self) -> int:
-        return prod(loop.extent for loop in self.loops)
-
-    def take(self, loop: Loop, most: int) -> None:
-        room = max(most // self.size, 1)
-        piece = loop.extent if loop.extent <= room * 1.5 else even_piece(loop.extent, room, 16 if room >= 32 else 1)
-        if piece < loop.extent:
-            step = (ceil_div(loop.extent, piece), *(stride * piece for stride in loop[1:]))
-            last = ((loop.extent - 1) % piece + 1) * self.size
-            self.steps.append({"step": step, "cuts": constant(self.name), "last": last})
-        self.loops.append(loop._replace(extent=piece))
-
-    def grow(self, free: list[Loop], most: int, stride: str = "", unit: int = 1) -> None:
-        """Take loops from `free`: those that keep one `stride` contiguous, or without one, any."""
-        while not self.steps and self.size * 2 <= most:
-            loop = next((each for each in free if not stride or getattr(each, stride) == self.size * unit), None)
-            if loop is None:
-                return
-            free.remove(loop)
-            self.take(loop, most)
-
-    def step(self, stride: str) -> int:
-        """From each offset to the next, or 0 if that varies."""
-        return getattr(self.loops[0], stride) if len(self.loops) == 1 else 0
-
-    def offsets(self, stride: str) -> list[int]:
-        offsets = [0]
-        for loop in self.loops:
-            offsets = [i * getattr(loop, stride) + offset for i in range(loop.extent) for offset in offsets]
-        return offsets
 
 
 def _contiguous(loops: list[Loop]) -> int:
@@ -103,6 +63,7 @@ class Tile:
             self.gather = "runs"
         else:
             self.gather = in_registers or self._cut_singles() or self._cut_transpose() or self._cut_runs()
+        self.shuffles = self._recut_for_shuffles()
 
     @property
     def _starts_with_words(self) -> bool:
@@ -277,6 +238,43 @@ class Tile:
             self.rows.grow(self.free, tile // (self.columns.size * pitch))
         return gather
 
+    @property
+    def _most_shuffles(self) -> float:
+        """How many windows for each vector would be as fast as the present cut."""
+        (src, dst, quantized, stream, lanes), run, padding = self.move, self.run.size, self.nest.padding
+        if DataType.bin in (src, dst) or self.first.dst != 1 or self.packs_windows or lanes < 8:
+            return 0
+        if self.gather == "runs" and run < 8 and run + padding < lanes:
+            is_short = self.columns.size * (run + padding) < 32 if padding else run < 4 and lanes == 16
+            return lanes if self.first.src != 1 else lanes // 2 if stream or is_short else 0
+        if self.gather == "copy":
+            return lanes // 4 if run == 1 and src.bits == 32 else 0
+        sides = self.columns.size + padding, self.rows.size
+        if self.gather == "transpose":
+            start = 80 if min(sides) >= 8 and max(sides) >= lanes else 160  # a thinner matrix goes through masks
+        elif self.gather in ("interleave", "deinterleave"):
+            is_staged = (src is not dst or quantized) and dst is not DataType.f32
+            start = 128 if is_staged or max(sides) < lanes else 0
+        else:
+            return 0
+        return start * lanes / prod(sides) - 4  # so many windows take as long as starting and storing a vector
+
+    def _recut_for_shuffles(self) -> Shuffles | None:
+        """Small matrices and short runs take longer to start than to move, so many go in one row, by a table."""
+        first, most, pitch = self.first, self._most_shuffles, self.first.extent + self.nest.padding
+        runs_backwards = any(loop.src < 0 for loop in self.nest.loops)  # windows stop only at the source's end
+        if most < 1 or pitch > _SHUFFLED_ROW or runs_backwards:
+            return None
+        free, columns = _in_source_order(list(self.nest.loops[1:])), Side("columns")
+        columns.grow(free, _SHUFFLED_ROW // pitch, "dst", pitch)
+        shuffles = Shuffles(self.nest, columns, self.move.lanes)
+        if shuffles.steps > most:
+            return None
+        self.gather, self.free, self.columns = "runs", free, columns
+        self.run, self.rows, self.repeats = Side("run", [first]), Side("rows"), Side("repeats")
+        self.rows.grow(free, TILE // (columns.size * pitch))
+        return shuffles
+
     def struct(self, kernel: Kernel) -> dict[str, Any]:
         """Its `struct reorder_nest`."""
         nest, run, columns, rows = self.nest, self.run, self.columns, self.rows
@@ -297,7 +295,8 @@ class Tile:
         tables |= {"row_src": rows.offsets("src"), "row_dst": row_dst, "row_scale": row_scale}
         if self.packs_windows:
             tables["row_words"] = [offset // run.size for offset in row_dst]
-        return {
+        shuffles = {"shuffles": self.shuffles.table(kernel)} if self.shuffles else {}
+        return shuffles | {
             "gather": constant(self.gather),
             "dense": dense,
             "rows_on_lines": not any(offset % 16 for offset in row_dst),

@@ -242,11 +242,14 @@ struct chain {
  * ---- channel_sums: src, zeroed f64 sums as (splits, 2, images or 1, channels) and then (splits), and the chain's
  * arguments ---- */
 
+/* Of a dense piece: the most channels; and for its sums, the most lanes until a pixel starts a vector again. */
+enum { MOST_DENSE = 256, MOST_PERIOD = 512 };
+
 struct pointwise_plan {
     struct image src, dst;
     struct chain chain;
     int32_t planar; /* the images' pixels are really channels, and their channels pixels */
-    int32_t paired; /* each of their pixels is really two, so a vector has its channels twice over */
+    int32_t dense;  /* a piece's pixels adjoin in its lanes, as they do in the images */
     int32_t floats; /* the chain's result */
     int64_t images, tile_pixels, tile_channels;
 };

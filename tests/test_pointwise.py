@@ -39,6 +39,28 @@ def test_blocks_of_half_a_vector(spec):
         check(problem, directions=problem.directions[1:], **inputs)
 
 
+@pytest.mark.parametrize(
+    ("shape", "spec"),
+    [
+        pytest.param((2, 3, 35), "f32:nwc", marks=pytest.mark.kernels),
+        ((2, 3, 1400), "f32:nwc"),
+        ((2, 20, 213), "f32:nwc"),
+        ((1, 31, 1), "f32:nwc"),
+        ((1, 255, 19), "f32:nwc"),
+        ((2, 8, 49), "bf16:nwc"),
+        ((2, 16, 525), "f32:nCw8c"),
+        ((2, 48, 2), "f32:ncw"),
+        ((2, 37, 3), "f32:ncw"),
+        ((2, 100, 49), "f32:ncw"),
+        ((1, 19, 255), "f16:ncw"),
+        ((450, 10), "f32"),
+    ],
+)
+def test_short_pixels_and_planes_adjoin_in_vectors(shape, spec):
+    for problem, inputs in problems_on(desc(shape, spec)):
+        check(problem, 1e-4, directions=problem.directions[1:], **inputs)
+
+
 @pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c"])
 @pytest.mark.parametrize("shape", [(2, 19, 71, 73), (3, 144, 8, 16), (2, 4200, 2, 3)])
 def test_more_than_one_piece(shape, tag):

@@ -43,6 +43,38 @@ INLINE void apply_span(int kind, int algorithm, struct pass pass, int64_t first,
         put_lanes(pass.out + i, apply(kind, algorithm, vi_load(pass.in + i), pass.operand + i, p), false, pass.stream);
 }
 
+/* Each row has its own parameters. A vector may hold the ends of several. */
+INLINE void apply_by_rows(int kind, struct pass pass, struct piece piece, const float *const vectors[3], vf p[3]) {
+    for (int64_t row = 0, i = 0, end = piece.pitch; row < piece.pixels;) {
+        UNROLLED (int k = 0; k < 3; k++) p[k] = vectors[k] ? vf_splat(vectors[k][row]) : p[k];
+        if (i + VL <= end) apply_span(kind, 0, pass, i, end & -VL, VL, p), i = end & -VL;
+        if (i < end) {
+            for (; end < i + VL && row + 1 < piece.pixels; end += piece.pitch) {
+                const vmask earlier = first_lanes((int)(end - i));
+                row++;
+                UNROLLED (int k = 0; k < 3; k++)
+                    p[k] = vectors[k] ? vf_select(earlier, p[k], vf_splat(vectors[k][row])) : p[k];
+            }
+            apply_span(kind, 0, pass, i, i + 1, VL, p), i += VL;
+        }
+        if (end <= i) row++, end += piece.pitch;
+    }
+}
+
+/* Pixels that adjoin, though they are not whole vectors. */
+INLINE void apply_periodically(int kind, struct pass pass, struct piece piece, const float *const vectors[3], vf p[3]) {
+    const int64_t period = piece.pitch, end = piece.pixels * period, advance = VL % period;
+    float tables[3][MOST_DENSE + VL];
+    UNROLLED (int k = 0; k < 3; k++)
+        if (vectors[k]) repeat_channels(tables[k], vectors[k], period);
+    for (int64_t i = 0, phase = 0; i < end; i += VL) {
+        UNROLLED (int k = 0; k < 3; k++) p[k] = vectors[k] ? vf_load(tables[k] + phase) : p[k];
+        if (!advance) return apply_span(kind, 0, pass, 0, end, VL, p);
+        apply_span(kind, 0, pass, i, i + 1, VL, p);
+        phase = phase + advance < period ? phase + advance : phase + advance - period;
+    }
+}
+
 INLINE void run_step(int kind, int algorithm, const struct step *step, const struct chain_run *run, struct pass pass) {
     const struct piece piece = run->piece;
     const int64_t end = piece.pixels * piece.pitch;
@@ -50,22 +82,16 @@ INLINE void run_step(int kind, int algorithm, const struct step *step, const str
     vf p[3];
     UNROLLED (int k = 0; k < 3; k++) {
         const struct parameter *parameter = &step->parameters[k];
-        const int64_t first =
-            piece.image * parameter->image_step + (run->planar ? piece.pixel : piece.channel >> run->paired);
+        const int64_t first = piece.image * parameter->image_step + (run->planar ? piece.pixel : piece.channel);
         vectors[k] = parameter->arg && !parameter->single ? (const float *)run->args[parameter->arg] + first : NULL;
         p[k] = vf_splat(parameter->single ? *(const float *)run->args[parameter->arg] : parameter->value);
     }
     if (kind == ELTWISE || kind == ELTWISE_GRADIENT || !(vectors[0] || vectors[1] || vectors[2])) {
         apply_span(kind, algorithm, pass, 0, end, VL, p);
-    } else if (run->paired) {
-        UNROLLED (int k = 0; k < 3; k++)
-            p[k] = vectors[k] ? (vf)vi_permute(load_bytes(vectors[k], 2 * VL), lane_numbers() % (VL / 2)) : p[k];
-        apply_span(kind, algorithm, pass, 0, end, VL, p);
     } else if (run->planar) {
-        for (int64_t row = 0; row < piece.pixels; row++) {
-            UNROLLED (int k = 0; k < 3; k++) p[k] = vectors[k] ? vf_splat(vectors[k][row]) : p[k];
-            apply_span(kind, algorithm, pass, row * piece.pitch, (row + 1) * piece.pitch, VL, p);
-        }
+        apply_by_rows(kind, pass, piece, vectors, p);
+    } else if (piece.pitch % VL) {
+        apply_periodically(kind, pass, piece, vectors, p);
     } else {
         /* Whole vectors of a wide row go in memory order. The others go down the rows, with their parameters held. */
         const int64_t wide = piece.pitch > VL ? piece.channels / VL * VL : 0;

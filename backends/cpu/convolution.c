@@ -118,8 +118,7 @@ static void finish_tile(const struct task *task, const uintptr_t *args, int32_t 
                 requantise(&task->requantiser, &piece, lanes, element(target, first, U8), plan->target.block);
                 continue;
             }
-            run_chain(&plan->chain,
-                      &(struct chain_run){args, piece, false, lanes, lanes, lanes, operand, false, false});
+            run_chain(&plan->chain, &(struct chain_run){args, piece, false, lanes, lanes, lanes, operand, false});
             if (target) write_pixels(target, &plan->target, &piece, lanes, plan->floats);
         }
     } while (next_position(at, count, outer));

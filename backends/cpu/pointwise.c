@@ -9,13 +9,17 @@ struct job {
     size_t piece_bytes;
 };
 
+INLINE int64_t pitch_of(const struct pointwise_plan *plan, int64_t channels) {
+    return plan->dense ? channels : round_up(channels, VL);
+}
+
 static struct job make_job(const struct pointwise_plan *plan, const uintptr_t *args) {
     return (struct job){plan,
                         NULL,
                         args,
                         ceil_div(plan->src.pixels, plan->tile_pixels),
                         ceil_div(plan->src.channels, plan->tile_channels),
-                        round_up(4 * plan->tile_pixels * round_up(plan->tile_channels, VL), 64)};
+                        round_up(4 * plan->tile_pixels * pitch_of(plan, plan->tile_channels), 64)};
 }
 
 /* Read a piece, unless it can be used where it lies. */
@@ -26,13 +30,12 @@ static struct chain_run start(const struct job *job, char *scratch, int64_t imag
         .image = image, .pixel = pixel_tile * plan->tile_pixels, .channel = channel_tile * plan->tile_channels};
     piece.pixels = min(plan->tile_pixels, plan->src.pixels - piece.pixel);
     piece.channels = min(plan->tile_channels, plan->src.channels - piece.channel),
-    piece.pitch = round_up(piece.channels, VL);
+    piece.pitch = pitch_of(plan, piece.channels);
     int32_t *lanes = (int32_t *)scratch;
     const int32_t *in = as_lanes(&plan->src, (void *)job->args[0], &piece);
     if (!in) read_pixels(lanes, &piece, &plan->src, (void *)job->args[0]);
     int32_t *operand = (int32_t *)(scratch + job->piece_bytes);
-    return (struct chain_run){job->args, piece,   plan->planar, in ? in : lanes, lanes,
-                              lanes,     operand, false,        plan->paired};
+    return (struct chain_run){job->args, piece, plan->planar, in ? in : lanes, lanes, lanes, operand, false};
 }
 
 static void map_piece(const void *context, void *scratch, int64_t task) {
@@ -98,6 +101,34 @@ INLINE void merge_sums(struct merging m, const vf sums[2], vf centres, double *f
     }
 }
 
+/* A dense piece is summed in rows of whole vectors and whole pixels, whose lanes are then added by channel. */
+static void sum_dense_piece(const struct piece *piece, struct merging merging, const int32_t *v, const int32_t *w,
+                            double *first, double *second) {
+    const int64_t channels = piece->channels, total = piece->pixels * channels;
+    const int64_t period = channels * (VL / min(channels & -channels, VL));
+    float centres[MOST_DENSE + VL], lanes[2][MOST_PERIOD + VL];
+    memset(centres, 0, (channels + VL) * sizeof *centres);
+    for (int passes = 1 + merging.deviations; passes--;) {
+        for (int64_t i = 0, phase = 0; i < period + VL; i += VL, phase = (phase + VL) % channels) {
+            const int64_t count = i < min(period, total) ? ceil_div(total - i, period) : 0;
+            const int rest = (int)min(VL, total - i - (count - 1) * period);
+            vf sums[2];
+            if (w) add_up(v + i, w + i, vf_load(centres + phase), count, period, rest, sums);
+            else add_up(v + i, NULL, vf_load(centres + phase), count, period, rest, sums);
+            vf_store(lanes[0] + i, sums[0]), vf_store(lanes[1] + i, sums[1]);
+        }
+        float means[MOST_DENSE];
+        for (int64_t c = 0; c < channels; c += VL) {
+            vf sums[2] = {0};
+            for (int64_t i = c; i < period; i += channels)
+                sums[0] += vf_load(lanes[0] + i), sums[1] += vf_load(lanes[1] + i);
+            if (passes) vf_store(means + c, sums[0] / (float)piece->pixels);
+            else merge_sums(merging, sums, vf_load(centres + c), first + c, second + c, (int)min(VL, channels - c));
+        }
+        if (passes) repeat_channels(centres, means, channels);
+    }
+}
+
 /* The sums of each channel already cover `before` values. */
 static void sum_piece(const struct chain_run *run, struct prefetcher next, const int32_t *v, const int32_t *w,
                       bool deviations, int64_t before, double *first, double *second) {
@@ -107,6 +138,7 @@ static void sum_piece(const struct chain_run *run, struct prefetcher next, const
     const int64_t step = planar ? VL : piece->pitch, rest = planar ? values - (count - 1) * VL : VL;
     const struct merging merging = {deviations, (double)values, 1.0 / values, before ? 1.0 / before : 0,
                                     (double)before * values / (before + values)};
+    if (piece->pitch % VL) return sum_dense_piece(piece, merging, v, w, first, second);
     for (int64_t c = 0, channels = planar ? piece->pixels : piece->channels; c < channels; c += VL) {
         const int lanes = (int)min(VL, channels - c);
         vf centres = {0}, totals[2] = {0};

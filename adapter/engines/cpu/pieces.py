@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from math import prod
+from math import lcm, prod
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ _FEW_TASKS = 32
 
 
 def _cut(
-    kernel: Kernel, isa: Isa, chain: Chain, source: str, others: list[str], widest: int
+    kernel: Kernel, isa: Isa, chain: Chain, source: str, others: list[str], widest: int, is_summed: bool = False
 ) -> tuple[dict[str, Any], dict[str, Image]]:
     """The fields of a pointwise plan. The tensors are native, or if `widest` is 0, one flat run each."""
     desc = chain.descs[source]
@@ -36,19 +36,21 @@ def _cut(
             each.update(channels=each["pixels"], block=each["pixels"], pixels=each["channels"])
     first = images[source]
     is_blocked = all(1 < each["block"] == first["block"] < each["channels"] for each in images.values())
-    is_unpadded = is_blocked and first["channels"] % first["block"] == 0
-    paired = is_unpadded and first["block"] * 2 == isa.lanes and first["pixels"] % 2 == 0
-    if paired:  # or half of every vector would be idle
-        for each in images.values():
-            each.update(channels=each["channels"] * 2, block=each["block"] * 2, pixels=each["pixels"] // 2)
     if len({each["block"] for each in images.values()}) > 1:  # a square piece suits every layout
         widest = 64
     channels = (
         first["block"] if is_blocked else even_piece(first["channels"], _PIECE if planar else widest or _PIECE, 16)
     )
-    pixels = even_piece(first["pixels"], _PIECE // round_up(channels, isa.lanes))
+    is_whole = all(each["block"] == channels for each in images.values()) and first["channels"] % channels == 0
+    dense = is_whole and channels % isa.lanes > 0 and channels <= constant("most_dense")
+    if is_summed:
+        dense &= not planar and lcm(channels, isa.lanes) <= constant("most_period")
+    if dense:  # pieces of whole vectors are used where they lie
+        pixels = even_piece(first["pixels"], _PIECE // channels, isa.lanes)
+    else:
+        pixels = even_piece(first["pixels"], _PIECE // round_up(channels, isa.lanes))
     fields = {"src": first, "planar": planar, "images": count, "tile_pixels": pixels, "tile_channels": channels}
-    return fields | {"chain": chain.struct(kernel, images), "floats": chain.floats, "paired": paired}, images
+    return fields | {"chain": chain.struct(kernel, images), "floats": chain.floats, "dense": dense}, images
 
 
 def store(isa: Isa, chain: Chain, source: str, target: str, flat: bool = False) -> Run:
@@ -78,22 +80,19 @@ def sums(
     if times:
         factor.add("add", times[1], 1.0, operand=times[0])
     kernel = Kernel("channel_sums", isa, desc.size * 2)
-    fields, images = _cut(kernel, isa, chain, source, chain.operands + factor.operands, 128)
+    fields, images = _cut(kernel, isa, chain, source, chain.operands + factor.operands, 128, is_summed=True)
     tiles = [ceil_div(fields["src"][axis], fields[f"tile_{axis}"]) for axis in ("pixels", "channels")]
     across, along = tiles if fields["planar"] else tiles[::-1]
     results = fields["images"] if per_image else 1
     splits = max(1, min(ceil_div(_FEW_TASKS, max(across * results, 1)), along * (1 if per_image else fields["images"])))
     second = constant("squared_deviations" if deviations else "products" if factor.steps else "no_second")
     kernel.fill(values=fields, second=second, per_image=per_image, factor=factor.struct(kernel, images), splits=splits)
-    run, shape = kernel.on(*chain.arguments), (splits, 2, results * desc.shape[1] * (1 + fields["paired"]))
+    run, shape = kernel.on(*chain.arguments), (splits, 2, results * desc.shape[1])
 
     def add_up(tensors: Mapping[str, Tensor]) -> np.ndarray:
         buffer = np.zeros(prod(shape) + splits)
         run({**tensors, "sums": view_array(buffer.view(np.uint8))})
         parts, counts = buffer[:-splits].reshape(shape), buffer[-splits:, None]
-        if fields["paired"]:  # the even pixels and the odd ones become splits of their own
-            halves = parts.reshape(splits, 2, -1, 2, isa.lanes // 2)
-            parts, counts = np.moveaxis(halves, 3, 1).reshape(2 * splits, 2, -1), counts.repeat(2, 0)
         totals: np.ndarray = parts.sum(0)
         if deviations and len(parts) > 1:
             totals[1] += (counts * (parts[:, 0] / counts - totals[0] / counts.sum()) ** 2).sum(0)

@@ -5,7 +5,7 @@ import mmap
 import os
 import weakref
 from collections import defaultdict
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from itertools import product
 from unittest import mock
 
@@ -18,7 +18,7 @@ from adapter import MemoryDesc
 from adapter.core import registry
 from adapter.core.arrays import host_array, raw_bytes
 from adapter.engines.cpu import tiling
-from adapter.engines.cpu.library import supported_isas
+from adapter.engines.cpu.library import PART_EMPTY, supported_isas
 from adapter.engines.reference.definition import cast
 from adapter.engines.reference.reorder import read, write
 
@@ -110,9 +110,12 @@ def implementations(problem, direction):
     for kind in ("cpu", "cuda")[: 1 + on_gpu]:
         for each in registry.implementations(type(problem), way, kind):
             if each.name.partition(":")[2] in wanted:  # `explain` would plan the others too, which is slow to emulate
-                with suppress(adapter.Unimplemented):
+                try:
                     each.plan(problem, way)
-                    kernels.append(each.name)
+                except adapter.Unimplemented as refusal:
+                    if str(refusal) != PART_EMPTY:  # those still run by name
+                        continue
+                kernels.append(each.name)
     assert {name.partition(":")[2] for name in kernels} == wanted, adapter.explain(problem, direction)
     return kernels
 

@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 
 import adapter
 from adapter import MemoryDesc, Pooling, ops
-from adapter.engines.cpu.library import supported_isas
+from adapter.engines.cpu.library import chosen_isa, supported_isas
 from adapter.primitives.pooling import ALGORITHMS
 
 SMALL = [
@@ -229,7 +229,7 @@ def test_a_workspace_of_noise_writes_nothing_outside_the_gradient(tag):
 def test_the_widest_vectors_are_chosen(tag, window):
     for algorithm, direction in product(ALGORITHMS[:2], ["forward_inference", "backward"]):
         chosen = adapter.primitive(Pooling(MemoryDesc((2, 32, 32, 32), "f32", tag), algorithm, *window), direction)
-        fills_block = tag == "nChw8c" and chosen.impl == "listed:avx2"
+        fills_block = tag == "nChw8c" and chosen.impl.endswith("avx2")
         assert chosen.impl.endswith(supported_isas()[0]) or fills_block
 
 
@@ -361,8 +361,9 @@ def test_small_planes_are_pooled_from_lists(channels, spec, algorithm):
     for window in [(3, 2, 1), ((2, 3), (2, 4))]:
         problem = Pooling(desc(src.shape, spec), algorithm, *window)
         for direction in ("forward_inference", "backward"):
-            # On four lanes, a list scatters the maxima of eight taps at most.
-            has_rival = (supported_isas(), algorithm, direction, window[0]) == (["portable"], "max", "backward", 3)
+            # On four lanes, a list scatters the maxima of eight taps at most, and a block of bf16 stays packed.
+            is_scattered = (algorithm, direction, window[0]) == ("max", "backward", 3)
+            has_rival = chosen_isa().lanes == 4 and (is_scattered or (direction != "backward" and "bf16" in spec))
             assert adapter.primitive(problem, direction, engine="cpu").impl.startswith("listed") != has_rival
         check(problem, src=src)
 

@@ -10,7 +10,7 @@ from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.chain import Chain
 from adapter.engines.cpu.convolution_tiles import fused_tile, tile_of_bundles, tile_of_pixels, tile_of_planes
 from adapter.engines.cpu.direct_runs import refusal
-from adapter.engines.cpu.library import Isa, chosen_isa, has, implements
+from adapter.engines.cpu.library import AVX2, Isa, chosen_isa, has, implements, unless_narrower
 from adapter.engines.cpu.patch import sweeps
 from adapter.engines.cpu.stage import Stage
 from adapter.engines.cpu.tiling import ceil_div
@@ -48,13 +48,24 @@ def dot_of(problem: Weighted, isa: Isa) -> str:
 @implements(Weighted, "depthwise", 70, FORWARD_OR_DATA)
 def depthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(is_depthwise(problem), "it needs one input and one output channel in each group")
-    return _plan(Pass(problem, direction, isa), "depthwise")
+    plan = _plan(Pass(problem, direction, isa), "depthwise")
+    return unless_narrower(isa.lanes == 16 and _reads_halves(Pass(problem, direction, AVX2)), plan)
+
+
+def _depthwise_stage(work: Pass) -> Stage:
+    axes = sweeps(work.batch, work.axes, work.widen)
+    return Stage(work, axes, "depthwise", "weights", work.problem.groups, work.inputs, work.outputs)
+
+
+def _reads_halves(work: Pass) -> bool:
+    """Whether these narrower vectors would read blocks where they lie, which wider ones would have to stage."""
+    source = image_of(work.problem, work.descs[work.source])
+    return _depthwise_stage(work).by_planes(source)
 
 
 def _sums_in_words(work: Pass) -> bool:
     """Whether depthwise_words.c would take these groups."""
-    problem, axes = work.problem, sweeps(work.batch, work.axes, work.widen)
-    stage = Stage(work, axes, "depthwise", "weights", problem.groups, work.inputs, work.outputs)
+    problem, stage = work.problem, _depthwise_stage(work)
     if work.may_choose_blocks:
         return problem.src.dtype is DataType.u8 and stage.takes_planes
     return stage.in_words(image_of(problem, work.descs[work.source]))

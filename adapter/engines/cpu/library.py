@@ -14,7 +14,7 @@ import numpy as np
 from adapter.core.arrays import address
 from adapter.core.config import ISAS, current
 from adapter.core.problem import Direction, Problem
-from adapter.core.protocols import Implementation, Plan, require
+from adapter.core.protocols import Implementation, Outranked, Plan, require
 from adapter.core.tensor import Tensor
 from adapter.errors import EngineUnavailable
 from adapter.layout import DataType
@@ -22,6 +22,7 @@ from adapter.layout import DataType
 Run = Callable[[Mapping[str, Tensor]], None]
 Argument = str | np.ndarray | None
 IMPLEMENTATIONS: list[Implementation] = []
+PART_EMPTY = "its vectors would be part empty, so narrower ones are faster"
 _Planner = TypeVar("_Planner", bound=Callable[..., Plan])
 _WORK_PER_THREAD = 16_000  # elements touched, below which waking another thread costs more than it saves
 
@@ -32,6 +33,7 @@ class Isa(NamedTuple):
 
 
 _ISAS = dict(zip(ISAS, map(Isa, ISAS, (16, 8, 4)), strict=True))
+AVX2 = _ISAS["avx2"]
 
 
 @cache
@@ -75,6 +77,13 @@ def chosen_isa() -> Isa:
     if name != "any" and name not in supported:
         raise EngineUnavailable(f"isa {name} is unavailable: this processor runs {', '.join(supported)}")
     return _ISAS[supported[0] if name == "any" else name]
+
+
+def unless_narrower(is_faster: bool, plan: Plan) -> Plan:
+    """Give way to the same kernel on narrower vectors, which comes next."""
+    if is_faster:
+        raise Outranked(PART_EMPTY, lambda: plan)
+    return plan
 
 
 def implements(

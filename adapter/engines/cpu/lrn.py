@@ -7,7 +7,7 @@ from typing import Any
 
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
-from adapter.engines.cpu.library import Isa, Kernel, constant, implements, type_code
+from adapter.engines.cpu.library import Isa, Kernel, constant, implements, type_code, unless_narrower
 from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, is_streamed, round_up
 from adapter.primitives.lrn import LRN
 
@@ -31,6 +31,7 @@ def across_channels(problem: LRN, direction: Direction, isa: Isa) -> Plan:
     if block < channels or channels >= shortest:
         pitch = round_up(max(pitch, padded - block + round_up(block, isa.lanes)), isa.lanes)
     images, count = (batch, pixels) if block < padded else (1, batch * pixels)
+    is_half = False  # a block, of a vector
     direct, piece = "staged", even_piece(count, max(2 * room // pitch, 1 if block == padded else 128 // block))
     if is_usual and padded == channels and 0 < reach[0] == reach[1] < min(isa.lanes, 8):
         if block == channels and (line := _line_of_pixels(channels, isa.lanes)):
@@ -39,9 +40,11 @@ def across_channels(problem: LRN, direction: Direction, isa: Isa) -> Plan:
             piece = even_piece(count, 2 * _LINE // channels, side_by_side * line // channels)
         elif block == isa.lanes < channels and pixels >= 4:
             direct, piece = "block_lines", _long_pieces(pixels * block, min(room, 1024), shortest) // block
+        else:
+            is_half = isa.lanes == 16 and block == 8 < channels and pixels >= 4
     shape = {"images": (images, padded * pixels, 1), "lines": _ONE, "lanes": (padded, pixels * block, padded)}
     fields = {"segments": (count, block, piece), "block": block, "tail": channels, "pitch": pitch, "along": reach}
-    return _plan(problem, direction, isa, direct, **shape, **fields)
+    return unless_narrower(is_half, _plan(problem, direction, isa, direct, **shape, **fields))
 
 
 def _across_planes(problem: LRN, direction: Direction, isa: Isa, is_usual: bool) -> Plan:

@@ -7,7 +7,7 @@ from math import prod
 from adapter.core.config import current
 from adapter.core.problem import FORWARD, Descs, Direction
 from adapter.core.protocols import Outranked, Plan, require
-from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, type_code
+from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, type_code, unless_narrower
 from adapter.engines.cpu.pooling_tiles import Gather, joined_axes
 from adapter.engines.cpu.tiling import cache_bytes, ceil_div, channel_block, is_half_kept, is_streamed, outgrows_cache
 from adapter.layout import DataType, FormatTag
@@ -53,13 +53,24 @@ def planes(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     """Vectors across planes, whose tiles are transposed on the way in and out."""
     gather = _of_planes(problem, direction, isa)
     require(_can_stage(gather, isa.lanes), "one window of each plane would not fit in the cache")
-    return _plan(gather, direction, isa, "planes")
+    are_few = isa.lanes == 16 and prod(problem.src.shape[:2]) <= 8
+    return unless_narrower(are_few, _plan(gather, direction, isa, "planes"))
 
 
 @implements(Pooling, "channels", 40)
 def channels(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     """Vectors along the channels, where they lie."""
-    return _plan(Gather(problem, direction.is_forward, isa.lanes), direction, isa, "channels")
+    plan = _plan(Gather(problem, direction.is_forward, isa.lanes), direction, isa, "channels")
+    return unless_narrower(isa.lanes > useful_lanes(problem, direction), plan)
+
+
+def useful_lanes(problem: Pooling, direction: Direction) -> int:
+    """Those of the widest instruction set, unless a pixel would leave them part empty, as the fast walks cannot."""
+    lanes, dtype = chosen_isa().lanes, problem.src.dtype
+    block = channel_block(problem.src, max(lanes, 8))[1]
+    longest = 8 if operation_of(problem, direction) == "max_record" else 15
+    is_narrow = 1 < block <= longest if dtype is DataType.f32 else block == 8 and dtype.bits > 8
+    return min(lanes, 8) if is_narrow else lanes
 
 
 def _of_planes(problem: Pooling, direction: Direction, isa: Isa) -> Gather:

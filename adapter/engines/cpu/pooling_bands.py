@@ -6,8 +6,8 @@ from math import prod
 
 from adapter.core.problem import FORWARD, Direction
 from adapter.core.protocols import Outranked, Plan, require
-from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, in_turn, type_code
-from adapter.engines.cpu.pooling import descs_in, divisor_of, operation_of
+from adapter.engines.cpu.library import Isa, Kernel, constant, implements, in_turn, type_code
+from adapter.engines.cpu.pooling import descs_in, divisor_of, operation_of, useful_lanes
 from adapter.engines.cpu.pooling_tiles import joined_axes
 from adapter.engines.cpu.reorder import zero_padding
 from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, outgrows_cache
@@ -21,11 +21,11 @@ _PAGE = 4096  # bytes; the processor's prefetcher follows one stream in each
 _F32_TERMS = 256  # that one sum may add up
 
 
-def suits_bands(problem: Pooling, block: int) -> bool:
+def suits_bands(problem: Pooling, block: int, lanes: int) -> bool:
     """Whether its windows are wide, overlap little, and have pixels too long or too many to read one by one."""
     width, is_far = problem._axes[-1], outgrows_cache(problem.src.replace(format=plain_tag(problem.src.ndim)))
     is_wide = 4 <= width.kernel <= 2 * width.stride + 1 and all(axis.dilation == 1 for axis in problem._axes)
-    are_many = is_far and block == chosen_isa().lanes and width.out >= 4 and width.kernel < 2 * width.stride
+    are_many = is_far and block == lanes and width.out >= 4 and width.kernel < 2 * width.stride
     return is_wide and problem.src.dtype == "f32" and (block >= 128 or are_many)
 
 
@@ -65,9 +65,10 @@ def bands(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     )
     plan = Plan(descs, in_turn([kernel.on("src", "dst"), *zero_padding(isa, descs["dst"], "dst")]))
     is_apart = wide.out == 1 or wide.kernel <= wide.stride or problem.output_size is not None
-    vectors = block // chosen_isa().lanes  # narrower ones would lose to channels on the widest
+    widest = useful_lanes(problem, direction)
+    vectors = block // widest  # narrower ones would lose to channels on the widest
     is_long = wide.kernel >= 3 if vectors >= 4 else vectors and min(wide.kernel, wide.out) >= 4
     is_long = is_long or (vectors and operation_of(problem, direction) == "mean_exact")  # channels would sum in f64
-    if not ((is_apart and is_long) or suits_bands(problem, block)):
+    if not ((is_apart and is_long) or suits_bands(problem, block, widest)):
         raise Outranked("channels is faster where windows overlap, or read short pieces of a row", lambda: plan)
     return plan

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from adapter.core.problem import Direction
-from adapter.core.protocols import Plan, require
+from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, implements, type_code
-from adapter.engines.cpu.pooling import SLIDING, block_fields, descs_in, is_disjoint
+from adapter.engines.cpu.pooling import SLIDING, block_fields, descs_in, is_disjoint, useful_lanes
 from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, is_streamed
 from adapter.layout import DataType
 from adapter.primitives.pooling import Pooling
@@ -51,7 +51,9 @@ def scatter(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     require(record_type is DataType.u8 or is_offset, "the winners are neither bytes nor offsets in the plane")
     require(all(axis.dilation == 1 for axis in problem._axes) and not problem.output_size, "it is dilated or adaptive")
     tag, block = channel_block(problem.src, max(isa.lanes, 8))
-    require(not _gathers_faster(problem, block), "a few steps for each input cost less than one for each window")
+    reason = "a few steps for each input cost less than one for each window"
+    gathers_faster = _gathers_faster(problem, block, useful_lanes(problem, direction))
+    require(not (gathers_faster and _gathers_faster(problem, block, chosen_isa().lanes)), reason)
     descs, axes, plane = descs_in(problem, direction, tag), in_three_dimensions(problem._axes), problem.src.shape[2:]
     require(prod(plane) < 1 << 30, "its planes have 2**30 pixels or more")
     stream = is_streamed(2 * descs["diff_src"].nbytes)
@@ -78,7 +80,10 @@ def scatter(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
         tile_lanes=lanes,
         tile=tile,
     )
-    return Plan(descs, kernel.on("diff_dst", "diff_src", "workspace"))
+    plan = Plan(descs, kernel.on("diff_dst", "diff_src", "workspace"))
+    if gathers_faster:
+        raise Outranked(reason, lambda: plan)
+    return plan
 
 
 def _is_listed(problem: Pooling, block: int) -> bool:
@@ -103,14 +108,14 @@ def _list_windows(kernel: Kernel, axes: tuple[Axis, ...], code: tuple[int, int, 
     }
 
 
-def is_sparse(problem: Pooling, block: int) -> bool:
+def is_sparse(problem: Pooling, block: int, lanes: int) -> bool:
     """Whether windows that lie apart are so large that zeroing a few channels beats testing each of their pixels."""
     is_large = prod(axis.kernel for axis in problem._axes) >= 36 and prod(axis.out for axis in problem._axes) > 1
-    return is_large and block <= 2 * chosen_isa().lanes <= 16 and not problem.return_indices
+    return is_large and block <= 2 * lanes <= 16 and not problem.return_indices
 
 
-def _gathers_faster(problem: Pooling, block: int) -> bool:
-    taps, width, lanes = prod(axis.kernel for axis in problem._axes), problem._axes[-1], chosen_isa().lanes
+def _gathers_faster(problem: Pooling, block: int, lanes: int) -> bool:
+    taps, width = prod(axis.kernel for axis in problem._axes), problem._axes[-1]
     has_few_windows = 3 * prod(axis.out for axis in problem._axes) <= prod(problem.src.shape[2:])
     if _is_listed(problem, block) and has_few_windows and (lanes < 16 or width.out <= 6):
         return False
@@ -118,7 +123,7 @@ def _gathers_faster(problem: Pooling, block: int) -> bool:
         is_short = width.out < lanes and taps <= (25 if lanes == 16 else 9)
         return block == 1 and (is_short or (taps <= 9 and width.stride == 1 < width.kernel))
     is_usual = (width.kernel, width.stride) in SLIDING and block % lanes == 0
-    is_gathered = is_disjoint(problem) and problem._code[1] is DataType.u8 and not is_sparse(problem, block)
+    is_gathered = is_disjoint(problem) and problem._code[1] is DataType.u8 and not is_sparse(problem, block, lanes)
     return is_gathered or taps <= (9 if is_usual else 4)
 
 

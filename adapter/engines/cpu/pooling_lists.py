@@ -128,7 +128,9 @@ def _rival_forward(gather: Gather, walk: str, block: int, tensors: list[MemoryDe
         return "its groups of vectors would read each plane twice"
     if walk == "sliding" and slides_in_fours(gather, "channels", block):
         return "its windows share most taps"
-    return "bands reads such wide windows in the order of memory" if suits_bands(problem, block) else None
+    return (
+        "bands reads such wide windows in the order of memory" if suits_bands(problem, block, gather.vector) else None
+    )
 
 
 def _rival(problem: Pooling, direction: Direction, block: int, tensors: list[MemoryDesc]) -> str | None:
@@ -138,7 +140,7 @@ def _rival(problem: Pooling, direction: Direction, block: int, tensors: list[Mem
     gather = Gather(problem, direction.is_forward, lanes)
     walk = walk_of(gather, operation, "channels", block)
     most_taps = min(max(block, 32), 64) if lanes == 16 else lanes * (4 if block > 2 * _LONG_PIXEL else 2)
-    if operation == "max_backward" and (is_sparse(problem, block) if is_disjoint(problem) else taps > most_taps):
+    if operation == "max_backward" and (is_sparse(problem, block, lanes) if is_disjoint(problem) else taps > most_taps):
         return "scatter takes fewer steps"
     if direction.is_forward and (reason := _rival_forward(gather, walk, block, tensors)):
         return reason

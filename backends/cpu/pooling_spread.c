@@ -35,6 +35,36 @@ INLINE void spread_blocks(int type, const struct job job, const struct spread_pl
     }
 }
 
+/* Any other block is repeated in scratch, from where the plane's lines are copied, each from its own phase. */
+enum { PERIOD = 1024 }; /* bytes, at least */
+INLINE void spread_ragged(int type, const struct job job, const struct spread_plan plan, int64_t first, char *pattern) {
+    const int64_t pixel = plan.block * size_of(type), period = round_up(PERIOD, pixel), bytes = pixel * plan.pixels;
+    const float share = 1.0f / (float)plan.pixels;
+    for (int64_t block = first; block < min(first + plan.tile_blocks, plan.blocks); block++) {
+        for (int64_t i = 0; i < plan.block; i += VL) {
+            const vi values =
+                load_lanes(element(job.source, block * plan.block + i, type), type, (int)min(VL, plan.block - i));
+            const vi shares = (vi)((vf)values * share);
+            for (int64_t at = 0; at < min(period + 64, bytes); at += pixel)
+                store_lanes(element(pattern + at, i, type), shares, type, (int)min(VL, plan.block - i));
+        }
+        char *const to = element(job.target, block * bytes, U8);
+        int64_t done = min(-(uintptr_t)to & 63, bytes), phase = done;
+        write_bytes(to, pattern, done, false);
+        while (bytes - done >= 64) {
+            const int64_t count = min((period + 64 - phase) & -64, (bytes - done) & -64);
+            write_bytes(to + done, pattern + phase, count, plan.stream);
+            done += count, phase += count, phase -= phase >= period ? period : 0;
+        }
+        write_bytes(to + done, pattern + phase, bytes - done, false);
+    }
+}
+
+static void spread_ragged_tile(const void *context, void *scratch, int64_t task) {
+    const struct job *job = context;
+    FOR_TYPE(job->plan->type, FLOAT_CASES, spread_ragged, *job, *job->plan, task * job->plan->tile_blocks, scratch)
+}
+
 static void spread_tile(const void *context, void *scratch, int64_t task) {
     const struct job *job = context;
     (void)scratch;
@@ -43,5 +73,9 @@ static void spread_tile(const void *context, void *scratch, int64_t task) {
 
 KERNEL(spread) {
     const struct job job = {plan, (const void *)args[0], (void *)args[1]};
-    return parallel(threads, (struct work){spread_tile, &job, ceil_div(plan->blocks, plan->tile_blocks), 0, 0});
+    const int64_t tasks = ceil_div(plan->blocks, plan->tile_blocks);
+    const bool is_whole = plan->block % VL == 0 && (plan->type == F32 || !plan->stream);
+    if (is_whole || (VL % plan->block == 0 && !plan->stream && plan->block * plan->pixels >= VL))
+        return parallel(threads, (struct work){spread_tile, &job, tasks, 0, 0});
+    return parallel(threads, (struct work){spread_ragged_tile, &job, tasks, 8 * plan->block + PERIOD + 128, 0});
 }

@@ -10,8 +10,9 @@ import numpy as np
 
 from adapter.core.problem import Direction
 from adapter.core.protocols import Outranked, Plan, require
-from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, implements, type_code
+from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, implements, in_turn, type_code
 from adapter.engines.cpu.pooling import SLIDING, block_fields, descs_in, is_disjoint, useful_lanes
+from adapter.engines.cpu.reorder import zero_padding
 from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, is_streamed
 from adapter.layout import DataType
 from adapter.primitives.pooling import Pooling
@@ -28,19 +29,20 @@ def spread(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     is_whole = all(axis == Axis(axis.size, 1, axis.size, axis.stride) for axis in problem._axes)
     require(problem.algorithm != "max" and is_whole, "it is not the mean of whole planes")
     (tag, block), (batch, channels, *plane) = channel_block(problem.src, isa.lanes), problem.src.shape
-    fills = block % isa.lanes == 0 or (isa.lanes % block == 0 and block * prod(plane) >= isa.lanes)
-    require(fills and channels % block == 0, "the pixels or channels do not fill its vectors")
-    is_large = block > 1 and is_streamed(2 * problem.src.replace(format=tag).nbytes)
-    require(not is_large or (block % isa.lanes == 0 and problem.src.dtype == "f32"), "it streams only f32 vectors")
+    require(block * prod(plane) >= isa.lanes, "its planes do not fill its vectors")
+    descs = descs_in(problem, direction, tag)
     kernel = Kernel("spread", isa, problem.src.size / 2).fill(
         type=type_code(problem.src.dtype),
-        stream=is_large,
-        blocks=batch * channels // block,
+        stream=block > 1 and is_streamed(2 * descs["diff_src"].nbytes),
+        blocks=batch * ceil_div(channels, block),
         block=block,
         pixels=prod(plane),
         tile_blocks=ceil_div(_TILE, block * prod(plane)),
     )
-    return Plan(descs_in(problem, direction, tag), kernel.on("diff_dst", "diff_src"))
+    plan = Plan(descs, in_turn([kernel.on("diff_dst", "diff_src"), *zero_padding(isa, descs["diff_src"], "diff_src")]))
+    if channels % block and prod(plane) <= 256:
+        raise Outranked("lists zero the padding of small planes as they go", lambda: plan)
+    return plan
 
 
 @implements(Pooling, "scatter", 65, [Direction.backward])

@@ -131,7 +131,8 @@ static struct scratch carve(const struct pooling_plan *plan, int64_t band, struc
     const struct window_axis *w = &plan->axes[W];
     const int64_t columns = plan->op == MEAN_BACKWARD ? 2 * (plan->tile[W] / w->stride + 2) + w->kernel
                                                       : plan->tile[W] * w->stride + w->kernel * w->dilation;
-    scratch.line = take(arena, plan->walk != SEPARABLE ? 0 : 4 * (columns * (staged ? lanes : plan->block) + VL));
+    const int64_t pixel = plan->op == MAX_RECORD ? 2 * VL : staged ? lanes : plan->block;
+    scratch.line = take(arena, plan->walk != SEPARABLE ? 0 : 4 * (columns * pixel + VL));
     scratch.source = take(arena, source);
     scratch.record = take(arena, !staged ? 0 : plan->op == MAX_BACKWARD ? source : plan->op == MAX_RECORD ? target : 0);
     scratch.target = take(arena, target);
@@ -164,10 +165,12 @@ static struct prefetcher next_source(const struct job *job, const struct tile *t
 }
 
 static bool take_faster_way(const struct row *row) {
+    const bool records = row->plan->op == MAX_RECORD;
     switch (row->plan->walk) {
-    case BY_PIXELS: return pixel_row(row);
+    case BY_PIXELS: return records ? record_row(row) : pixel_row(row);
     case SLIDING: return slide_row(row);
-    case SEPARABLE: return row->plan->op < MAX_BACKWARD ? separate_row(row) : share_row(row);
+    case SEPARABLE:
+        return records ? record_row(row) : row->plan->op < MAX_BACKWARD ? separate_row(row) : share_row(row);
     case BY_STRIPS: return strip_row(row);
     case PACKED: return packed_row(row);
     default: return false;
@@ -215,7 +218,7 @@ static void pool_rows(const struct job *job, const struct tile *tile, const stru
                 }
             row.line_count = line - scratch->lines, row.divisor = max(1, deep->divisor * high->divisor);
             row.target_offset = (h - tile->first[H]) * pitch + b * block.target;
-            row.code = (uint32_t)tile->first[D] * plan->code[D] + (uint32_t)h * plan->code[H];
+            row.code = job->forward ? 0 : (uint32_t)tile->first[D] * plan->code[D] + (uint32_t)h * plan->code[H];
             if (!take_faster_way(&row)) pool_row(&row);
         }
     }

@@ -7,6 +7,7 @@
 #define pool_row PER_ISA(pool_row)
 #define packed_row PER_ISA(packed_row)
 #define pixel_row PER_ISA(pixel_row)
+#define record_row PER_ISA(record_row)
 #define slide_row PER_ISA(slide_row)
 #define share_row PER_ISA(share_row)
 #define strip_row PER_ISA(strip_row)
@@ -87,6 +88,21 @@ struct row {
     struct place repeat;
 };
 
+INLINE struct place moved(struct place from, struct place step, int64_t count) {
+    return (struct place){from.source + count * step.source, from.target + count * step.target,
+                          from.code + (uint32_t)count * step.code};
+}
+
+INLINE struct place first_window(bool forward, const struct row *row, const struct run *run) {
+    return (struct place){(run->start - row->first_source_column) * row->pixel,
+                          row->target_offset + (run->first - row->first_column) * row->pixel,
+                          forward ? run->start : run->first};
+}
+
+INLINE struct place window_step(bool forward, const struct row *row, const struct run *run) {
+    return (struct place){run->advance * row->pixel, row->period * row->pixel, forward ? run->advance : row->period};
+}
+
 /* A maximum uses each tap twice: it also adds them up, to find NaN. */
 INLINE vf load_tap(int op, const void *from) { return op == MAX ? held(vf_load(from)) : vf_load(from); }
 
@@ -101,6 +117,7 @@ void pool_row(const struct row *row);
 /* These return false if the row needs pool_row after all: it may hold NaN, or is too short. */
 bool packed_row(const struct row *row);
 bool pixel_row(const struct row *row);
+bool record_row(const struct row *row);
 bool slide_row(const struct row *row);
 bool separate_row(const struct row *row);
 bool share_row(const struct row *row);

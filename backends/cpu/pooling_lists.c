@@ -101,7 +101,7 @@ INLINE void do_cell(struct shape shape, int vectors, const struct job *job, cons
     else reduce_cell(shape, job, cell, at, probe);
 }
 
-INLINE struct job moved(struct shape shape, struct job job, int64_t source, int64_t target) {
+INLINE struct job shifted(struct shape shape, struct job job, int64_t source, int64_t target) {
     job.source = element(job.source, source, shape.type), job.record = element(job.record, source, U8);
     job.target = element(job.target, target, shape.type);
     return job;
@@ -112,10 +112,10 @@ INLINE void pool_thick(struct shape shape, const struct job job, int64_t blocks,
     const struct vectors adjacent = {{0, VL, 2 * VL, 3 * VL}, {0, VL, 2 * VL, 3 * VL}, {{0}}};
     const int64_t whole = job.block & -(TOGETHER * VL), rest = job.block - whole;
     for (int64_t block = 0; block < blocks; block++) {
-        const struct job plane = moved(shape, job, block * job.plan->source_plane, block * job.plan->target_plane);
+        const struct job plane = shifted(shape, job, block * job.plan->source_plane, block * job.plan->target_plane);
         EACH_CELL(cell) {
 #define FROM_LANE(lane, vectors) \
-    do_cell(shape, vectors, (struct job[]){moved(shape, plane, lane, lane)}, cell, &adjacent, probe)
+    do_cell(shape, vectors, (struct job[]){shifted(shape, plane, lane, lane)}, cell, &adjacent, probe)
             for (int64_t lane = 0; lane < whole; lane += TOGETHER * VL) FROM_LANE(lane, TOGETHER);
             if (rest > 2 * VL) FROM_LANE(job.block - TOGETHER * VL, TOGETHER);
             else if (rest) FROM_LANE(job.block - 2 * VL, 2);
@@ -150,7 +150,7 @@ INLINE void pool_tile(int type, int op, struct job job, int64_t task) {
     const int64_t cell = next_digit(&task, ceil_div(plan->cells, plan->tile_cells)) * plan->tile_cells;
     const int64_t block = task * plan->tile_blocks, blocks = min(plan->tile_blocks, plan->blocks - block);
     const struct shape shape = {type, op, TOGETHER, false, false};
-    job = moved(shape, job, block * plan->source_plane, block * plan->target_plane);
+    job = shifted(shape, job, block * plan->source_plane, block * plan->target_plane);
     job.end = job.cells + min(cell + plan->tile_cells, plan->cells), job.cells += cell;
     vf probe[TOGETHER] = {0};
     if (job.block >= TOGETHER * VL && plan->tail == job.block) pool_thick(shape, job, blocks, probe);

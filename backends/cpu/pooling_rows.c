@@ -1,10 +1,5 @@
 #include "pooling.h"
 
-INLINE struct place moved(struct place from, struct place step, int64_t count) {
-    return (struct place){from.source + count * step.source, from.target + count * step.target,
-                          from.code + (uint32_t)count * step.code};
-}
-
 INLINE vi lowest(int type) { return is_float(type) ? (vi)vf_splat(-INFINITY) : vi_splat(INT32_MIN); }
 
 /* NaN wins, and a tie goes to `best`. */
@@ -38,6 +33,13 @@ INLINE void move_to_totals(int type, vi *sum, vi *high, vd totals[2]) {
                               (double)(divisor) + \
                           0x1.8p52 - 0x1.8p52)
 
+/* Pixels shorter than a vector are read with those that follow them, and so with the next windows' taps. */
+struct joining {
+    int windows, lanes; /* whose results one vector holds */
+    vi order;           /* where those are in it */
+    vu codes;           /* how far each lane's window is from the first */
+};
+
 /* What the windows of one run share. */
 struct window {
     const struct line *lines;
@@ -45,20 +47,34 @@ struct window {
     int64_t line_count, taps, weight_step, divisor;
     uint32_t mask;
     int record_type;
+    const struct joining *joining;
 };
+
+INLINE vi gathered(const struct window *window, vi v) {
+    return window->joining ? vi_permute(v, window->joining->order) : v;
+}
+
+INLINE void put_results(const struct window *window, void *to, vi v, int type, int lanes) {
+    store_lanes(to, v, type, window->joining ? window->joining->lanes : lanes);
+}
+
+INLINE vi codes_at(const struct window *window, const struct row *row, struct place at, vi taps) {
+    return (vi)(((vu)taps + (row->code + at.code) + (window->joining ? window->joining->codes : (vu){0})) &
+                window->mask);
+}
 
 INLINE void reduce(int op, int type, int count, int lanes, const struct window *window, const struct row *row,
                    const struct run *run, struct place at, struct place step) {
     const int64_t lines = window->line_count, taps = window->taps, divisor = window->divisor;
-    const bool is_max = op == MAX || op == MAX_RECORD;
     const int64_t tap_step = row->tap_step * row->pixel;
-    const uint32_t mask = window->mask;
     vi value[2 * TOGETHER], code[2 * TOGETHER], high[2 * TOGETHER];
     vd totals[2 * TOGETHER][2];
     int partial_taps = 0;
     UNROLLED (int u = 0; u < count; u++) {
-        value[u] = is_max ? lowest(type) : (vi){0}, high[u] = (vi){0}, totals[u][0] = totals[u][1] = (vd){0};
-        code[u] = vi_splat(op == MAX_BACKWARD ? (row->code + at.code + u * step.code) & mask : window->lines->code);
+        value[u] = op == MAX || op == MAX_RECORD ? lowest(type) : (vi){0}, high[u] = (vi){0},
+        totals[u][0] = totals[u][1] = (vd){0};
+        code[u] =
+            op == MAX_BACKWARD ? codes_at(window, row, moved(at, step, u), (vi){0}) : vi_splat(window->lines->code);
     }
     for (int64_t l = 0; l < lines; l++) {
         const struct line *line = &window->lines[l];
@@ -101,11 +117,11 @@ INLINE void reduce(int op, int type, int count, int lanes, const struct window *
                 totals[u][half] = EXACT_MEAN(type, totals[u][half], row, run, divisor);
             value[u] = narrow_halves(totals[u], is_float(type));
         }
-        store_lanes(element(row->target, to.target, type), value[u], type, lanes);
+        put_results(window, element(row->target, to.target, type), gathered(window, value[u]), type, lanes);
         if (op != MAX_RECORD) continue;
-        const vi winner = (vi)((taps && lines ? (vu)code[u] + to.code : ~(vu){0}) & mask);
-        if (row->record_type == U8) store_lanes(element(row->record, to.target, U8), winner, U8, lanes);
-        else store_lanes(element(row->record, to.target, S32), winner, S32, lanes);
+        const vi winner = taps && lines ? codes_at(window, row, to, gathered(window, code[u])) : vi_splat(window->mask);
+        if (row->record_type == U8) put_results(window, element(row->record, to.target, U8), winner, U8, lanes);
+        else put_results(window, element(row->record, to.target, S32), winner, S32, lanes);
     }
 }
 
@@ -129,20 +145,27 @@ INLINE bool reduce_small(int op, bool sliding, const struct window *window, cons
     UNROLLED (int u = 1; u < columns; u++) all += sum[u];
     UNROLLED (int u = 0; u < TOGETHER; u++) {
         UNROLLED (int tap = reads; tap < taps; tap++) best[u] = vf_max(best[u + tap], best[u]), sum[u] += sum[u + tap];
-        vf_store(element(row->target, at.target + u * step.target, F32),
-                 op == MAX ? best[u] : sum[u] / (float)window->divisor);
+        const vi result = (vi)(op == MAX ? best[u] : sum[u] / (float)window->divisor);
+        put_results(window, element(row->target, at.target + u * step.target, F32), gathered(window, result), F32, VL);
     }
     return op != MAX || !mask_bits(vf_is_nan(all));
 }
 
+/* Some windows of a run that lie evenly apart, or some vectors of one window. */
+struct series {
+    const struct run *run;
+    struct place at, step;
+    int64_t count;
+    const struct joining *joining;
+};
+
 /* The last group overlaps the one before it. */
 INLINE void sweep_window(int op, int type, int together, int lanes, bool small, int64_t lines, int64_t taps,
-                         const struct row *row, const struct run *run, struct place at, struct place step,
-                         int64_t count) {
-    const float *weights = element(row->weights, run->start - row->first_source_column, F32);
-    struct window window = {
-        row->lines,           weights,         lines, taps, row->tap_step, max(1, row->divisor * run->divisor),
-        row->plan->code_mask, row->record_type};
+                         const struct row *row, struct series s) {
+    const float *weights = element(row->weights, s.run->start - row->first_source_column, F32);
+    struct window window = {row->lines, weights,          lines,
+                            taps,       row->tap_step,    max(1, row->divisor * s.run->divisor),
+                            row->mask,  row->record_type, s.joining};
     struct line near_lines[3]; /* copies that can stay in registers */
     float near_weights[3];
     if (small) {
@@ -150,43 +173,65 @@ INLINE void sweep_window(int op, int type, int together, int lanes, bool small, 
         UNROLLED (int i = 0; i < taps; i++) near_weights[i] = op == MEAN_BACKWARD ? weights[i * row->tap_step] : 0;
         window.lines = near_lines, window.weights = near_weights, window.weight_step = 1;
     }
-    for (int64_t i = 0; i < count; i += together) {
-        if (together > 1 && row->prefetches) prefetch_lines(row->next, row->prefetches * together / TOGETHER);
-        const struct place group = moved(at, step, min(i, count - together));
+    const int joined = s.joining ? s.joining->windows : 1;
+    const struct place step = moved((struct place){0}, s.step, joined);
+    for (int64_t i = 0; i < s.count; i += together * joined) {
+        if (together > 1 && row->prefetches && !s.joining)
+            prefetch_lines(row->next, row->prefetches * together / TOGETHER);
+        const struct place group = moved(s.at, s.step, min(i, s.count - together * joined));
         if (small && (op == MAX || op == MEAN)) {
-            const bool done = taps == 3 && step.source == row->tap_step * row->pixel
+            const bool done = !s.joining && taps == 3 && step.source == row->tap_step * row->pixel
                                   ? reduce_small(op, true, &window, row, group, step)
                                   : reduce_small(op, false, &window, row, group, step);
             if (__builtin_expect(done, 1)) continue;
         }
-        reduce(op, type, together, lanes, &window, row, run, group, step);
+        reduce(op, type, together, lanes, &window, row, s.run, group, step);
     }
 }
 
-#define SWEEP(together, small, lines, taps) \
-    sweep_window(op, type, together, lanes, small, lines, taps, row, run, at, step, count)
+#define SWEEP(together, small, lines, taps) sweep_window(op, type, together, VL, small, lines, taps, row, s)
 
 /* Small windows spend more on counting their taps than on reading them, so the usual ones get loops of their own. */
-INLINE void sweep(int op, int type, const struct row *row, const struct run *run, struct place at, struct place step,
-                  int64_t count) {
-    const int64_t lines = row->line_count, taps = run->taps;
-    const int lanes = VL;
-    const bool usual = type == F32 && op != MEAN_EXACT;
-    if (count < TOGETHER) SWEEP(1, false, lines, taps);
+INLINE void sweep(int op, int type, const struct row *row, struct series s) {
+    const int64_t lines = row->line_count, taps = s.run->taps;
+    const bool usual = type == F32 && op != MEAN_EXACT && op != MAX_RECORD;
+    if (s.count < TOGETHER) SWEEP(1, false, lines, taps);
     else if (usual && op >= MAX_BACKWARD && lines == 1 && taps == 1) SWEEP(TOGETHER, true, 1, 1);
     else if (usual && op >= MAX_BACKWARD && lines == 2 && taps == 1) SWEEP(TOGETHER, true, 2, 1);
     else if (usual && op >= MAX_BACKWARD && lines == 1 && taps == 2) SWEEP(TOGETHER, true, 1, 2);
     else if (usual && lines == 2 && taps == 2) SWEEP(TOGETHER, true, 2, 2);
     else if (usual && lines == 3 && taps == 3) SWEEP(TOGETHER, true, 3, 3);
     else if (usual && taps == 2) SWEEP(TOGETHER, false, lines, 2);
-    else if (usual && (op == MAX || op == MEAN) && count >= 4 * TOGETHER) SWEEP(2 * TOGETHER, false, lines, taps);
+    else if (usual && (op == MAX || op == MEAN) && s.count >= 4 * TOGETHER) SWEEP(2 * TOGETHER, false, lines, taps);
     else SWEEP(TOGETHER, false, lines, taps);
 }
 
-INLINE void sweep_ragged(int op, int type, int lanes, const struct row *row, const struct run *run, struct place at,
-                         struct place step, int64_t count) {
-    if (count < TOGETHER || type != F32) SWEEP(1, false, row->line_count, run->taps);
-    else SWEEP(TOGETHER, false, row->line_count, run->taps);
+INLINE struct joining join_windows(int op, int lanes, struct place step, int64_t count) {
+    const bool adjoin = step.target == lanes && step.source >= 0 && (op != MAX_BACKWARD || step.source == lanes);
+    int windows = 1;
+    while (adjoin && windows * max(step.source, lanes) + lanes <= VL && (windows + 1) * TOGETHER <= count) windows++;
+    const vi window = windows > 1 ? lane_numbers() * (255 / lanes + 1) >> 8 : (vi){0};
+    const vi order = lane_numbers() + window * (int32_t)(min(step.source, VL) - lanes);
+    return (struct joining){windows, windows * lanes, order & (VL - 1), (vu)window * step.code};
+}
+
+/* Pixels shorter than a vector. Those that are too near the tensor's end to read one go singly. */
+INLINE void sweep_thin(int op, int type, const struct row *row, struct series s) {
+    const int64_t lines = row->line_count, taps = s.run->taps, all = s.count;
+    const int64_t reach = row->lines[max(lines, 1) - 1].offset + max(taps - 1, 0) * row->tap_step * row->pixel + VL;
+    while (s.count && s.at.source + (s.count - 1) * max(s.step.source, 0) + reach > row->source_after) s.count--;
+    if (s.count >= TOGETHER) {
+        const struct joining joining = join_windows(op, (int)row->lanes, s.step, s.count);
+        const bool usual = type == F32 && (op == MAX || op == MEAN);
+        s.joining = &joining;
+        if (usual && lines == 2 && taps == 2) SWEEP(TOGETHER, true, 2, 2);
+        else if (usual && lines == 3 && taps == 3) SWEEP(TOGETHER, true, 3, 3);
+        else SWEEP(TOGETHER, false, lines, taps);
+    } else {
+        s.count = 0;
+    }
+    const struct series rest = {s.run, moved(s.at, s.step, s.count), s.step, all - s.count, NULL};
+    sweep_window(op, type, 1, (int)row->lanes, false, lines, taps, row, rest);
 }
 
 INLINE void record_winner(int type, const struct row *row, int64_t taps, struct place at, vi largest) {
@@ -197,7 +242,7 @@ INLINE void record_winner(int type, const struct row *row, int64_t taps, struct 
             const int n = (int)min(VL, taps - i);
             const vi x = load_lanes(element(row->source, at.source + line->offset + i, type), type, n);
             const unsigned ties = ~mask_bits(beats(type, largest, x)) & ((1u << n) - 1);
-            if ((found = ties)) winner = at.code + line->code + (uint32_t)i + __builtin_ctz(ties);
+            if ((found = ties)) winner = row->code + at.code + line->code + (uint32_t)i + __builtin_ctz(ties);
         }
     store_lanes(element(row->record, at.target, row->record_type), vi_splat(winner & row->plan->code_mask),
                 row->record_type, 1);
@@ -268,15 +313,11 @@ INLINE void reduce_row(int type, int op, int record_type, const struct row *shar
     struct row copy = *shared, *row = &copy; /* a local, so that stores cannot be thought to change it */
     if (op == MAX_BACKWARD) copy.record_type = record_type;
     const bool forward = op < MAX_BACKWARD;
-    const int64_t vectors = row->lanes / VL;
+    const int64_t vectors = row->lanes / VL, ragged = row->lanes % VL > 0;
     const struct place lane = {VL, VL, 0}, block = row->repeat;
     for (int64_t r = 0; r < row->run_count; r++) {
         const struct run one = row->runs[r], *run = &one;
-        const struct place pixel = {run->advance * row->pixel, row->period * row->pixel,
-                                    forward ? run->advance : row->period};
-        const struct place start = {(run->start - row->first_source_column) * row->pixel,
-                                    row->target_offset + (run->first - row->first_column) * row->pixel,
-                                    forward ? run->start : run->first};
+        const struct place start = first_window(forward, row, run), pixel = window_step(forward, row, run);
         /* Reduce together along whichever axis fills its groups better, the innermost by choice. */
         const bool by_pixels = row->repeats < TOGETHER || round_up(run->count, TOGETHER) * row->repeats <=
                                                               round_up(row->repeats, TOGETHER) * run->count,
@@ -292,11 +333,14 @@ INLINE void reduce_row(int type, int op, int record_type, const struct row *shar
                 for (; k < inners; k++) reduce_wide(op, type, 1, row, run, moved(at, inner, k), inner);
                 continue;
             }
-            for (int64_t k = 0; k < (by_lanes ? inners : vectors); k++)
-                sweep(op, type, row, run, moved(at, by_lanes ? inner : lane, k), by_lanes ? lane : inner,
-                      by_lanes ? vectors : inners);
-            if (row->lanes % VL)
-                sweep_ragged(op, type, row->lanes % VL, row, run, moved(at, lane, vectors), inner, inners);
+            const struct series across = {run, at, inner, inners, NULL};
+            if (!vectors) sweep_thin(op, type, row, across);
+            for (int64_t k = 0, whole = by_lanes ? inners : vectors; vectors && k < whole + ragged; k++) {
+                struct series s = across; /* a pixel's last vector overlaps the one before it */
+                if (by_lanes && k < whole) s.at = moved(at, inner, k), s.step = lane, s.count = vectors;
+                else s.at = moved(at, (struct place){1, 1, 0}, k < whole ? k * VL : row->lanes - VL);
+                sweep(op, type, row, s);
+            }
         }
     }
 }

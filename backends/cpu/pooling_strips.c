@@ -17,7 +17,8 @@ INLINE int place(struct shape shape, int i) {
 
 struct pass {
     const float *source;
-    const uint8_t *record;
+    void *record;
+    int record_type;
     float *target;
     const struct line *lines;
     int64_t line_count;
@@ -74,6 +75,32 @@ INLINE void reduce_strip(struct shape shape, bool checks, struct pass *pass) {
     vf_store(pass->target, shape.op == MAX ? in_order(value) : in_order(value) / pass->weights[0]);
 }
 
+/* From the last tap to the first, which wins a tie. Its `exist` are by tap. */
+INLINE void record_strip(struct shape shape, bool checks, struct pass *pass) {
+    vf best = vf_splat(-INFINITY), sum = {0};
+    vi code = (vi)~pass->codes; /* a window of nothing but padding records -1 */
+    EACH_LINE (back) {
+        const struct line *line = &pass->lines[(shape.lines ? shape.lines : pass->line_count) - 1 - back];
+        vf x[PLACES];
+        UNROLLED (int i = 0; i < shape.stride * (shape.side - 1) + 2 - shape.stride; i++)
+            x[i] = held(vf_load(element(pass->source, line->offset + place(shape, i), F32)));
+        vf taps[3] = {x[0], x[1], x[shape.side - 1]};
+        if (shape.stride == 2) taps[0] = even_lanes(x[0], x[1]), taps[1] = odd_lanes(x[0], x[1]);
+        if (shape.stride == 2 && shape.side == 3) taps[2] = odd_lanes(x[2], x[3]);
+        sum += shape.side == 3 ? taps[0] + taps[1] + taps[2] : taps[0] + taps[1];
+        UNROLLED (int i = shape.side - 1; i >= 0; i--) {
+            const vmask loses = checks ? vf_less(taps[i], best) | ~pass->exist[i] : vf_less(taps[i], best);
+            best = checks ? vf_select(loses, best, taps[i]) : vf_max(best, taps[i]);
+            code = vi_select(loses, code, vi_splat(line->code + i));
+        }
+    }
+    pass->probe += sum, code = (vi)((vu)code + pass->codes);
+    if (shape.stride == 2) best = in_order(best), code = (vi)in_order((vf)code);
+    vf_store(pass->target, best);
+    if (pass->record_type == U8) store_lanes(pass->record, code & 0xff, U8, VL);
+    else vi_store(pass->record, code);
+}
+
 /* What the windows at one place give to the columns whose codes these are. */
 INLINE vf share_of(struct shape shape, bool checks, const struct pass *pass, int i, vi codes) {
     vf sum = {0};
@@ -118,15 +145,21 @@ INLINE int64_t anchor(struct shape shape, const struct row *row, int64_t x) {
 INLINE void run_strip(struct shape shape, bool checks, bool late, const struct row *row, struct pass *start, int64_t x,
                       int64_t column) {
     struct pass pass = *start;
-    pass.source = element(pass.source, column, F32), pass.record = element(pass.record, column, U8);
-    pass.target += x, pass.codes += (uint32_t)x;
+    const bool records = shape.op == MAX_RECORD; /* beside the target; a gradient's record is beside its source */
+    const int64_t record_step = records ? row->repeat.target * size_of(pass.record_type) : row->repeat.source;
+    pass.source = element(pass.source, column, F32),
+    pass.record = element(pass.record, records ? x : column, pass.record_type);
+    pass.target += x, pass.codes += (uint32_t)(records ? column + row->first_source_column : row->first_column + x);
+    const vi lanes =
+        records && shape.stride == 2 ? (vi)even_lanes((vf)lane_numbers(), (vf)(lane_numbers() + VL)) : lane_numbers();
+    pass.codes += (vu)(records ? lanes : shape.stride * lanes);
     UNROLLED (int i = 0; i < PLACES; i++) {
-        const int64_t at = column + place(shape, i);
-        pass.exist[i] = vi_less((lane_numbers() + (int32_t)at) & INT32_MAX, vi_splat((int32_t)row->source_columns));
+        const int64_t at = column + (records ? i : place(shape, i));
+        pass.exist[i] = vi_less((lanes + (int32_t)at) & INT32_MAX, vi_splat((int32_t)row->source_columns));
         if (shape.op == MEAN_BACKWARD) pass.weights[i] = vf_load(element(row->weights, at, F32));
     }
     if (shape.op == MEAN) pass.weights[0] = vf_load(row->weights + x) * (float)row->divisor;
-    const bool joins = shape.stride == 1 && shape.op != MAX_BACKWARD;
+    const bool joins = shape.stride == 1 && shape.op != MAX_BACKWARD && !records;
     UNROLLED (int l = 0; l < shape.lines - 1; l++)
         if (joins && row->repeats) pass.above[l] = along_line(shape, checks, &pass, pass.lines[l].offset);
     struct prefetcher next = *row->next;
@@ -134,10 +167,11 @@ INLINE void run_strip(struct shape shape, bool checks, bool late, const struct r
         if (next.length && (shape.op < MAX_BACKWARD || shape.stride == 1))
             prefetch_lines(&next, (shape.lines == 4 ? 4 : shape.stride) * ceil_div(shape.stride * VL, LINE));
         if (joins) join_lines(shape, checks, &pass);
+        else if (records) record_strip(shape, checks, &pass);
         else if (shape.op < MAX_BACKWARD) reduce_strip(shape, checks, &pass);
         else spread_strip(shape, checks, late, &pass);
         pass.source = (const float *)opaque(element(pass.source, row->repeat.source, F32));
-        pass.record = element(pass.record, row->repeat.source, U8);
+        pass.record = element(pass.record, record_step, U8);
         pass.target += row->repeat.target, pass.codes += row->repeat.code;
     }
     start->probe = pass.probe, *row->next = next;
@@ -146,7 +180,8 @@ INLINE void run_strip(struct shape shape, bool checks, bool late, const struct r
 static void pool_repeat(const struct row *row, int64_t i) {
     struct row one = *row;
     one.source = element(row->source, i * row->repeat.source, F32);
-    one.record = element(row->record, i * row->repeat.source, U8);
+    one.source_after -= i * row->repeat.source;
+    if (row->plan->op == MAX_BACKWARD) one.record = element(row->record, i * row->repeat.source, U8);
     one.target_offset += i * row->repeat.target, one.code += (uint32_t)i * row->repeat.code, one.repeats = 1;
     pool_row(&one);
 }
@@ -168,13 +203,15 @@ INLINE bool run_strips(struct shape shape, const struct row *shared) {
     row->repeats = end - first;
     struct line lines[4];
     UNROLLED (int l = 0; l < shape.lines; l++) lines[l] = row->lines[l];
-    struct pass pass = {.source = element(row->source, first * row->repeat.source, F32),
-                        .record = element(row->record, first * row->repeat.source, U8),
-                        .target = element(row->target, row->target_offset + first * row->repeat.target, F32),
+    const int64_t from = first * row->repeat.source, to = row->target_offset + first * row->repeat.target;
+    const int record_type = shape.op == MAX_RECORD ? row->record_type : U8;
+    struct pass pass = {.source = element(row->source, from, F32),
+                        .record = element(row->record, forward ? to : from, record_type),
+                        .record_type = record_type,
+                        .target = element(row->target, to, F32),
                         .lines = shape.lines ? lines : row->lines,
                         .line_count = row->line_count,
-                        .codes = (uint32_t)shape.stride * (vu)lane_numbers() +
-                                 (row->code + (uint32_t)first * row->repeat.code + (uint32_t)row->first_column)};
+                        .codes = (vu)vi_splat((int32_t)(row->code + (uint32_t)first * row->repeat.code))};
     for (int64_t next = 0; next < row->columns; next += width) {
         const int64_t x = min(next, last), doubled = anchor(shape, row, x), column = doubled >> 1;
         if (!forward && shape.stride == 2) prefetch_lines(row->next, ceil_div(row->repeats, 2));
@@ -191,7 +228,7 @@ INLINE bool with_lines(int op, int side, int stride, const struct row *row) {
 #define RUN(lines) run_strips((struct shape){op, side, stride, lines}, row)
     if (stride == 1) {
         bool is_usual = row->line_count == side;
-        for (int l = 1; is_usual && op != MAX_BACKWARD && l < side; l++)
+        for (int l = 1; is_usual && op != MAX_BACKWARD && op != MAX_RECORD && l < side; l++)
             is_usual = row->lines[l].offset - row->lines[l - 1].offset == row->repeat.source;
         return is_usual ? RUN(side) : RUN(0);
     }
@@ -206,6 +243,7 @@ INLINE bool with_lines(int op, int side, int stride, const struct row *row) {
         return is_pair ? with_lines(op, 2, 2, row) : with_lines(op, 3, 2, row); \
     }
 STRIPS_FUNCTION(max_strips, MAX)
+STRIPS_FUNCTION(recorded_max_strips, MAX_RECORD)
 STRIPS_FUNCTION(mean_strips, MEAN)
 STRIPS_FUNCTION(max_gradient_strips, MAX_BACKWARD)
 STRIPS_FUNCTION(mean_gradient_strips, MEAN_BACKWARD)
@@ -213,6 +251,7 @@ STRIPS_FUNCTION(mean_gradient_strips, MEAN_BACKWARD)
 bool strip_row(const struct row *row) {
     switch (row->plan->op) {
     case MAX: return max_strips(row);
+    case MAX_RECORD: return recorded_max_strips(row);
     case MEAN: return mean_strips(row);
     case MAX_BACKWARD: return max_gradient_strips(row);
     default: return mean_gradient_strips(row);

@@ -29,9 +29,11 @@ def strips(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     is_long = gather.target[2] >= (lanes if direction.is_forward else width.stride * lanes)
     require(is_long and width.size < 2**30, "the rows are shorter than its vectors, or past 2**30")
     operation = operation_of(problem, direction)
-    require(operation not in ("max_record", "mean_exact"), "it records no winners, and sums in f32")
+    require(operation != "mean_exact", "it sums in f32")
     require(operation != "max_backward" or problem._code[1] is DataType.u8, "the winners are not recorded in bytes")
     require(operation != "max_backward" or prod(a.kernel for a in gather.axes) <= 9, "scatter takes fewer steps")
+    is_dense = (operation, width.kernel, width.stride) == ("max_record", 3, 1) and prod(problem.src.shape[:2]) >= lanes
+    require(not is_dense, "planes load each tap of such windows from one cache line")
     return _plan(gather, direction, isa, "channels", "by_strips")
 
 
@@ -69,7 +71,7 @@ def useful_lanes(problem: Pooling, direction: Direction) -> int:
     lanes, dtype = chosen_isa().lanes, problem.src.dtype
     block = channel_block(problem.src, max(lanes, 8))[1]
     longest = 8 if operation_of(problem, direction) == "max_record" else 15
-    is_narrow = 1 < block <= longest if dtype is DataType.f32 else block == 8 and dtype.bits > 8
+    is_narrow = 8 <= block <= longest if dtype is DataType.f32 else block == 8 and dtype.bits > 8
     return min(lanes, 8) if is_narrow else lanes
 
 
@@ -101,10 +103,12 @@ def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
     problem, width, dtype = gather.problem, gather.axes[2], gather.problem.src.dtype
     if method == "channels" and is_packed(dtype, operation, block):
         return "packed"
+    if operation == "max_record":
+        return _recording_walk(gather, method, block)
     is_whole = method == "planes" or block % gather.vector == 0
     is_staged = method == "planes" and (dtype.is_float or dtype.bits == 8)
     is_f32 = is_staged or (dtype is DataType.f32 and block >= gather.vector)
-    if not is_f32 or operation in ("max_record", "mean_exact"):
+    if not is_f32 or operation == "mean_exact":
         return "by_windows"
     is_regular = problem.output_size is None and width.dilation == 1
     is_thick = method == "channels" and block > max(gather.vector, 16) and (is_whole or block > 4 * gather.vector)
@@ -131,6 +135,19 @@ def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
     is_far = gather.is_forward and method == "channels" and width.out > 1
     is_far = is_far and outgrows_cache(problem.src.replace(format=plain_tag(problem.src.ndim)))
     return "by_pixels" if is_far else "by_windows"
+
+
+def _recording_walk(gather: Gather, method: str, block: int) -> str:
+    problem, (depth, height, width) = gather.problem, gather.axes
+    lines = depth.kernel * height.kernel
+    if not (method == "planes" or block >= gather.vector) or not problem.src.dtype.is_float or problem.output_size:
+        return "by_windows"
+    if width.kernel <= 3 and lines <= (3 if width.kernel == 3 else 4):
+        return "by_pixels"
+    fits = max(width.kernel, width.stride) <= 256 and prod(problem.src.shape[2:]) < 1 << 30  # its codes are signed
+    return (
+        "separable" if fits and width.dilation == 1 and width.out > 1 and width.stride < width.kernel else "by_windows"
+    )
 
 
 def is_packed(dtype: DataType, operation: str, block: int) -> bool:
@@ -184,6 +201,7 @@ def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str
     is_paired = block % 16 == 0 and isa.lanes >= 8 and not problem.return_indices  # see slide_window
     fills_lines = (block == isa.lanes or is_paired) and problem.src.shape[1] % block == 0
     streams_rows = stream and walk in ("sliding", "by_pixels") and method != "planes" and fills_lines
+    streams_rows &= operation != "max_record"
     if method == "planes" or walk == "by_strips":
         tile = gather.tile_of_planes() if method == "planes" else gather.tile_of_strips()
     else:

@@ -1,0 +1,71 @@
+"""Recorded maxima, pixels shorter than a vector, and global gradients of any channel count."""
+
+import numpy as np
+import pytest
+from harness import cases, check, desc
+
+import adapter
+from adapter import Pooling
+from adapter.engines.cpu.library import chosen_isa
+
+WINDOWS = [
+    {"kernel": 2},
+    {"kernel": 3, "stride": 2, "padding": 1},
+    {"kernel": 5, "stride": 1, "padding": 2},
+    {"kernel": 3, "stride": 1, "padding": 1},
+    {"kernel": (1, 3), "stride": 2, "padding": (0, 2)},
+    {"kernel": (4, 2), "stride": 1, "padding": 1},
+    {"kernel": (2, 3), "stride": 2, "dilation": 2, "padding": 1},
+    {"kernel": (3, 7), "stride": (1, 3), "padding": (2, 6), "ceil_mode": True},
+    {"kernel": 2, "stride": 2, "padding": 1, "ceil_mode": True, "keep_last_window": True},
+]
+
+
+@pytest.mark.parametrize(
+    ("window", "spec"),
+    cases(
+        WINDOWS,
+        ["f32:nchw", "f32:nhwc", "bf16:nChw16c", "f16:nchw"],
+        emulated=lambda window, spec: (window, spec) in [(WINDOWS[1], "f32:nchw"), (WINDOWS[2], "f32:nhwc")],
+    ),
+)
+def test_the_first_of_equal_taps_is_recorded(window, spec):
+    shape = (1, 3, 5, 35) if spec == "f32:nchw" else (1, 19, 5, 9)
+    src = np.random.default_rng(0).choice([-np.inf, -np.inf, -1, 0, 0, 1], shape)
+    src[0, 1] = -np.inf
+    check(Pooling(desc(shape, spec), "max", **window), src=src)
+    src[0, -1, 2, 3:5] = np.nan
+    check(Pooling(desc(shape, spec), "max", **window, return_indices=True), src=src)
+
+
+@pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw16c"])
+@pytest.mark.parametrize("window", WINDOWS)
+def test_indices_count_from_the_plane_in_every_tile(window, tag):
+    src = np.random.default_rng(0).integers(0, 3, (1, 17, 45, 71))
+    check(Pooling(desc(src.shape, f"f32:{tag}"), "max", **window, return_indices=True), src=src)
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype"),
+    cases([2, 3, 4, 7], ["f32", "bf16", "f16", "s32"], emulated=lambda *case: case == (3, "f32")),
+)
+def test_short_pixels_share_vectors(channels, dtype):
+    src = np.random.default_rng(0).integers(-2, 3, (1, channels, 4, 45))
+    for window in [WINDOWS[1], WINDOWS[3], WINDOWS[0], WINDOWS[6]][: 2 if channels == 3 else 4]:
+        for algorithm in ("max", "avg_exclude_padding"):
+            check(Pooling(desc(src.shape, f"{dtype}:nhwc"), algorithm, **window), src=src)
+
+
+@pytest.mark.parametrize(
+    ("shape", "spec"),
+    cases(
+        [(2, 3, 130), (2, 20, 2), (1, 116, 49), (2, 300, 5), (2, 21, 300)],
+        ["f32:nwc", "bf16:nwc", "f16:nCw8c"],
+        emulated=lambda *case: case == ((2, 3, 130), "f32:nwc"),
+    ),
+)
+def test_a_global_gradient_fills_any_channels(shape, spec):
+    problem = Pooling(desc(shape, spec), "avg_include_padding")
+    check(problem, streams=[False, True])
+    if spec.endswith("nwc"):
+        assert adapter.primitive(problem, "backward", engine="cpu").impl == f"spread:{chosen_isa().name}"

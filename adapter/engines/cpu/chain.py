@@ -44,6 +44,7 @@ def image(desc: MemoryDesc) -> Image:
     channels, pixels = desc.shape[1], desc.shape[0] if desc.ndim == 2 else prod(desc.shape[2:])
     is_planar = desc.format == plain_tag(desc.ndim) and desc.ndim > 2 and pixels > 1
     block = desc.format._blocks[0][1] if desc.format.is_blocked else 1 if is_planar else channels
+    block = channels if pixels == 1 and channels % max(block, 1) == 0 else block
     block = round_up(channels, 8) if desc.dtype is DataType.bin else block
     return {"type": type_code(desc.dtype), "channels": channels, "block": block, "pixels": pixels}
 
@@ -96,6 +97,10 @@ class Chain:
     @property
     def operands(self) -> list[str]:
         return [step["operand"] for step in self.steps if step["operand"]]
+
+    @property
+    def tells_images(self) -> bool:
+        return any(parameter.get("image_step") for step in self.steps for parameter in step["parameters"])
 
     def struct(self, kernel: Kernel, images: dict[str, Image]) -> tuple[int, Any]:
         steps = [

@@ -17,10 +17,20 @@ from adapter.layout import MemoryDesc
 
 _PIECE = 4096  # elements
 _FEW_TASKS = 32
+_SMALL_PLANE = 100  # pixels, which are summed faster with the channels in lanes
+
+Sums = Callable[[Mapping[str, Tensor]], np.ndarray]
 
 
 def _cut(
-    kernel: Kernel, isa: Isa, chain: Chain, source: str, others: list[str], widest: int, is_summed: bool = False
+    kernel: Kernel,
+    isa: Isa,
+    chain: Chain,
+    source: str,
+    others: list[str],
+    widest: int,
+    per_image: bool,
+    is_summed: bool = False,
 ) -> tuple[dict[str, Any], dict[str, Image]]:
     """The fields of a pointwise plan. The tensors are native, or if `widest` is 0, one flat run each."""
     desc = chain.descs[source]
@@ -30,7 +40,10 @@ def _cut(
     else:
         images = {name: image(chain.descs[name]) for name in (source, *others)}
         count = 1 if desc.ndim == 2 else desc.shape[0]
+    if count and not per_image and all(each["block"] == each["channels"] for each in images.values()):
+        images, count = {name: each | {"pixels": each["pixels"] * count} for name, each in images.items()}, 1
     planar = bool(widest) and all(each["block"] == 1 < each["pixels"] for each in images.values())
+    planar &= not is_summed or images[source]["pixels"] > _SMALL_PLANE or images[source]["channels"] < isa.lanes
     if planar:
         for each in images.values():
             each.update(channels=each["pixels"], block=each["pixels"], pixels=each["channels"])
@@ -58,7 +71,9 @@ def store(isa: Isa, chain: Chain, source: str, target: str, flat: bool = False) 
     chain.arguments[:2] = source, target
     descs = chain.descs
     kernel = Kernel("pointwise", isa, descs[source].size * (1 + len(chain.steps)))
-    fields, images = _cut(kernel, isa, chain, source, [target, *chain.operands], 0 if flat else _PIECE)
+    fields, images = _cut(
+        kernel, isa, chain, source, [target, *chain.operands], 0 if flat else _PIECE, chain.tells_images
+    )
     dst = images[target] | {"stream": is_streamed(2 * descs[target].nbytes)}
     return kernel.fill(**fields, dst=dst).on(*chain.arguments)
 
@@ -70,7 +85,7 @@ def sums(
     times: tuple[str, Parameter] | None = None,
     deviations: bool = False,
     per_image: bool = False,
-) -> Callable[[Mapping[str, Tensor]], np.ndarray]:
+) -> Sums:
     """Two f64 sums for each channel: of chain(source), and of its squared deviations or its products.
 
     `times` names the other factor, and what to take from that first.
@@ -80,7 +95,7 @@ def sums(
     if times:
         factor.add("add", times[1], 1.0, operand=times[0])
     kernel = Kernel("channel_sums", isa, desc.size * 2)
-    fields, images = _cut(kernel, isa, chain, source, chain.operands + factor.operands, 128, is_summed=True)
+    fields, images = _cut(kernel, isa, chain, source, chain.operands + factor.operands, 128, per_image, is_summed=True)
     tiles = [ceil_div(fields["src"][axis], fields[f"tile_{axis}"]) for axis in ("pixels", "channels")]
     across, along = tiles if fields["planar"] else tiles[::-1]
     results = fields["images"] if per_image else 1

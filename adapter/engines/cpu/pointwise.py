@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from math import inf
-
-import numpy as np
 
 from adapter.core.arrays import host_array
 from adapter.core.problem import FORWARD, Descs, Direction, Problem
@@ -78,7 +76,7 @@ def scaled_sum(problem: Sum, direction: Direction, isa: Isa) -> Plan:
     return Plan(descs, pieces.store(isa, chain, "src0", "dst", flat))
 
 
-def _store_sums(descs: Descs, add_up: Callable[[Mapping[str, Tensor]], np.ndarray], rows: Mapping[str, int]) -> Run:
+def _store_sums(descs: Descs, add_up: pieces.Sums, rows: Mapping[str, int]) -> Run:
     descs |= {name: MemoryDesc(descs[name].shape, DataType.f32) for name in rows}
 
     def run(tensors: Mapping[str, Tensor]) -> None:

@@ -88,6 +88,21 @@ def test_random_sums_of_mixed_layouts_and_types(first, data):
     check(Sum(sources, scales, data.draw(st.sampled_from([None, "f32", "s8"]))), rounded=True)
 
 
+@pytest.mark.parametrize("spec", ["f32:nchw", "bf16:nhwc", "f32:nChw8c"])
+@pytest.mark.parametrize(
+    "small", [(3, 1, 11, 130), (19, 11, 130), (3, 19, 1, 1), (3, 1, 1, 130), (130,), (3, 1, 11, 1)]
+)
+def test_broadcasts_of_many_pieces(small, spec):
+    for algorithm in ("add", "multiply"):
+        check(Broadcast([desc((3, 19, 11, 130), spec), desc(small, "f32")], algorithm), 1e-4)
+
+
+@pytest.mark.parametrize("spec", ["f32:nchw", "f32:nChw8c", "bf16:nChw16c"])
+def test_images_of_one_pixel_are_rows(spec):
+    for problem, inputs in problems_on(desc((70, 144, 1, 1), spec)):
+        check(problem, 1e-4, directions=problem.directions[1:], **inputs)
+
+
 @given(images(), st.data(), st.sampled_from(["add", "multiply"]))
 def test_random_broadcasts(full, data, algorithm):
     shapes = [[data.draw(st.sampled_from([size] * odds + [1])) for size in full.shape] for odds in (5, 1)]

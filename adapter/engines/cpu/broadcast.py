@@ -1,16 +1,19 @@
-"""Broadcast add and multiply. An operand that varies only by channel, or by image and channel, is a parameter."""
+"""Broadcast add and multiply. Where it can, the smaller source becomes a chain's parameter, of some view's channels."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import groupby
 from math import prod
+from string import ascii_lowercase
+from typing import NamedTuple
 
 import numpy as np
 
 from adapter.core.arrays import host_array, view_array
 from adapter.core.memory import allocate
 from adapter.core.primitive import copy_into, primitive
-from adapter.core.problem import FORWARD, Direction
+from adapter.core.problem import FORWARD, Descs, Direction
 from adapter.core.protocols import Plan
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu import pieces
@@ -20,57 +23,119 @@ from adapter.layout import DataType, MemoryDesc
 from adapter.primitives.broadcast import Broadcast
 
 
+class _Span(NamedTuple):
+    """Axes that are adjacent in memory, along all of which a source varies, or along none."""
+
+    size: int
+    varies: bool
+
+
+def _spans(dst: MemoryDesc, aligned: tuple[int, ...]) -> list[_Span]:
+    axes = (axis for axis in dst.format._order if dst.shape[axis] != 1)
+    alike = groupby(axes, lambda axis: aligned[axis] != 1)
+    return [_Span(prod(dst.shape[axis] for axis in span), varies) for varies, span in alike]
+
+
+def _ordered_as(dst: MemoryDesc, shape: tuple[int, ...], dtype: DataType = DataType.f32) -> MemoryDesc:
+    missing = dst.ndim - len(shape)
+    return MemoryDesc(
+        shape, dtype, "".join(ascii_lowercase[a - missing] for a in dst.format._order if a >= missing) or None
+    )
+
+
+def _dense(problem: Broadcast) -> MemoryDesc:
+    dst = problem._dst
+    return native(dst) if 2 <= dst.ndim <= 5 and dst.size else MemoryDesc(dst.shape, dst.dtype)
+
+
+def _image_by_channel(dst: MemoryDesc, aligned: tuple[int, ...]) -> tuple[MemoryDesc, int] | None:
+    """dst, seen so that the source is one value for each channel; and how far on it is for each image."""
+    if dst.format.is_blocked:
+        is_by_channel = aligned[1] == dst.shape[1] and prod(aligned[2:]) == 1
+        return (dst, dst.shape[1] * (aligned[0] > 1)) if is_by_channel else None
+    match _spans(dst, aligned):
+        case [(rows, False), (channels, True)]:
+            return MemoryDesc((rows, channels), dst.dtype), 0
+        case [(channels, True), (pixels, False)]:
+            return MemoryDesc((1, channels, pixels), dst.dtype), 0
+        case [(images, False), (channels, True), (pixels, False)]:
+            return MemoryDesc((images, channels, pixels), dst.dtype), 0
+        case [(images, True), (pixels, False), (channels, True)]:
+            return MemoryDesc((images, channels, pixels), dst.dtype, "nwc"), channels
+    return None
+
+
 @implements(Broadcast, "chain", 50, FORWARD)
 def forward(problem: Broadcast, direction: Direction, isa: Isa) -> Plan:
-    shape, declared = problem._dst.shape, problem.arguments(direction)[0]
-    is_image = 2 <= len(shape) <= 5 and problem._dst.size > 0
-    dst = native(problem._dst) if is_image else MemoryDesc(shape, problem._dst.dtype)
-    main, other = sorted(declared, key=lambda name: declared[name].shape != shape)
-    aligned = problem._aligned(declared[other])
-    by_channel = is_image and aligned[1] == shape[1] and prod(aligned[2:]) == 1 and (len(shape) > 2 or aligned[0] == 1)
-    is_parameter = by_channel or declared[other].size == 1
-    descs = {"dst": dst, other: MemoryDesc(declared[other].shape, DataType.f32)}
+    dst, declared = _dense(problem), problem.arguments(direction)[0]
+    main, other = sorted(declared, key=lambda name: declared[name].shape != dst.shape)
+    by_channel = _image_by_channel(dst, problem._aligned(declared[other])) if dst.size else None
+    is_parameter = bool(by_channel) or declared[other].size == 1
     whole = {name: dst.replace(dtype=declared[name].dtype) for name in (main, other)[: 2 - is_parameter]}
-    spread = [name for name in whole if declared[name].shape != shape]
-    chain = Chain(descs | whole)
+    seen, image_step = by_channel or (dst, 0)
+    descs = {"dst": dst, other: _ordered_as(dst, declared[other].shape)} | whole
+    chain = Chain(descs | {name: seen.replace(dtype=descs[name].dtype) for name in ("dst", *whole)})
     if is_parameter:
         factors = (0.0, 1.0, other) if problem.algorithm == "add" else (0.0, other, -0.0)
-        chain.add("affine", *factors, image_step=shape[1] * (aligned[0] > 1) if by_channel else 0)
+        chain.add("affine", *factors, image_step=image_step)
     else:
         chain.add(problem.algorithm, 0.0, 1.0, operand=other)
-    combine = pieces.store(isa, chain, main, "dst", flat=not is_image or (not by_channel and dst.padded_shape == shape))
+    combine = pieces.store(isa, chain, main, "dst", flat=not by_channel and dst.padded_shape == dst.shape)
+    spread = [name for name in whole if declared[name].shape != dst.shape]
 
     def run(tensors: Mapping[str, Tensor]) -> None:
         full = {name: allocate(whole[name], "cpu") for name in spread}
         for name in spread:
-            copy_into(full[name], view_array(np.broadcast_to(host_array(tensors[name]), shape)))
+            copy_into(full[name], view_array(np.broadcast_to(host_array(tensors[name]), dst.shape)))
         combine({**tensors, **full})
 
     plain = {name: MemoryDesc(declared[name].shape, declared[name].dtype) for name in spread}
-    return Plan(chain.descs | plain, run if spread else combine)
+    return Plan(descs | plain, run if spread else combine)
 
 
-def _gradient(problem: Broadcast, which: int, isa: Isa) -> Run:
-    """diff_dst, times the other source, summed over one broadcast axis after another."""
-    shape, source, other = problem._dst.shape, problem.srcs[which], problem.srcs[1 - which]
-    factors = [MemoryDesc(each.shape, DataType.f32) for each in (problem._dst, other)]
-    times = primitive(Broadcast(factors, "multiply"), engine="cpu") if problem.algorithm == "multiply" else None
-    aligned, steps = problem._aligned(source), []
-    for axis in (axis for axis, size in enumerate(shape) if size != aligned[axis] and source.size):
-        outer, inner = prod(aligned[:axis]), prod(shape[axis + 1 :])
-        seen = (outer, inner, shape[axis]) if inner > 1 else (1, outer, shape[axis])
-        desc = MemoryDesc(seen, DataType.f32, "nwc" if inner > 1 else "ncw")
-        steps.append(pieces.sums(isa, Chain({"values": desc}), "values", per_image=True))
+def _sums(isa: Isa, spans: list[_Span], dtypes: dict[str, DataType]) -> list[pieces.Sums]:
+    """Over one repeated span after another, the longest first. The first takes `values`, times `factor` if any."""
+    steps = []
+    while repeated := [span for span in spans if not span.varies]:
+        at = spans.index(max(repeated))
+        outer, inner = (prod(span.size for span in side) for side in (spans[:at], spans[at + 1 :]))
+        shape, tag = ((outer, inner, spans[at].size), "nwc") if inner > 1 else ((1, outer, spans[at].size), "ncw")
+        chain = Chain({name: MemoryDesc(shape, dtype, tag) for name, dtype in dtypes.items()})
+        steps.append(
+            pieces.sums(
+                isa, chain.add("multiply", operand="factor") if "factor" in dtypes else chain, "values", per_image=True
+            )
+        )
+        spans, dtypes = spans[:at] + spans[at + 1 :], {"values": DataType.f32}
+    return steps
+
+
+def _gradient(problem: Broadcast, which: int, isa: Isa, descs: Descs) -> Run:
+    """diff_dst, times the other source, summed over the axes along which this one repeats."""
+    dst, source, target = descs["diff_dst"], problem.srcs[which], f"diff_src{which}"
+    if not dst.size:
+        return lambda tensors: copy_into(tensors[target], view_array(np.zeros(source.shape, np.float32)))
+    other = f"src{1 - which}"
+    is_whole, is_fused = (
+        source.shape == dst.shape,
+        source.size < dst.size and other in descs and descs[other].size == dst.size,
+    )
+    times, dtypes = None, {"values": dst.dtype}
+    if is_fused:
+        dtypes["factor"] = descs[other].dtype
+    elif other in descs:
+        dtypes["values"] = source.dtype if is_whole else DataType.f32
+        times = primitive(Broadcast([dst, descs[other]], "multiply", dtypes["values"]), engine="cpu")
+    steps = _sums(isa, _spans(dst, problem._aligned(source)), dtypes)
 
     def run(tensors: Mapping[str, Tensor]) -> None:
         values = tensors["diff_dst"]
         if times:
-            values = times(src0=values, src1=tensors[f"src{1 - which}"])["dst"]
-        for add_up in steps if values.desc.size else ():
-            values = view_array(add_up({"values": values})[0].astype(np.float32))
-        if not values.desc.size:
-            values = view_array(np.zeros(source.shape, np.float32))
-        copy_into(tensors[f"diff_src{which}"], values._as(MemoryDesc(source.shape, DataType.f32)))
+            values = times(src0=values, src1=tensors[other], dst=tensors[target] if is_whole else None)["dst"]
+        for add_up in steps:
+            values = view_array(add_up({"values": values, "factor": tensors.get(other, values)})[0].astype(np.float32))
+        if not (times and is_whole):
+            copy_into(tensors[target], values._as(_ordered_as(dst, source.shape, values.dtype)))
 
     return run
 
@@ -78,6 +143,8 @@ def _gradient(problem: Broadcast, which: int, isa: Isa) -> Run:
 @implements(Broadcast, "chain", 50, [Direction.backward])
 def backward(problem: Broadcast, direction: Direction, isa: Isa) -> Plan:
     inputs, outputs = problem.arguments(direction)
-    descs = {name: MemoryDesc(desc.shape, DataType.f32) for name, desc in inputs.items()}
-    descs |= {name: MemoryDesc(desc.shape, desc.dtype) for name, desc in outputs.items() if desc.format == "any"}
-    return Plan(descs, in_turn([_gradient(problem, which, isa) for which in (0, 1)]))
+    dst = _dense(problem)
+    dst = native(dst.replace(format="any")) if dst.format.is_blocked else dst
+    chosen = inputs | {name: desc for name, desc in outputs.items() if desc.format == "any"}
+    descs = {name: _ordered_as(dst, desc.shape, desc.dtype) for name, desc in chosen.items()}
+    return Plan(descs, in_turn([_gradient(problem, which, isa, descs) for which in (0, 1)]))

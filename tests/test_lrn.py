@@ -121,3 +121,10 @@ def test_pixels_that_share_vectors_stay_apart(channels, size, stream, stores):
 )
 def test_whole_vectors(size, tag, plane):
     check(LRN(desc((1 + (plane != (1, 5)), 80, *plane), f"f32:{tag}"), size, 1.0))
+
+
+@pytest.mark.parametrize("beta", [0.5, 1.0, 0.6])
+@pytest.mark.parametrize("shape", [(37, 21, 3, 5), (3, 40, 13, 13)])
+def test_small_planes_of_several_images_share_a_line(shape, beta):
+    for dtype in ("f32", "bf16"):
+        check(LRN(desc(shape, f"{dtype}:nchw"), 4, 0.5, beta), streams=[False, True])

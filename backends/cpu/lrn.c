@@ -77,6 +77,10 @@ static void write_line(const struct job *job, const struct tile *tile, const str
 /* base ** -beta */
 INLINE void find_factors(const vf base[TOGETHER], float beta, bool three_quarters, vf factor[TOGETHER]) {
     vf step[TOGETHER];
+    if (!three_quarters && (beta == 0.5f || beta == 1)) {
+        EACH (u) factor[u] = 1 / (beta == 1 ? base[u] : vf_sqrt(base[u]));
+        return;
+    }
     EACH (u) step[u] = three_quarters ? half_power(base[u]) : -beta * vf_log(base[u]);
     if (three_quarters) { /* step by step across the vectors, since one vector's steps wait on each other */
         EACH (u) factor[u] = vf_rough_rsqrt(step[u]);

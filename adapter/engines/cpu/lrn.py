@@ -13,6 +13,7 @@ from adapter.primitives.lrn import LRN
 
 _LINE = 4096  # floats in a line that has no ring
 _RING_LINE = 2048
+_SHORT_LINE = 512
 _ONE = (1, 0, 1)  # an axis is (extent, stride, tile)
 _MOST_PLANES = 32  # in a window that is read where it lies
 
@@ -51,6 +52,7 @@ def _across_planes(problem: LRN, direction: Direction, isa: Isa, is_usual: bool)
     """Each channel is a line, or if they are small, each band of them."""
     (batch, channels, *spatial), reach, shortest = problem.src.shape, problem._reach(1), 4 * isa.lanes
     piece = pixels = prod(spatial)
+    together = 1  # images in a line
     most = (_LINE if direction.is_forward else _RING_LINE) // max(pixels, 1)
     if is_usual and most > 4 * sum(reach) and channels * pixels >= shortest:  # a gradient repeats a band's edges
         direct, lines = "band_lines", (channels, pixels, _long_pieces(channels, most, ceil_div(shortest, pixels)))
@@ -60,8 +62,16 @@ def _across_planes(problem: LRN, direction: Direction, isa: Isa, is_usual: bool)
         room = _LINE if not has_ring else _RING_LINE if direction.is_forward else _RING_LINE // 4
         piece = _long_pieces(pixels, room, shortest) if is_direct else even_piece(pixels, room, 16)
         direct = "plane_lines" if is_direct else "staged"
-        lines = _lines(channels, pixels, batch * ceil_div(pixels, piece), reach if has_ring else (0, 0))
-    shape = {"images": (batch, channels * pixels, 1), "lines": lines, "segments": _ONE, "lanes": (pixels, 0, piece)}
+        together = 1 if is_direct else even_piece(batch, _SHORT_LINE // max(pixels, 1))
+        tasks = ceil_div(batch, together) * ceil_div(pixels, piece)
+        lines = _lines(channels, pixels, tasks, reach if has_ring else (0, 0))
+    images = (batch, channels * pixels, together)
+    shape = (
+        {"images": _ONE, "lines": lines, "segments": images}
+        if together > 1
+        else {"images": images, "lines": lines, "segments": _ONE}
+    )
+    shape["lanes"] = pixels, 0, piece
     return _plan(problem, direction, isa, direct, **shape, block=piece, tail=pixels, pitch=piece, across=reach)
 
 

@@ -52,6 +52,16 @@ static void copy_tile(const struct job *job, const struct tile *tile, char *scra
     }
 }
 
+enum { HALF_LINE = VL < 8 ? 4 * VL : 32 }; /* bytes; narrower vectors never come this way */
+
+INLINE void put_half_line(int32_t *to, vi v, bool stream) {
+#ifdef ISA_avx512
+    put_half(to, v, false, stream);
+#else
+    put_lanes(to, v, false, stream);
+#endif
+}
+
 struct row_pair {
     const char *from[2];
     int32_t *to[2];
@@ -63,10 +73,10 @@ INLINE void copy_across(int columns, bool stream, struct row_pair pair, const st
     UNROLLED (int k = 0; k < columns; k++) {
         const int64_t at = runs->offsets[first + k] * size;
         if (stream) prefetch(pair.from[0] + at, runs->ahead * size);
-        v[0][k] = vi_load(pair.from[0] + at), v[1][k] = vi_load(pair.from[1] + at);
+        v[0][k] = load_bytes(pair.from[0] + at, HALF_LINE), v[1][k] = load_bytes(pair.from[1] + at, HALF_LINE);
     }
     UNROLLED (int row = 0; row < 2; row++)
-        UNROLLED (int k = 0; k < columns; k++) put_lanes(pair.to[row] + (first + k) * VL, v[row][k], false, stream);
+        UNROLLED (int k = 0; k < columns; k++) put_half_line(pair.to[row] + (first + k) * LINE / 2, v[row][k], stream);
 }
 
 INLINE void copy_row_pair(bool stream, struct row_pair pair, const struct runs runs) {
@@ -75,11 +85,11 @@ INLINE void copy_row_pair(bool stream, struct row_pair pair, const struct runs r
     for (; i < runs.count; i++) copy_across(1, stream, pair, &runs, i);
 }
 
-/* Where a run is a vector and half a line, two rows share the source's lines, which may not outlast one row. */
+/* Where a run is half a line, two rows share the source's lines, which may not outlast one row. */
 static bool copy_row_pairs(const struct job *job, const struct tile *tile) {
     const struct reorder_nest *nest = job->nest;
     const struct runs runs = columns_of(job, tile);
-    const bool is_half_line = VL == 8 && nest->gather == COPY && tile->size[RUN] * size_of(runs.type) == 4 * VL;
+    const bool is_half_line = VL >= 8 && nest->gather == COPY && tile->size[RUN] * size_of(runs.type) == HALF_LINE;
     if (!is_half_line || tile->size[ROWS] % 2 || nest->row_src[1] != tile->size[RUN] || nest->columns < 16)
         return false;
     for (int64_t row = 0; row < tile->size[ROWS]; row += 2) {
@@ -88,7 +98,7 @@ static bool copy_row_pairs(const struct job *job, const struct tile *tile) {
             pair.from[i] = element(runs.base, nest->row_src[row + i], runs.type);
             pair.to[i] = element(job->dst, tile->dst + nest->row_dst[row + i], runs.type);
         }
-        const bool is_aligned = ((uintptr_t)pair.to[0] | (uintptr_t)pair.to[1]) % (4 * VL) == 0;
+        const bool is_aligned = ((uintptr_t)pair.to[0] | (uintptr_t)pair.to[1]) % HALF_LINE == 0;
         job->plan->stream &&is_aligned ? copy_row_pair(true, pair, runs) : copy_row_pair(false, pair, runs);
     }
     return true;

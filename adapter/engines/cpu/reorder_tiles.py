@@ -223,13 +223,13 @@ class Tile:
         gather = "zeros" if nest.zeros else "copy" if is_copy else "runs"
         tile = TILE * 32 // src.bits if gather == "copy" or (self._is_in_lines and not stream) else TILE
         # Runs of less than a vector come back to each line of the source, which should stay in the first-level cache.
-        fills_vectors = is_copy and first.extent * src.bits >= 32 * lanes
+        fills_vectors = is_copy and first.extent * src.bits >= 32 * min(lanes, 8)
         has_many_tiles = fills_vectors and prod(loop.extent for loop in nest.loops) >= 32 * tile
         if (stream or has_many_tiles) and first.extent <= 16 and not quantized:
             tile *= 4  # the ends of a streamed row are slow, and the processor only fetches ahead in a long one
         run.take(first, tile)
         pitch = run.size + nest.padding
-        if is_copy and first.extent * src.bits == 256 == 32 * lanes and self._take_row_pair():
+        if is_copy and first.extent * src.bits == 256 <= 32 * lanes and self._take_row_pair():
             self.columns.grow(self.free, tile // 2 // pitch, "dst", pitch)
         elif first.dst == 1 and not run.steps:
             most = tile // _rows_needed(self.free, run.size, pitch, tile, src) // pitch

@@ -21,3 +21,14 @@ def test_the_vectors_suit_the_block(kind, tag, isa):
     problem = PROBLEMS[kind](desc((1, 32, 5, 70), f"f32:{tag}"))
     assert adapter.primitive(problem, engine="cpu").impl.endswith(isa)
     check(problem)
+
+
+@pytest.mark.skipif(chosen_isa().lanes < 16, reason="it needs AVX-512")
+@pytest.mark.parametrize(
+    ("src", "dst", "isa"),
+    [("f32:nchw", "f32:nChw8c", "avx2"), ("u8:nhwc", "u8:nchw", "avx2"), ("f32:nchw", "f32:nChw16c", "avx512")],
+)
+def test_the_vectors_suit_the_rows_of_a_transpose(src, dst, isa):
+    problem = adapter.Reorder(*(desc((2, 64, 7, 7), spec) for spec in (src, dst)))
+    assert adapter.primitive(problem, engine="cpu").impl.endswith(isa)
+    check(problem)

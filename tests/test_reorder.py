@@ -616,3 +616,13 @@ def test_planes_go_to_blocks_and_back(block, pixels):
 )
 def test_runs_of_half_a_line_go_two_rows_at_a_time(specs, shape, stream, stores):
     compare(*(desc(shape, spec) for spec in specs.split()))
+
+
+@pytest.mark.parametrize("source", ["f32", "u8"])
+@pytest.mark.parametrize(
+    ("shape", "tags"),
+    [((1, 1024, 19), ("ncw", "nwc")), ((1, 1024, 19), ("nwc", "nCw16c")), ((2, 32, 1024), ("nCw16c", "ncw"))],
+)
+def test_rows_whole_pages_apart(shape, tags, source):
+    for target in {source, "f32"}:
+        compare(desc(shape, f"{source}:{tags[0]}"), desc(shape, f"{target}:{tags[1]}"))

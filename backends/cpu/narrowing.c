@@ -187,10 +187,13 @@ INLINE void narrow_blocks(struct conversion c, const struct narrow_rows rows, co
 /* Adjacent rows that are shorter than a vector, as blocks of channels are, need their words only interleaved. */
 INLINE void narrow_short_rows(struct conversion c, int ways, const struct narrow_rows rows, const struct runs runs) {
     const int per_word = 4 / size_of(c.to);
+    const bool are_brief = rows.stream && runs.length * size_of(c.from) <= 1024; /* for the processor to fetch ahead */
     const char *from[4 * 8];
     UNROLLED (int r = 0; r < ways * per_word; r++) from[r] = element(runs.base, runs.offsets[r], c.from);
     for (int64_t done = 0; done < runs.length; done += VL) {
         const int64_t i = min(done, runs.length - VL);
+        if (are_brief && done * size_of(c.from) % 64 == 0)
+            UNROLLED (int r = 0; r < ways * per_word; r++) prefetch(from[r], (runs.ahead + done) * size_of(c.from));
         vi words[8];
         UNROLLED (int w = 0; w < ways; w++) words[w] = load_words(c, &rows, from + w * per_word, i);
         shuffle_ways(words, ways, true);

@@ -20,7 +20,7 @@ void transpose_tile(const struct job *job, const struct tile *tile, struct rows 
     if (nest->row_step && rows.offsets) rows.offsets = NULL, rows.stride = nest->row_step;
     const bool is_simple = runs.count <= LINE || (runs.stride > 0 && runs.stride * size_of(runs.type) <= 64);
     if (is_simple && !job->plan->stream) runs.ahead = 0; /* the processor's own prefetcher is enough */
-    const bool share_sets = VL < LINE && runs.stride && runs.stride * size_of(runs.type) % 1024 == 0;
+    const bool share_sets = runs.stride && runs.stride * size_of(runs.type) % (VL < LINE ? 1024 : 4096) == 0;
     if (share_sets && !job->plan->stream) runs.ahead = 0; /* it would push out lines of which only half is read */
     transpose_runs(&rows, &runs);
 }

@@ -196,12 +196,18 @@ INLINE void transpose_either(struct strip strip, const struct rows *rows, const 
     else transpose_strips(strip, rows, runs);
 }
 
+/* Sixteen rows that lie whole pages apart outnumber the ways of the first-level cache. */
+INLINE bool share_a_set(const struct rows *rows) {
+    const uintptr_t first = (uintptr_t)row_start(rows, 0);
+    return !rows->stream && (((uintptr_t)row_start(rows, 1) - first) | ((uintptr_t)row_start(rows, 15) - first)) % 4096 == 0;
+}
+
 INLINE void transpose_runs_of(int type, const struct rows rows, const struct runs runs) {
 #define STRIPS(width, height) \
     (rows.stream ? transpose_either((struct strip){type, width, height, true}, &rows, &runs) \
                  : transpose_either((struct strip){type, width, height, false}, &rows, &runs))
     const bool is_narrow = rows.width % LINE && (rows.stream || rows.width < (VL < LINE ? 4 * LINE : LINE));
-    if (VL == 16 && rows.width >= 16 && runs.length >= 8 && runs.length < 16) STRIPS(16, 8);
+    if (VL == 16 && rows.width >= 16 && runs.length >= 8 && (runs.length < 16 || share_a_set(&rows))) STRIPS(16, 8);
     else if (rows.width < min(VL, 8) || runs.length < VL) transpose_thin(type, rows, runs);
     else if (is_narrow) STRIPS(min(VL, 8), VL);
     else STRIPS(LINE, VL);

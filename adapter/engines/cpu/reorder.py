@@ -11,7 +11,7 @@ from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.core.reorder import Reorder
 from adapter.core.tensor import Tensor
-from adapter.engines.cpu.library import Isa, Kernel, Run, implements, in_turn, type_code
+from adapter.engines.cpu.library import Isa, Kernel, Run, implements, in_turn, type_code, unless_narrower
 from adapter.engines.cpu.reorder_side import Side
 from adapter.engines.cpu.reorder_tiles import TILE, Move, Tile
 from adapter.engines.cpu.tiling import cache_bytes, is_half_kept, is_streamed
@@ -74,15 +74,21 @@ def _is_in_order(tile: dict[str, Any]) -> bool:
 
 def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantized: bool = False) -> Kernel:
     """The kernel that runs these nests."""
+    return _copier(isa, nests, src, dst, quantized)[0]
+
+
+def _copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantized: bool) -> tuple[Kernel, bool]:
+    """And whether narrower vectors would be faster."""
     source, target = (same_bits(src),) * 2 if src is dst.dtype else (src, dst.dtype)
     sizes = [prod(loop.extent for loop in nest.loops) for nest in nests]
     kernel = Kernel("reorder", isa, sum(sizes))
     moved = dst.nbytes + dst.size * src.bits // 8
     stream = is_streamed(moved) and not (nests and _cuts_most_lines(nests[sizes.index(max(sizes))], dst.dtype))
     move = Move(source, target, quantized, stream, isa.lanes)
-    tiles = [Tile(nest, move).struct(kernel) for nest in _fitting(nests)]
+    cuts = [Tile(nest, move) for nest in _fitting(nests)]
+    tiles = [cut.struct(kernel) for cut in cuts]
     lays_out_scales = quantized and any(tile["scale_varies"] for tile in tiles)  # which another nest would overwrite
-    return kernel.fill(
+    kernel.fill(
         src_type=type_code(source),
         dst_type=type_code(target),
         quantized=quantized,
@@ -93,6 +99,7 @@ def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantize
         together=1 if lays_out_scales else len(tiles),
         nests=kernel.table("struct reorder_nest", tiles),
     )
+    return kernel, bool(cuts) and max(cuts, key=lambda cut: prod(loop.extent for loop in cut.nest.loops)).suits_halves
 
 
 def zero_padding(isa: Isa, desc: MemoryDesc, name: str) -> list[Run]:
@@ -107,6 +114,6 @@ def tiled(problem: Reorder, direction: Direction, isa: Isa) -> Plan:
     if src._packing and src._memory == dst._memory:
         src = dst = MemoryDesc((src.nbytes,), DataType.u8)
     require(not src._packing and not dst._packing, "an opaque format has a reorder of its own")
-    kernel = copier(isa, plan_loops(src, dst, problem.axis), src.dtype, dst, quantized)
+    kernel, suits_halves = _copier(isa, plan_loops(src, dst, problem.axis), src.dtype, dst, quantized)
     move = kernel.on("src", "dst", *(("scale", "zero_point") if quantized else (None, None)))
-    return Plan({}, in_turn([move, _weight_sums(dst, isa)]) if dst._sums_axes else move)
+    return unless_narrower(suits_halves, Plan({}, in_turn([move, _weight_sums(dst, isa)]) if dst._sums_axes else move))

@@ -275,6 +275,20 @@ class Tile:
         self.rows.grow(free, TILE // (columns.size * pitch))
         return shuffles
 
+    @property
+    def suits_halves(self) -> bool:
+        """Whether vectors of 8 lanes would keep it in registers, while these of 16 cannot."""
+        (src, dst, quantized, stream, lanes), row = self.move, self.columns.size * self.move.dst.bits // 8
+        if lanes < 16 or self.nest.padding or self.nest.zeros or self.gather not in ("transpose", "runs"):
+            return False
+        if src is dst is DataType.s32:
+            if stream or all(loop.extent != 8 for loop in self.nest.loops):
+                return False
+            half = Tile(self.nest, self.move._replace(lanes=8))
+            return half.gather in ("to_blocks", "from_blocks") and half.columns.size != half.rows.size
+        is_narrowed = dst.bits in (8, 16) and (src is DataType.f32 or (src is dst and not quantized))
+        return self.gather == "transpose" and is_narrowed and 32 < row < 64
+
     def struct(self, kernel: Kernel) -> dict[str, Any]:
         """Its `struct reorder_nest`."""
         nest, run, columns, rows = self.nest, self.run, self.columns, self.rows

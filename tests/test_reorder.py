@@ -618,10 +618,15 @@ def test_runs_of_half_a_line_go_two_rows_at_a_time(specs, shape, stream, stores)
     compare(*(desc(shape, spec) for spec in specs.split()))
 
 
-@pytest.mark.parametrize("source", ["f32", "u8"])
+@pytest.mark.parametrize("source", ["f32", "bf16", "u8"])
 @pytest.mark.parametrize(
     ("shape", "tags"),
-    [((1, 1024, 19), ("ncw", "nwc")), ((1, 1024, 19), ("nwc", "nCw16c")), ((2, 32, 1024), ("nCw16c", "ncw"))],
+    [
+        ((1, 4096, 19), ("ncw", "nwc")),
+        ((1, 2048, 19), ("nwc", "nCw16c")),
+        ((1, 32, 4096), ("nCw16c", "ncw")),
+        ((1, 70, 4096), ("nwc", "ncw")),
+    ],
 )
 def test_rows_whole_pages_apart(shape, tags, source):
     for target in {source, "f32"}:

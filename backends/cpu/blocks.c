@@ -70,9 +70,9 @@ INLINE void planes_to_blocks(int block, int vectors, struct planes *p, int32_t *
 }
 
 /* Half a vector's planes at a time, which leaves the registers to store `vectors` of each together. */
-INLINE void blocks_to_planes(int block, int vectors, struct planes *p, const int32_t *from) {
+INLINE void blocks_to_planes(int block, int planes, int vectors, struct planes *p, const int32_t *from) {
     enum { HEIGHT = VL == 4 ? 4 : VL / 2 };
-    UNROLLED (int top = 0; top < block; top += HEIGHT) {
+    UNROLLED (int top = 0; top < planes; top += HEIGHT) {
         vi v[LINE / VL][VL];
         UNROLLED (int g = 0; g < vectors; g++) {
             const char *pixels[VL];
@@ -84,21 +84,23 @@ INLINE void blocks_to_planes(int block, int vectors, struct planes *p, const int
     }
 }
 
-/* The last vector of pixels overlaps the one before. One pixel over, as with 7x7, is not worth a vector. */
-INLINE void transpose_slab(int block, bool to_blocks, const int32_t *planes, int32_t *blocks, int64_t pixels,
+/* `count` of a block's planes. The last vector of pixels overlaps the one before. One pixel over, as with 7x7, is not
+ * worth a vector. */
+INLINE void transpose_slab(int block, int count, bool to_blocks, const int32_t *planes, int32_t *blocks, int64_t pixels,
                            int64_t plane) {
-    struct planes p = find_planes(block, planes, plane);
+    struct planes p = find_planes(count, planes, plane);
     int32_t *const end = blocks + pixels * block;
-#define MOVE_ON(count) \
-    blocks += (count) * block; \
-    UNROLLED (int k = 0; k < block / 4; k++) p.fours[k] += 4 * (count)
+#define MOVE_ON(done) \
+    blocks += (done) * block; \
+    UNROLLED (int k = 0; k < count / 4; k++) p.fours[k] += 4 * (done)
     for (int64_t lines = VL != 8 ? 0 : pixels / LINE; lines > 0; lines--) {
-        to_blocks ? planes_to_blocks(block, LINE / VL, &p, blocks) : blocks_to_planes(block, LINE / VL, &p, blocks);
+        to_blocks ? planes_to_blocks(block, LINE / VL, &p, blocks)
+                  : blocks_to_planes(block, count, LINE / VL, &p, blocks);
         MOVE_ON(LINE);
     }
     for (;;) {
         while (blocks <= end - VL * block) {
-            to_blocks ? planes_to_blocks(block, 1, &p, blocks) : blocks_to_planes(block, 1, &p, blocks);
+            to_blocks ? planes_to_blocks(block, 1, &p, blocks) : blocks_to_planes(block, count, 1, &p, blocks);
             MOVE_ON(VL);
         }
         const int64_t left = (end - blocks) / block;
@@ -106,7 +108,7 @@ INLINE void transpose_slab(int block, bool to_blocks, const int32_t *planes, int
         MOVE_ON(left - VL);
     }
     if (blocks == end) return;
-    UNROLLED (int r = 0; r < block; r++)
+    UNROLLED (int r = 0; r < count; r++)
         to_blocks ? memcpy(blocks + r, plane_at(&p, r), 4) : memcpy(plane_at(&p, r), blocks + r, 4);
 }
 
@@ -150,7 +152,10 @@ INLINE void transpose_short_planes(bool to_blocks, const struct slabs s) {
 INLINE void transpose_each(int block, bool to_blocks, const struct slabs s) {
     for (int64_t i = 0; i < s.repeat.extent; i++) {
         int32_t *const from = (int32_t *)s.from + i * s.repeat.src, *const to = s.to + i * s.repeat.dst;
-        transpose_slab(block, to_blocks, to_blocks ? from : to, to_blocks ? to : from, s.pixels, s.plane);
+        if (block == 16 && !to_blocks && s.plane % 1024 == 0) /* sixteen planes in one set would outnumber its ways */
+            for (int top = 0; top < 16; top += 8)
+                transpose_slab(16, 8, false, to + top * s.plane, from + top, s.pixels, s.plane);
+        else transpose_slab(block, block, to_blocks, to_blocks ? from : to, to_blocks ? to : from, s.pixels, s.plane);
     }
 }
 

@@ -3,6 +3,9 @@
 #include "narrowing.h"
 #include "reorder.h"
 
+/* Whether rows so many bytes apart fall in one set of the first-level cache. */
+INLINE bool share_sets(int64_t pitch) { return pitch && pitch % 4096 == 0; }
+
 static bool has_few_channels(const struct job *job, const struct tile *tile) {
     const int gather = job->nest->gather;
     return (gather == INTERLEAVE || gather == DEINTERLEAVE) && tile->size[gather == INTERLEAVE ? ROWS : COLUMNS] >= VL;
@@ -20,8 +23,8 @@ void transpose_tile(const struct job *job, const struct tile *tile, struct rows 
     if (nest->row_step && rows.offsets) rows.offsets = NULL, rows.stride = nest->row_step;
     const bool is_simple = runs.count <= LINE || (runs.stride > 0 && runs.stride * size_of(runs.type) <= 64);
     if (is_simple && !job->plan->stream) runs.ahead = 0; /* the processor's own prefetcher is enough */
-    const bool share_sets = runs.stride && runs.stride * size_of(runs.type) % (VL < LINE ? 1024 : 4096) == 0;
-    if (share_sets && !job->plan->stream) runs.ahead = 0; /* it would push out lines of which only half is read */
+    const bool crowd = runs.stride && runs.stride * size_of(runs.type) % (VL < LINE ? 1024 : 4096) == 0;
+    if (crowd && !job->plan->stream) runs.ahead = 0; /* it would push out lines of which only half is read */
     transpose_runs(&rows, &runs);
 }
 
@@ -62,7 +65,7 @@ static bool transpose_to_lanes(const struct job *job, const struct tile *tile) {
     return true;
 }
 
-/* A transpose into a narrow type stops in scratch only if that is the way to stream it. */
+/* A transpose into a narrow type stops in scratch only to stream whole lines, or to write far rows one by one. */
 static bool transpose_to_narrow(const struct job *job, const struct tile *tile, char *scratch) {
     const struct reorder_plan *plan = job->plan;
     const struct reorder_nest *nest = job->nest;
@@ -74,7 +77,7 @@ static bool transpose_to_narrow(const struct job *job, const struct tile *tile, 
     const bool in_order =
         is_short_row(bytes) ? tile->size[ROWS] % VL == 0 : pitch == 4 * VL && bytes == pitch && plan->src_type == F32;
     const bool on_lines = (uintptr_t)dst % 64 == 0 && !collide(pitch) && (in_order || (pitch | bytes) % 64 == 0);
-    const bool stops = plan->stream && !(pitch && on_lines);
+    const bool stops = plan->stream ? !(pitch && on_lines) : share_sets(pitch) && bytes < pitch;
     const struct narrow_rows rows = {stops ? scratch : dst,
                                      stops || nest->dense ? NULL : nest->row_dst,
                                      type,
@@ -87,7 +90,7 @@ static bool transpose_to_narrow(const struct job *job, const struct tile *tile, 
     if (!transpose_narrowing(&rows, &runs)) return false;
     const int64_t together = nest->dense ? runs.length : 1;
     for (int64_t row = 0; stops && row < runs.length; row += together)
-        write_bytes(element(dst, nest->row_dst[row], type), scratch + row * bytes, together * bytes, true);
+        write_bytes(element(dst, nest->row_dst[row], type), scratch + row * bytes, together * bytes, plan->stream);
     return true;
 }
 
@@ -133,10 +136,11 @@ static bool split_narrowly(const struct job *job, const struct tile *tile, char 
             return false;
         b.pixels = scratch;
     }
-    if (plan->stream) b.planes = scratch, b.plane = bytes;
+    const bool stops = plan->stream || (share_sets(b.plane) && ways > 8 && b.pixels != scratch);
+    if (stops) b.planes = scratch, b.plane = bytes;
     split_narrow_blocks(&b);
-    for (int k = 0; plan->stream && k < ways; k++)
-        write_bytes(dst + k * nest->row_step * size, b.planes + k * bytes, bytes, true);
+    for (int k = 0; stops && k < ways; k++)
+        write_bytes(dst + k * nest->row_step * size, b.planes + k * bytes, bytes, plan->stream);
     return true;
 }
 

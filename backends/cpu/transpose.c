@@ -118,7 +118,9 @@ INLINE void transpose_evenly(struct strip strip, const struct rows *rows, const 
     const int width = strip.width, height = strip.height, size = size_of(strip.type);
     const int64_t step = runs->stride * size, pitch = 4 * rows->stride, length = runs->length, count = runs->count;
     /* Many rows far apart would push each other's half-written lines out of the cache: finish a band at a time. */
-    const int64_t band = !strip.stream && length > LINE && pitch > max(step, 1024) ? height : length;
+    const bool are_far = pitch > max(step, 1024) || ((pitch % 2048 == 0 || pitch == 1024) && step % 1024);
+    const int64_t band =
+        !strip.stream && (length > LINE || (length == LINE && pitch % 4096 == 0)) && are_far ? height : length;
     const int64_t lead = length * size <= 64 ? min(4 * LINE, count) : width; /* in runs, of the prefetching */
     for (int64_t top = 0; top < length; top += band)
         for (int64_t next = 0; next < count; next += width) {
@@ -199,7 +201,8 @@ INLINE void transpose_either(struct strip strip, const struct rows *rows, const 
 /* Sixteen rows that lie whole pages apart outnumber the ways of the first-level cache. */
 INLINE bool share_a_set(const struct rows *rows) {
     const uintptr_t first = (uintptr_t)row_start(rows, 0);
-    return !rows->stream && (((uintptr_t)row_start(rows, 1) - first) | ((uintptr_t)row_start(rows, 15) - first)) % 4096 == 0;
+    return !rows->stream &&
+           (((uintptr_t)row_start(rows, 1) - first) | ((uintptr_t)row_start(rows, 15) - first)) % 4096 == 0;
 }
 
 INLINE void transpose_runs_of(int type, const struct rows rows, const struct runs runs) {

@@ -217,6 +217,13 @@ class Tile:
             self.free = _in_source_order([*self.free, Loop(after.extent // 2, 2 * after.src, 2 * after.dst)])
         return True
 
+    def _columns_in_a_set(self, pitch: int) -> int:
+        """Few, if they are many blocks whose runs lie so far apart that they share a few sets of the first-level cache."""
+        across = (loop for loop in self.free if loop.dst == pitch in (8, 16) and loop.extent > 32)
+        apart = next((loop.src * self.move.src.bits // 8 for loop in across), 0)
+        cuts_lines = self.move.stream and pitch * min(self.move.src.bits, self.move.dst.bits) < 512
+        return 4 * TILE if apart % 1024 or not apart or cuts_lines else (256 if apart % 2048 else 128) // pitch
+
     def _cut_runs(self) -> str:
         (src, dst, quantized, stream, lanes), nest, first, run = self.move, self.nest, self.first, self.run
         is_copy = src is dst is not DataType.bin and first.src == first.dst == 1 and not quantized and not nest.padding
@@ -230,10 +237,11 @@ class Tile:
         run.take(first, tile)
         pitch = run.size + nest.padding
         if is_copy and first.extent * src.bits == 256 <= 32 * lanes and self._take_row_pair():
-            self.columns.grow(self.free, tile // 2 // pitch, "dst", pitch)
+            self.columns.grow(self.free, min(tile // 2 // pitch, self._columns_in_a_set(pitch)), "dst", pitch)
         elif first.dst == 1 and not run.steps:
             most = tile // _rows_needed(self.free, run.size, pitch, tile, src) // pitch
-            self.columns.grow(self.free, max(most, 16 if pitch * 16 <= tile else 1), "dst", pitch)
+            most = min(max(most, 16 if pitch * 16 <= tile else 1), self._columns_in_a_set(pitch))
+            self.columns.grow(self.free, most, "dst", pitch)
         if not run.steps:
             self.rows.grow(self.free, tile // (self.columns.size * pitch))
         return gather

@@ -667,3 +667,7 @@ def test_outranked_kernels_for_groups_still_run_by_name(impl):
 def test_chunks_of_a_few_taps_skip_the_padding(inputs, side, kernel, stride, spec):
     options = {"stride": stride, "padding": kernel // 2, "algorithm": "direct", "bias": None}
     check_all(convolution((2, inputs, side, side), 40, kernel, spec, **options))
+
+
+def test_depthwise_pixels_a_page_apart():
+    check(convolution((1, 1024, 3, 14), 1024, 5, "f32:nhwc", groups=1024, padding=2), directions=["forward_inference"])

@@ -135,6 +135,13 @@ class Stage:
         """Whether depthwise_words.c takes it."""
         return not self._on_floats and self.takes_planes and self.reads_in_place(source)
 
+    @property
+    def _is_crowded(self) -> bool:
+        """Whether f32 pixels fall in so few cache sets that a large depthwise window would push out its own rows."""
+        width = self.axes[3]
+        is_long = width.source >= (14 if self.outputs % 1024 == 0 else 28)
+        return self.outputs % 512 == 0 and is_long and self.taps >= 25 and self.slides
+
     def reads_in_place(self, source: dict[str, int] | None) -> bool:
         if self.by_planes(source):
             return True
@@ -142,7 +149,11 @@ class Stage:
             return False
         if self.dot == "depthwise":
             reads_bytes = self.group_size == 1 or self.takes_planes
-            is_read = source["type"] == constant("f32") or (source["type"] == constant("u8") and reads_bytes)
+            is_read = (
+                reads_bytes
+                if source["type"] == constant("u8")
+                else source["type"] == constant("f32") and not self._is_crowded
+            )
             return is_read and source["channels"] % self.work.isa.lanes == 0
         return (
             self.dot == "floats" and source["type"] == constant("f32") and all(axis.stays_inside for axis in self.axes)

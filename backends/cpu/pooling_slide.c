@@ -202,7 +202,8 @@ INLINE bool slide_window(int op, int record_type, int side, int stride, const st
     }
     if (VL == 4 || record_type == S32) return SLIDE(0, 1); /* not worth the time that the others take to compile */
     const int usual = op < MAX_BACKWARD ? side : (side + stride - 1) / stride;
-    if (op >= MAX_BACKWARD && row->stream && collide(4 * row->pixel) && row->lanes % BURST == 0)
+    const bool bursts_pay = row->stream ? collide(4 * row->pixel) : VL == LINE || row->pixel % 256 == 0;
+    if (op >= MAX_BACKWARD && bursts_pay && row->lanes % BURST == 0)
         return row->line_count == usual ? SLIDE(usual, BURST / VL) : SLIDE(0, BURST / VL);
     if (row->line_count == usual) return WITH_LINES(usual);
     if (op >= MAX_BACKWARD && stride > 1 && usual > 1 && row->line_count == usual - 1) return WITH_LINES(usual - 1);

@@ -26,7 +26,8 @@ def suits_bands(problem: Pooling, block: int, lanes: int) -> bool:
     width, is_far = problem._axes[-1], outgrows_cache(problem.src.replace(format=plain_tag(problem.src.ndim)))
     is_wide = 4 <= width.kernel <= 2 * width.stride + 1 and all(axis.dilation == 1 for axis in problem._axes)
     are_many = is_far and block == lanes and width.out >= 4 and width.kernel < 2 * width.stride
-    return is_wide and problem.src.dtype == "f32" and (block >= 128 or are_many)
+    are_reread = lanes == 16 and not is_far and width.stride < width.kernel <= 5  # which lists do faster
+    return is_wide and problem.src.dtype == "f32" and (block >= (256 if are_reread else 128) or are_many)
 
 
 @implements(Pooling, "bands", 45, FORWARD)

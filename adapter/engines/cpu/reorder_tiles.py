@@ -218,7 +218,7 @@ class Tile:
         return True
 
     def _columns_in_a_set(self, pitch: int) -> int:
-        """Few, if they are many blocks whose runs lie so far apart that they share a few sets of the first-level cache."""
+        """Few, if they are many blocks whose runs lie so far apart that they crowd the first-level cache's sets."""
         across = (loop for loop in self.free if loop.dst == pitch in (8, 16) and loop.extent > 32)
         apart = next((loop.src * self.move.src.bits // 8 for loop in across), 0)
         cuts_lines = self.move.stream and pitch * min(self.move.src.bits, self.move.dst.bits) < 512

@@ -69,3 +69,12 @@ def test_a_global_gradient_fills_any_channels(shape, spec):
     check(problem, streams=[False, True])
     if spec.endswith("nwc"):
         assert adapter.primitive(problem, "backward", engine="cpu").impl == f"spread:{chosen_isa().name}"
+
+
+@pytest.mark.skipif(chosen_isa().lanes < 8, reason="four lanes join no windows")
+@pytest.mark.parametrize("window", [(5, 1, 2), (4, 4), (3, 3, 1)])
+@pytest.mark.parametrize("algorithm", ["max", "avg_exclude_padding"])
+def test_a_few_planes_are_pooled_along_their_rows(algorithm, window):
+    problem = Pooling(desc((1, 3, 9, 197), "f32:nchw"), algorithm, *window)
+    assert adapter.primitive(problem, engine="cpu").impl == f"channels:{chosen_isa().name}"
+    check(problem)

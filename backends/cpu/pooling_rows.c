@@ -220,9 +220,9 @@ INLINE void sweep_thin(int op, int type, const struct row *row, struct series s)
     const int64_t lines = row->line_count, taps = s.run->taps, all = s.count;
     const int64_t reach = row->lines[max(lines, 1) - 1].offset + max(taps - 1, 0) * row->tap_step * row->pixel + VL;
     while (s.count && s.at.source + (s.count - 1) * max(s.step.source, 0) + reach > row->source_after) s.count--;
-    if (s.count >= TOGETHER) {
+    if (VL > 4 && is_float(type) && op != MEAN_EXACT && s.count >= TOGETHER) { /* others are too rare to compile */
         const struct joining joining = join_windows(op, (int)row->lanes, s.step, s.count);
-        const bool usual = type == F32 && (op == MAX || op == MEAN);
+        const bool usual = VL == 16 && type == F32 && (op == MAX || op == MEAN);
         s.joining = &joining;
         if (usual && lines == 2 && taps == 2) SWEEP(TOGETHER, true, 2, 2);
         else if (usual && lines == 3 && taps == 3) SWEEP(TOGETHER, true, 3, 3);
@@ -319,8 +319,10 @@ INLINE void reduce_row(int type, int op, int record_type, const struct row *shar
         const struct run one = row->runs[r], *run = &one;
         const struct place start = first_window(forward, row, run), pixel = window_step(forward, row, run);
         /* Reduce together along whichever axis fills its groups better, the innermost by choice. */
-        const bool by_pixels = row->repeats < TOGETHER || round_up(run->count, TOGETHER) * row->repeats <=
-                                                              round_up(row->repeats, TOGETHER) * run->count,
+        const bool joins = 2 * row->lanes <= VL && pixel.target == row->lanes && run->count >= 2 * TOGETHER;
+        const bool by_pixels =
+                       joins || row->repeats < TOGETHER ||
+                       round_up(run->count, TOGETHER) * row->repeats <= round_up(row->repeats, TOGETHER) * run->count,
                    by_lanes = vectors >= TOGETHER;
         const struct place inner = by_pixels ? pixel : block, outer = by_pixels ? block : pixel;
         const int64_t inners = by_pixels ? run->count : row->repeats, outers = by_pixels ? row->repeats : run->count;

@@ -226,9 +226,10 @@ INLINE bool run_strips(struct shape shape, const struct row *shared) {
 
 INLINE bool with_lines(int op, int side, int stride, const struct row *row) {
 #define RUN(lines) run_strips((struct shape){op, side, stride, lines}, row)
+    if (op == MAX_RECORD && (stride == 1 || VL == 4)) return RUN(0); /* not worth the time to compile the others */
     if (stride == 1) {
         bool is_usual = row->line_count == side;
-        for (int l = 1; is_usual && op != MAX_BACKWARD && op != MAX_RECORD && l < side; l++)
+        for (int l = 1; is_usual && op != MAX_BACKWARD && l < side; l++)
             is_usual = row->lines[l].offset - row->lines[l - 1].offset == row->repeat.source;
         return is_usual ? RUN(side) : RUN(0);
     }

@@ -55,8 +55,22 @@ def planes(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     """Vectors across planes, whose tiles are transposed on the way in and out."""
     gather = _of_planes(problem, direction, isa)
     require(_can_stage(gather, isa.lanes), "one window of each plane would not fit in the cache")
-    are_few = isa.lanes == 16 and prod(problem.src.shape[:2]) <= 8
-    return unless_narrower(are_few, _plan(gather, direction, isa, "planes"))
+    plan = _plan(gather, direction, isa, "planes")
+    if _joins_windows_faster(gather, operation_of(problem, direction)):
+        raise Outranked("so few planes fill vectors worse than their rows do", lambda: plan)
+    return unless_narrower(isa.lanes == 16 and prod(problem.src.shape[:2]) <= 8, plan)
+
+
+def _joins_windows_faster(gather: Gather, operation: str) -> bool:
+    """Whether `channels` would win by taking several windows of a row in each vector."""
+    src, (depth, height, width) = gather.problem.src, gather.axes
+    is_small = depth.kernel * height.kernel <= 8 and width.kernel <= 16 and gather.problem.output_size is None
+    are_few = prod(src.shape[:2]) <= min(3, width.size // 64)  # the windows at the edges go singly
+    if not (is_small and are_few and src.dtype.is_float and chosen_isa().lanes > 4):
+        return False
+    if not gather.is_forward:
+        return operation == "mean_backward" and width.stride == 1 < height.kernel
+    return width.stride <= (8 if src.dtype is DataType.f32 else 1)
 
 
 @implements(Pooling, "channels", 40)

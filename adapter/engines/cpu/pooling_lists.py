@@ -121,7 +121,7 @@ def _lists(problem: Pooling, is_forward: bool, block: int) -> tuple[np.ndarray, 
 
 def _rival_forward(gather: Gather, walk: str, block: int, tensors: list[MemoryDesc]) -> str | None:
     problem, vectors = gather.problem, ceil_div(block, gather.vector)
-    if block < min(chosen_isa().lanes, 8) and prod(problem.src.shape[2:]) > _FEW_PIXELS:
+    if block < min(chosen_isa().lanes, 8) and (block > 4 or prod(problem.src.shape[2:]) > _FEW_PIXELS):
         return "channels takes several such short pixels in each vector"
     if block >= _TOGETHER * gather.vector:
         if prod(axis.out for axis in problem._axes) == 1 or outgrows_cache(*tensors):

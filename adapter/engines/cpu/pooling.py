@@ -32,9 +32,18 @@ def strips(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     require(operation != "mean_exact", "it sums in f32")
     require(operation != "max_backward" or problem._code[1] is DataType.u8, "the winners are not recorded in bytes")
     require(operation != "max_backward" or prod(a.kernel for a in gather.axes) <= 9, "scatter takes fewer steps")
-    is_dense = (operation, width.kernel, width.stride) == ("max_record", 3, 1) and prod(problem.src.shape[:2]) >= lanes
-    require(not is_dense, "planes load each tap of such windows from one cache line")
-    return _plan(gather, direction, isa, "channels", "by_strips")
+    are_many = prod(problem.src.shape[:2]) >= lanes
+    is_dense = (operation, width.kernel, width.stride) == ("max_record", 3, 1)
+    require(not (are_many and is_dense), "planes load each tap of such windows from one cache line")
+    plan = _plan(gather, direction, isa, "channels", "by_strips")
+    if (
+        are_many
+        and width.stride == 1
+        and gather.axes[0].kernel * gather.axes[1].kernel > 4
+        and _can_stage(gather, lanes)
+    ):
+        raise Outranked("planes share the sums of so many lines between windows", lambda: plan)
+    return plan
 
 
 @implements(Pooling, "wide", 60, FORWARD)
@@ -134,6 +143,7 @@ def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
         return "by_windows"
     lines = gather.axes[0].kernel * gather.axes[1].kernel
     slides = not gather.is_forward or (width.stride < 3 and (lines <= 4 or width.kernel == width.stride))
+    slides &= not (operation == "mean_backward" and width.stride == 1 and lines > 4 and not is_thick)
     if is_whole and (width.kernel, width.stride) in SLIDING and slides:
         return "sliding"
     if operation == "max_backward":

@@ -142,6 +142,8 @@ def _rival(problem: Pooling, direction: Direction, block: int, tensors: list[Mem
     gather = Gather(problem, direction.is_forward, lanes)
     walk = walk_of(gather, operation, "channels", block)
     most_taps = min(max(block, 32), 64) if lanes == 16 else lanes * (4 if block > 2 * _LONG_PIXEL else 2)
+    if width.stride == 1 and prod(problem.src.shape[2:]) > 64:  # there is little to zero, and few taps are padding
+        most_taps = min(most_taps, 24)
     if operation == "max_backward" and (is_sparse(problem, block, lanes) if is_disjoint(problem) else taps > most_taps):
         return "scatter takes fewer steps"
     if direction.is_forward and (reason := _rival_forward(gather, walk, block, tensors)):

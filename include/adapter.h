@@ -107,7 +107,7 @@ struct pooling_plan {
 
 struct bands_plan {
     struct window_axis axes[3];
-    int32_t op, type, divisor, adaptive;
+    int32_t op, type, divisor, adaptive, prefetch;
     int64_t blocks, block;
     int64_t side_by_side;                        /* how many lines are read at once */
     int64_t tile_rows, tile_columns, tile_lanes; /* rows run on through slices and blocks */
@@ -127,7 +127,7 @@ struct listed_cell {
 };
 
 struct listed_plan {
-    int32_t op, type;
+    int32_t op, type, prefetch;
     int64_t blocks, block, source_plane, target_plane; /* a plane's elements, in one block */
     int64_t image_blocks, tail;                        /* the channels of an image's last block */
     int64_t cells, tile_blocks, tile_cells;

@@ -197,9 +197,10 @@ static void pool_rows(const struct job *job, const struct tile *tile, const stru
     row.ahead = 4 * (blocks == 1 ? max(1024, plan->axes[H].stride * size[W] * row.pixel) : blocks * block.source);
     /* Long rows would push out those in use, and only memory is slow enough for that to pay. */
     if (VL < 16 && blocks == 1 && row.ahead > 12288 && !plan->stream) row.ahead = 2048;
+    const bool keeps_lines = plan->axes[W].stride == 1 && plan->op != MAX_BACKWARD; /* as strips go down the rows */
     for (const struct run *high = scratch->runs[H]; high < scratch->runs[H] + scratch->cuts[H]->run_count; high++) {
         /* What repeats is either the blocks, or the rows that lie alike. */
-        const bool by_rows = blocks == 1 || (plan->walk == BY_STRIPS && high->count > blocks);
+        const bool by_rows = blocks == 1 || (plan->walk == BY_STRIPS && high->count > (keeps_lines ? 8 : blocks));
         const struct place down = {high->advance * size[W] * row.pixel, job->period[H] * pitch,
                                    (uint32_t)(job->forward ? high->advance : job->period[H]) * plan->code[H]};
         row.repeats = by_rows ? high->count : blocks, row.repeat = by_rows ? down : block;

@@ -145,14 +145,15 @@ INLINE void along_lanes(int type, int op, bool side_by_side, const struct bands_
             at.target = element(lines.start.target, column * block, type);
             for (int64_t tap = 0; side_by_side && tap < taps - 1; tap++, at.source = element(at.source, block, type))
                 reduce_lanes(type, op, lines.lanes,
-                             &(struct pass){lines.count, pitch, tap > 0, false, TO_PARTIAL, divisor, false}, at);
+                             &(struct pass){lines.count, pitch, tap > 0, false, TO_PARTIAL, divisor, plan->prefetch},
+                             at);
             const struct pass last = {side_by_side ? lines.count : taps,
                                       side_by_side ? pitch : block,
                                       side_by_side && taps > 1,
                                       !lines.is_first,
                                       lines.is_last ? TO_TARGET : TO_HELD,
                                       divisor,
-                                      false};
+                                      plan->prefetch};
             reduce_lanes(type, op, lines.lanes, &last, at);
         }
     }

@@ -107,13 +107,28 @@ INLINE struct job shifted(struct shape shape, struct job job, int64_t source, in
     return job;
 }
 
+/* The source's planes that follow those in hand, a share of which is fetched with each cell. */
+struct coming {
+    struct prefetcher planes;
+    int64_t lines;
+};
+
+INLINE struct coming planes_after(struct shape shape, const struct job *job, int64_t first, int64_t count) {
+    if (shape.op >= MAX_BACKWARD || !job->plan->prefetch) return (struct coming){0};
+    const int64_t plane = job->plan->source_plane * size_of(shape.type);
+    return (struct coming){prefetcher(element(job->source, (first + count) * plane, U8), count * plane, 0, 1),
+                           ceil_div(count * plane, 64 * (job->end - job->cells))};
+}
+
 /* Pixels of several vectors are taken whole, in the order of memory. Their last vector overlaps the one before it. */
 INLINE void pool_thick(struct shape shape, const struct job job, int64_t blocks, vf probe[]) {
     const struct vectors adjacent = {{0, VL, 2 * VL, 3 * VL}, {0, VL, 2 * VL, 3 * VL}, {{0}}};
     const int64_t whole = job.block & -(TOGETHER * VL), rest = job.block - whole;
     for (int64_t block = 0; block < blocks; block++) {
         const struct job plane = shifted(shape, job, block * job.plan->source_plane, block * job.plan->target_plane);
+        struct coming next = planes_after(shape, &job, block, 1);
         EACH_CELL(cell) {
+            prefetch_lines(&next.planes, next.lines);
 #define FROM_LANE(lane, vectors) \
     do_cell(shape, vectors, (struct job[]){shifted(shape, plane, lane, lane)}, cell, &adjacent, probe)
             for (int64_t lane = 0; lane < whole; lane += TOGETHER * VL) FROM_LANE(lane, TOGETHER);
@@ -129,6 +144,7 @@ INLINE void pool_thin(struct shape shape, const struct job job, int64_t first_bl
     shape.has_padding = true;
     for (int64_t block = 0, lane = 0, left = plan->image_blocks - first_block % plan->image_blocks; block < blocks;) {
         struct vectors at;
+        const int64_t start = block;
         int count = 0;
         UNROLLED (int v = 0; v < TOGETHER; v++) {
             const int64_t first = block < blocks ? min(lane, job.block - VL) : job.block - VL;
@@ -140,7 +156,9 @@ INLINE void pool_thin(struct shape shape, const struct job job, int64_t first_bl
             lane = 0;
             if (++block < blocks && !--left) left = plan->image_blocks;
         }
-        if (count > 2) EACH_CELL(cell) do_cell(shape, TOGETHER, &job, cell, &at, probe);
+        struct coming next = planes_after(shape, &job, start + (lane > 0), block - start);
+        if (count > 2)
+            EACH_CELL(cell) prefetch_lines(&next.planes, next.lines), do_cell(shape, TOGETHER, &job, cell, &at, probe);
         else EACH_CELL(cell) do_cell(shape, 2, &job, cell, &at, probe);
     }
 }

@@ -36,13 +36,10 @@ def strips(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     is_dense = (operation, width.kernel, width.stride) == ("max_record", 3, 1)
     require(not (are_many and is_dense), "planes load each tap of such windows from one cache line")
     plan = _plan(gather, direction, isa, "channels", "by_strips")
-    if (
-        are_many
-        and width.stride == 1
-        and gather.axes[0].kernel * gather.axes[1].kernel > 4
-        and _can_stage(gather, lanes)
-    ):
-        raise Outranked("planes share the sums of so many lines between windows", lambda: plan)
+    lines = gather.axes[0].kernel * gather.axes[1].kernel
+    is_poor = lines > 4 or (lines > 1 and gather.target[2] < 1.35 * lanes)
+    if are_many and width.stride == 1 and is_poor and _can_stage(gather, lanes):
+        raise Outranked("planes are faster with so many lines, or such short ones", lambda: plan)
     return plan
 
 

@@ -57,6 +57,7 @@ def bands(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
         type=type_code(problem.src.dtype),
         divisor=divisor_of(problem),
         adaptive=problem.output_size is not None,
+        prefetch=outgrows_cache(descs["src"]),
         blocks=blocks,
         block=block,
         side_by_side=even_piece(high.kernel, 5) if pixel_bytes >= 256 and wide.size * pixel_bytes >= _PAGE else 1,

@@ -33,7 +33,7 @@ def spread(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     descs = descs_in(problem, direction, tag)
     kernel = Kernel("spread", isa, problem.src.size / 2).fill(
         type=type_code(problem.src.dtype),
-        stream=block > 1 and is_streamed(2 * descs["diff_src"].nbytes),
+        stream=block > 1 and is_streamed(descs["diff_src"].nbytes),
         blocks=batch * ceil_div(channels, block),
         block=block,
         pixels=prod(plane),

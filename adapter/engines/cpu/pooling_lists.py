@@ -36,6 +36,7 @@ _MOST_READS = 1 << 18  # by all the windows of a plane
 _MOST_TAPS = 256  # of one window, which f32 sums and a byte tells apart
 _FEW_PIXELS = 1024  # of a plane that stays near the first-level cache
 _LONG_PIXEL = 128  # channels
+_NEXT_PLANE = 1 << 16  # elements, which can wait in the second-level cache
 _TILE = 1 << 15  # elements, read and written
 
 _Taps = tuple[tuple[int, float], ...]  # offsets and weights
@@ -186,6 +187,7 @@ def listed(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
         kernel = Kernel("listed", isa, blocks * (target_plane + reads * block)).fill(
             op=constant(operation),
             type=type_code(problem.src.dtype),
+            prefetch=outgrows_cache(source, target) and source_plane <= _NEXT_PLANE,
             **block_fields(problem, block),
             source_plane=source_plane,
             target_plane=target_plane,

@@ -78,3 +78,18 @@ def test_a_few_planes_are_pooled_along_their_rows(algorithm, window):
     problem = Pooling(desc((1, 3, 9, 197), "f32:nchw"), algorithm, *window)
     assert adapter.primitive(problem, engine="cpu").impl == f"channels:{chosen_isa().name}"
     check(problem)
+
+
+@pytest.mark.parametrize("spec", ["f32:ncw", "f32:nwc"])
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"kernel": 3, "stride": 2, "padding": 1},
+        {"kernel": 2, "stride": 5, "ceil_mode": True},
+        {"kernel": 4, "stride": 3, "dilation": 2, "padding": 3},
+        {"kernel": 9, "stride": 1, "padding": 4},
+    ],
+)
+def test_a_long_line_has_its_gradient_at_both_ends(window, spec):
+    for algorithm in ("max", "avg_exclude_padding"):
+        check(Pooling(desc((1, 2, 20011), spec), algorithm, **window))

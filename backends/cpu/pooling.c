@@ -9,6 +9,7 @@ struct job {
     bool forward;
     int64_t source_size[3], target_size[3];
     int64_t inner_first[3], inner_end[3]; /* the windows that lie wholly in the source, which are all alike */
+    int64_t alike_first[3], alike_end[3]; /* the target positions that only such windows join to the source */
     int64_t tap_step[3], period[3];       /* between one position's taps, and between positions whose taps lie alike */
 };
 
@@ -50,18 +51,23 @@ static struct span span_at(const struct job *job, int axis, int64_t position) {
     return (struct span){start, start <= last ? (last - start) / job->tap_step[axis] + 1 : 0, 1};
 }
 
+/* After so many target positions, their taps lie alike again. */
+static int64_t cycle_of(const struct job *job, int axis) { return job->forward ? 1 : job->plan->axes[axis].stride; }
+
 /* The part of the source that target positions first..end read; all of it if that costs little more. */
 static void source_range(const struct job *job, int axis, int64_t first, int64_t end, int64_t *low, int64_t *high) {
     *low = 0, *high = job->source_size[axis];
     if (axis == W && job->plan->box[W] == job->source_size[W]) return;
+    const int64_t cycle = cycle_of(job, axis);
     *low = INT64_MAX, *high = 0;
     for (int64_t position = first; position < end; position++) {
         const struct span span = span_at(job, axis, position);
-        if (!span.count) continue;
-        *low = min(*low, span.start);
-        *high = max(*high, span.start + (span.count - 1) * job->tap_step[axis] + 1);
-        if (job->forward && position >= job->inner_first[axis] && position + 1 < min(end, job->inner_end[axis]))
-            position = min(end, job->inner_end[axis]) - 2;
+        if (span.count) {
+            *low = min(*low, span.start);
+            *high = max(*high, span.start + (span.count - 1) * job->tap_step[axis] + 1);
+        }
+        if (position + 1 >= max(first, job->alike_first[axis]) + cycle) /* only the first and last cycles can matter */
+            position = max(position, min(end, job->alike_end[axis]) - cycle - 1);
     }
     *low = min(*low, *high);
 }
@@ -92,9 +98,10 @@ static void find_runs(const struct job *job, const struct scratch *scratch, int 
     if (job->plan->op == MEAN && job->plan->walk != BY_WINDOWS) find_weights(job, axis, first, end, weights);
     const int walk = job->plan->walk;
     if (axis == W && !job->forward && (walk == SLIDING || walk == SEPARABLE)) return; /* pool_row is never needed */
-    for (int64_t phase = first; phase < min(first + job->period[axis], end); phase++) {
+    const int64_t period = job->period[axis];
+    for (int64_t phase = first; phase < min(first + period, end); phase++) {
         struct run *run = NULL;
-        for (int64_t position = phase; position < end; position += job->period[axis]) {
+        for (int64_t position = phase; position < end; position += period) {
             const struct span span = span_at(job, axis, position);
             const bool weighs_alike =
                 run && (!weighted || !span.count || span.count != run->taps ||
@@ -103,9 +110,9 @@ static void find_runs(const struct job *job, const struct scratch *scratch, int 
             if (!weighs_alike || !extend_run(run, span)) {
                 run = &scratch->runs[axis][cut->run_count++];
                 *run = (struct run){position, 1, span.start, 0, span.count, span.divisor};
-            } else if (run->count > 2 && job->forward && position > job->inner_first[axis]) {
-                const int64_t alike = max(min(end, job->inner_end[axis]) - 1 - position, 0);
-                run->count += alike, position += alike;
+            } else if (run->count > 2 && period == cycle_of(job, axis) && position - period >= job->alike_first[axis]) {
+                const int64_t alike = max(min(end, job->alike_end[axis]) - 1 - position, 0) / period;
+                run->count += alike, position += alike * period;
             }
         }
     }
@@ -388,6 +395,12 @@ KERNEL(pooling) {
         const int64_t room = a->size + a->before - (a->kernel - 1) * a->dilation - 1;
         job.inner_first[axis] = ceil_div(a->before, a->stride);
         job.inner_end[axis] = plan->adaptive || room < 0 ? 0 : room / a->stride + 1;
+        job.alike_first[axis] = job.forward
+                                    ? job.inner_first[axis]
+                                    : job.inner_first[axis] * a->stride + (a->kernel - 1) * a->dilation - a->before;
+        job.alike_end[axis] = job.forward || !job.inner_end[axis]
+                                  ? job.inner_end[axis]
+                                  : min(job.inner_end[axis], a->out) * a->stride - a->before;
         const bool in_order = plan->walk == SEPARABLE || (plan->walk == SLIDING && plan->method != PLANES);
         job.period[axis] = job.forward || a->out == 1 || in_order ? 1 : a->stride;
     }

@@ -97,6 +97,29 @@ def test_broadcasts_of_many_pieces(small, spec):
         check(Broadcast([desc((3, 19, 11, 130), spec), desc(small, "f32")], algorithm), 1e-4)
 
 
+@pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c"])
+@pytest.mark.parametrize("small", [(2, 16, 1, 1), (16, 1, 1), (1,)])
+def test_a_plain_parameter_is_broadcast_as_it_is_spelt(small, tag):
+    planned = adapter.primitive(Broadcast([desc((2, 16, 3, 5), f"f32:{tag}"), desc(small)], "add"), engine="cpu")
+    assert planned._wanted == planned.descs
+
+
+@pytest.mark.parametrize(("problem", "is_bound"), [(Eltwise, True), (Softmax, True), (BatchNorm, False)])
+@pytest.mark.parametrize(("channels", "is_alike"), [(1, True), (3, False)])
+def test_repeating_a_call_on_another_spelling(problem, is_bound, channels, is_alike, monkeypatch):
+    src = desc((2, channels, 3, 5), "f32:nchw")
+    planned = adapter.primitive(problem(src, *{Eltwise: ["abs"], Softmax: [2]}.get(problem, [])), engine="cpu")
+    arguments = {
+        name: adapter.empty(each) for name, each in (planned.descs | {"src": src.replace(format="nhwc")}).items()
+    }
+    for seed in range(3):
+        values = np.random.default_rng(seed).standard_normal(src.shape, np.float32)
+        adapter.reorder(values, out=arguments["src"])
+        assert np.array_equal(planned(**arguments)["dst"].numpy(), planned(src=values)["dst"].numpy())
+        if is_bound and is_alike:
+            monkeypatch.setattr(planned, "_execute_bridged", None)
+
+
 @pytest.mark.parametrize("spec", ["f32:nchw", "f32:nChw8c", "bf16:nChw16c"])
 def test_images_of_one_pixel_are_rows(spec):
     for problem, inputs in problems_on(desc((70, 144, 1, 1), spec)):

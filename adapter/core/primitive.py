@@ -80,11 +80,17 @@ class Primitive:
                 ready[name] = _allocate_for(tensors, descs[name], home)
         self._execute(ready)
         is_ready = identity and ready is tensors and len(arguments) == len(descs) and home == self.engine
-        if is_ready and all(
-            arguments[name] is tensors.get(name) and tensors[name]._desc == desc for name, desc in self._wanted.items()
-        ):
-            self._last = identity, self._bind(tensors)
+        if is_ready and all(arguments[name] is tensors.get(name) for name in descs):
+            self._remember(identity, tensors)
         return {name: ready[name] for name in self.outputs}
+
+    def _remember(self, identity: object, tensors: Mapping[str, Tensor]) -> None:
+        """A bound call reads only addresses, so to it another spelling of the same memory is as good."""
+        others = [(tensors[name]._desc, desc) for name, desc in self._wanted.items() if tensors[name]._desc != desc]
+        if all(given._memory == wanted._memory for given, wanted in others):
+            again = self._bind(tensors)
+            if again or not others:
+                self._last = identity, again
 
     def _bind(self, tensors: Mapping[str, Tensor]) -> Callable[[], None] | None:
         """The kernel's call on these very addresses, if its engine offers one. It keeps no tensor alive."""

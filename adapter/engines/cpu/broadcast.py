@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from itertools import groupby
 from math import prod
-from string import ascii_lowercase
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from adapter.engines.cpu import pieces
 from adapter.engines.cpu.chain import Chain, native
 from adapter.engines.cpu.library import Isa, Run, implements, in_turn
 from adapter.layout import DataType, MemoryDesc
+from adapter.layout.tag import spell
 from adapter.primitives.broadcast import Broadcast
 
 
@@ -37,10 +37,11 @@ def _spans(dst: MemoryDesc, aligned: tuple[int, ...]) -> list[_Span]:
 
 
 def _ordered_as(dst: MemoryDesc, shape: tuple[int, ...], dtype: DataType = DataType.f32) -> MemoryDesc:
-    missing = dst.ndim - len(shape)
-    return MemoryDesc(
-        shape, dtype, "".join(ascii_lowercase[a - missing] for a in dst.format._order if a >= missing) or None
-    )
+    """Spelt as plain where that is the same memory, so that the usual argument needs no bridge."""
+    missing, plain = dst.ndim - len(shape), MemoryDesc(shape, dtype)
+    order = tuple(axis - missing for axis in dst.format._order if axis >= missing)
+    ordered = plain.replace(format=spell(plain.format, order))
+    return plain if shape != dst.shape and ordered._memory == plain._memory else ordered
 
 
 def _dense(problem: Broadcast) -> MemoryDesc:

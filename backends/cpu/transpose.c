@@ -118,7 +118,8 @@ INLINE void transpose_evenly(struct strip strip, const struct rows *rows, const 
     const int width = strip.width, height = strip.height, size = size_of(strip.type);
     const int64_t step = runs->stride * size, pitch = 4 * rows->stride, length = runs->length, count = runs->count;
     /* Many rows far apart would push each other's half-written lines out of the cache: finish a band at a time. */
-    const bool are_far = pitch > max(step, 1024) || ((pitch % 2048 == 0 || pitch == 1024) && step % 1024);
+    const bool crowd_sets = VL == 16 && (pitch % 2048 == 0 || pitch == 1024); /* on Zen 3, the reads matter more */
+    const bool are_far = pitch > max(step, 1024) || (crowd_sets && step % 1024);
     const int64_t band =
         !strip.stream && (length > LINE || (length == LINE && pitch % 4096 == 0)) && are_far ? height : length;
     const int64_t lead = length * size <= 64 ? min(4 * LINE, count) : width; /* in runs, of the prefetching */

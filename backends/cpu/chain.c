@@ -39,6 +39,12 @@ INLINE void apply_span(int kind, int algorithm, struct pass pass, int64_t first,
         else
             UNROLLED (int u = 0; u < 4; u++) vi_store(pass.out + first + u * VL, v[u]);
     }
+    const bool is_short = kind == AFFINE || kind == PRELU || kind == ADD || kind == MULTIPLY;
+    for (; is_short && !pass.stream && first + 3 * step < end; first += 4 * step) /* or its branches would bound it */
+        UNROLLED (int u = 0; u < 4; u++) {
+            const int64_t i = first + u * step;
+            vi_store(pass.out + i, apply(kind, algorithm, vi_load(pass.in + i), pass.operand + i, p));
+        }
     for (int64_t i = first; i < end; i += step)
         put_lanes(pass.out + i, apply(kind, algorithm, vi_load(pass.in + i), pass.operand + i, p), false, pass.stream);
 }

@@ -66,7 +66,8 @@ INLINE void pad_runs_as(int type, int block, int32_t *lanes, bool to_floats, con
     for (int64_t r = 0; r < runs.count; r++, lanes += block) {
         const char *const from = run_start(&runs, r, type), *const last = element(from, whole, type);
         if (VL == 16) prefetch(from, MASKED_LEAD);
-        vi v = VL < 16 && from <= limit ? vi_where(real, load_lanes(last, type, VL)) : load_lanes(last, type, rest);
+        const bool loads_on = VL < 16 && __builtin_expect(from <= limit, true);
+        const vi v = loads_on ? vi_where(real, load_lanes(last, type, VL)) : load_lanes(last, type, rest);
         UNROLLED (int i = 0; i < block; i += VL) {
             const vi part = i == whole ? v : i < whole ? load_lanes(element(from, i, type), type, VL) : (vi){0};
             store_bytes(lanes + i, !is_float(type) && to_floats ? (vi)to_float(part) : part, 4 * width);

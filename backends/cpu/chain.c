@@ -49,21 +49,31 @@ INLINE void apply_span(int kind, int algorithm, struct pass pass, int64_t first,
         put_lanes(pass.out + i, apply(kind, algorithm, vi_load(pass.in + i), pass.operand + i, p), false, pass.stream);
 }
 
-/* Each row has its own parameters. A vector may hold the ends of several. */
+/* Each row has its own parameters. A vector may hold the end of one and the start of the next. */
 INLINE void apply_by_rows(int kind, struct pass pass, struct piece piece, const float *const vectors[3], vf p[3]) {
-    for (int64_t row = 0, i = 0, end = piece.pitch; row < piece.pixels;) {
+    for (int64_t row = 0, i = 0, end = piece.pitch; row < piece.pixels; row++, end += piece.pitch) {
         UNROLLED (int k = 0; k < 3; k++) p[k] = vectors[k] ? vf_splat(vectors[k][row]) : p[k];
-        if (i + VL <= end) apply_span(kind, 0, pass, i, end & -VL, VL, p), i = end & -VL;
-        if (i < end) {
-            for (; end < i + VL && row + 1 < piece.pixels; end += piece.pitch) {
-                const vmask earlier = first_lanes((int)(end - i));
-                row++;
-                UNROLLED (int k = 0; k < 3; k++)
-                    p[k] = vectors[k] ? vf_select(earlier, p[k], vf_splat(vectors[k][row])) : p[k];
-            }
-            apply_span(kind, 0, pass, i, i + 1, VL, p), i += VL;
-        }
-        if (end <= i) row++, end += piece.pitch;
+        apply_span(kind, 0, pass, i, end & -VL, VL, p), i = end & -VL;
+        if (i == end) continue;
+        const vmask earlier = first_lanes((int)(end - i));
+        const int64_t next = min(row + 1, piece.pixels - 1);
+        UNROLLED (int k = 0; k < 3; k++)
+            p[k] = vectors[k] ? vf_select(earlier, p[k], vf_splat(vectors[k][next])) : p[k];
+        apply_span(kind, 0, pass, i, i + 1, VL, p), i += VL;
+    }
+}
+
+/* Likewise, where a vector holds whole rows: each lane picks its own. */
+INLINE void apply_by_lanes(int kind, struct pass pass, struct piece piece, const float *const vectors[3], vf p[3]) {
+    const int pitch = (int)piece.pitch, inverse = 4095 / pitch + 1, rows = VL / pitch, advance = VL % pitch;
+    for (int i = 0, row = 0, phase = 0; row < piece.pixels; i += VL) {
+        const vi owners = (lane_numbers() + phase) * inverse >> 12;
+        const int bytes = 4 * (int)min(VL, piece.pixels - row);
+        UNROLLED (int k = 0; k < 3; k++)
+            p[k] = vectors[k] ? (vf)vi_permute(load_bytes(vectors[k] + row, bytes), owners) : p[k];
+        apply_span(kind, 0, pass, i, i + 1, VL, p);
+        row += rows, phase += advance;
+        if (phase >= pitch) row++, phase -= pitch;
     }
 }
 
@@ -94,6 +104,8 @@ INLINE void run_step(int kind, int algorithm, const struct step *step, const str
     }
     if (kind == ELTWISE || kind == ELTWISE_GRADIENT || !(vectors[0] || vectors[1] || vectors[2])) {
         apply_span(kind, algorithm, pass, 0, end, VL, p);
+    } else if (run->planar && piece.pitch < VL) {
+        apply_by_lanes(kind, pass, piece, vectors, p);
     } else if (run->planar) {
         apply_by_rows(kind, pass, piece, vectors, p);
     } else if (piece.pitch % VL) {

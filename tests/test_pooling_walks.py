@@ -56,6 +56,13 @@ def test_short_pixels_share_vectors(channels, dtype):
             check(Pooling(desc(src.shape, f"{dtype}:nhwc"), algorithm, **window), src=src)
 
 
+@pytest.mark.parametrize("batch", [3, 4, pytest.param(5, marks=pytest.mark.kernels), 9])
+def test_large_windows_of_short_pixels_at_the_tensor_s_end(batch):
+    for shape, kernel in [((batch, 3, 5, 5), 5), ((batch, 2, 17, 17), 17), ((1, 3, 5, 5 * batch), 5)]:
+        for algorithm in ("max", "avg_include_padding"):
+            check(Pooling(desc(shape, "f32:nhwc"), algorithm, kernel, kernel), directions=["forward_inference"])
+
+
 @pytest.mark.parametrize(
     ("shape", "spec"),
     cases(

@@ -215,11 +215,15 @@ INLINE struct joining join_windows(int op, int lanes, struct place step, int64_t
     return (struct joining){windows, windows * lanes, order & (VL - 1), (vu)window * step.code};
 }
 
-/* Pixels shorter than a vector. Those that are too near the tensor's end to read one go singly. */
+/* Pixels shorter than a vector. Those that are too near the tensor's end to read one are read in part. */
 INLINE void sweep_thin(int op, int type, const struct row *row, struct series s) {
     const int64_t lines = row->line_count, taps = s.run->taps, all = s.count;
     const int64_t reach = row->lines[max(lines, 1) - 1].offset + max(taps - 1, 0) * row->tap_step * row->pixel + VL;
     while (s.count && s.at.source + (s.count - 1) * max(s.step.source, 0) + reach > row->source_after) s.count--;
+    /* Alone, a large window would wait on each of its taps. */
+    const bool rest_together =
+        type == F32 && op < MAX_BACKWARD && op != MAX_RECORD && all >= TOGETHER && lines * taps > 16;
+    if (rest_together && s.count < all) s.count = min(s.count, all - TOGETHER);
     if (VL > 4 && is_float(type) && op != MEAN_EXACT && s.count >= TOGETHER) { /* others are too rare to compile */
         const struct joining joining = join_windows(op, (int)row->lanes, s.step, s.count);
         const bool usual = VL == 16 && type == F32 && (op == MAX || op == MEAN);
@@ -231,7 +235,8 @@ INLINE void sweep_thin(int op, int type, const struct row *row, struct series s)
         s.count = 0;
     }
     const struct series rest = {s.run, moved(s.at, s.step, s.count), s.step, all - s.count, NULL};
-    sweep_window(op, type, 1, (int)row->lanes, false, lines, taps, row, rest);
+    if (rest_together) sweep_window(op, type, TOGETHER, (int)row->lanes, false, lines, taps, row, rest);
+    else sweep_window(op, type, 1, (int)row->lanes, false, lines, taps, row, rest);
 }
 
 INLINE void record_winner(int type, const struct row *row, int64_t taps, struct place at, vi largest) {

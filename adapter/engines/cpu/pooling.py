@@ -36,11 +36,24 @@ def strips(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     is_dense = (operation, width.kernel, width.stride) == ("max_record", 3, 1)
     require(not (are_many and is_dense), "planes load each tap of such windows from one cache line")
     plan = _plan(gather, direction, isa, "channels", "by_strips")
-    lines = gather.axes[0].kernel * gather.axes[1].kernel
-    is_poor = lines > 4 or (lines > 1 and gather.target[2] < 1.35 * lanes)
-    if are_many and width.stride == 1 and is_poor and _can_stage(gather, lanes):
+    if are_many and _are_poor_strips(gather, operation, lanes) and _can_stage(gather, lanes):
         raise Outranked("planes are faster with so many lines, or such short ones", lambda: plan)
     return plan
+
+
+def _are_poor_strips(gather: Gather, operation: str, lanes: int) -> bool:
+    """A row's last vector is partly wasted. AVX2 is slow to mask it, too, so its rows must be longer."""
+    (depth, height, width), vectors = gather.axes, gather.target[2] / lanes
+    lines = depth.kernel * height.kernel
+    if lines == 1 or (lines > 4 and width.stride == 1):
+        return lines > 1
+    if lanes != 8:
+        return width.stride == 1 and vectors < 1.35
+    if operation == "max_backward":
+        return (width.kernel, width.stride) == (3, 1) and 1 < vectors < 1.7
+    if width.stride == 1:
+        return operation != "max_record" and vectors < (1.7 if width.kernel == 3 else 1.5)
+    return gather.is_forward and width.kernel == 3 and (vectors < 3 if operation == "max_record" else 1 < vectors < 1.5)
 
 
 @implements(Pooling, "wide", 60, FORWARD)

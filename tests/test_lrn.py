@@ -124,7 +124,7 @@ def test_whole_vectors(size, tag, plane):
 
 
 @pytest.mark.parametrize("beta", [0.5, 1.0, 0.6])
-@pytest.mark.parametrize("shape", [(37, 21, 3, 5), (3, 40, 13, 13)])
+@pytest.mark.parametrize("shape", [(37, 21, 3, 5), (3, 40, 13, 13), (7, 9, 13, 13)])
 def test_small_planes_of_several_images_share_a_line(shape, beta):
     for dtype in ("f32", "bf16"):
         check(LRN(desc(shape, f"{dtype}:nchw"), 4, 0.5, beta), streams=[False, True])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import lcm, prod
 from typing import Any
 
+from adapter.core.config import current
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, constant, implements, type_code, unless_narrower
@@ -62,7 +63,8 @@ def _across_planes(problem: LRN, direction: Direction, isa: Isa, is_usual: bool)
         room = _LINE if not has_ring else _RING_LINE if direction.is_forward else _RING_LINE // 4
         piece = _long_pieces(pixels, room, shortest) if is_direct else even_piece(pixels, room, 16)
         direct = "plane_lines" if is_direct else "staged"
-        together = 1 if is_direct else even_piece(batch, _SHORT_LINE // max(pixels, 1))
+        most_images = min(_SHORT_LINE // max(pixels, 1), batch // current().threads)
+        together = 1 if is_direct else even_piece(batch, most_images)
         tasks = ceil_div(batch, together) * ceil_div(pixels, piece)
         lines = _lines(channels, pixels, tasks, reach if has_ring else (0, 0))
     images = (batch, channels * pixels, together)

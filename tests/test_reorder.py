@@ -530,6 +530,12 @@ def test_small_matrices_are_shuffled_by_a_table(types, shape, tags):
         compare(src, dst, axis, True)
 
 
+@pytest.mark.parametrize("channels", [2, 3])
+def test_few_planes_of_just_over_a_vector(channels):
+    for tags in (("ncw", "nwc"), ("nwc", "ncw")):
+        compare(*(desc((61, channels, 9), f"f32:{tag}") for tag in tags))
+
+
 @pytest.mark.parametrize("lanes", [8, 16])
 def test_only_small_matrices_take_a_table(lanes):
     def is_shuffled(shape):

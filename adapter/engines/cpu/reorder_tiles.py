@@ -262,7 +262,7 @@ class Tile:
             start = 80 if min(sides) >= 8 and max(sides) >= lanes else 160  # a thinner matrix goes through masks
         elif self.gather in ("interleave", "deinterleave"):
             is_staged = (src is not dst or quantized) and dst is not DataType.f32
-            start = 128 if is_staged or max(sides) < lanes else 0
+            start = 128 if is_staged or max(sides) < lanes or prod(sides) < 32 else 0
         else:
             return 0
         return start * lanes / prod(sides) - 4  # so many windows take as long as starting and storing a vector

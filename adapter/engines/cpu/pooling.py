@@ -42,11 +42,13 @@ def strips(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
 
 
 def _are_poor_strips(gather: Gather, operation: str, lanes: int) -> bool:
-    """A row's last vector is partly wasted. AVX2 is slow to mask it, too, so its rows must be longer."""
+    """A row's last vector is partly wasted. The limits were measured: for 8 lanes on Zen 3, and for 16 on Zen 5."""
     (depth, height, width), vectors = gather.axes, gather.target[2] / lanes
     lines = depth.kernel * height.kernel
-    if lines == 1 or (lines > 4 and width.stride == 1):
-        return lines > 1
+    if lines == 1:
+        return False
+    if lines > 4 and width.stride == 1:
+        return True
     if lanes != 8:
         return width.stride == 1 and vectors < 1.35
     if operation == "max_backward":

@@ -444,7 +444,7 @@ def test_images_keep_or_narrow_their_type_as_their_channels_part_or_join(channel
 @pytest.mark.parametrize(
     ("types", "tag"),
     cases(
-        ["f32 s8", "f32 u8", "s8 s8", "f32 bf16", "f32 f16", "f16 f16", "s16 s16", "f32 s16"],
+        ["f32 s8", "f32 u8", "s8 s8", "f32 bf16", "f32 f16", "f16 f16", "s16 s16", "f32 s16", "f32 f32"],
         ["OIw4i16o4i", "OIw8i16o2i", "OIw2i8o4i"],
         emulated=lambda types, tag: tag == ("OIw4i16o4i" if "8" in types else "OIw8i16o2i"),
     ),
@@ -453,6 +453,17 @@ def test_inputs_are_interleaved_into_words(types, tag):
     source, target = types.split()
     for shape in [(32, 16, 1), (40, 22, 2)] + [(272, 130, 3)] * (not ONLY_ISA):
         compare(desc(shape, f"{source}:wio"), desc(shape, f"{target}:{tag}"))
+
+
+@pytest.mark.parametrize("types", ["f32 f32", "f32 bf16", "bf16 bf16", "f32 s8", "s8 s8"])
+@pytest.mark.parametrize("tag", ["OIw8i16o2i", "OwI64o4i", "Owi8o"])
+@pytest.mark.parametrize("plain", ["iow", "wio"])
+def test_weights_that_do_not_start_with_outputs_are_packed_and_unpacked(types, tag, plain):
+    source, target = types.split()
+    for shape in [(72, 20, 9), (128, 136, 9), (40, 6, 25)]:
+        unpacked, packed = desc(shape, f"{source}:{plain}"), desc(shape, f"{target}:{tag}")
+        compare(unpacked, packed)
+        compare(packed, unpacked)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -247,9 +247,26 @@ INLINE void interleave_rows(struct conversion c, const struct word_rows rows, co
     }
 }
 
+INLINE void interleave_wide_rows(int ways, const struct word_rows rows, const struct runs runs) {
+    const int32_t *from[4];
+    UNROLLED (int k = 0; k < ways; k++) from[k] = element(runs.base, runs.offsets[k], S32);
+    for (int64_t row = 0; row < rows.count; row++) {
+        int32_t *to = element(rows.base, rows.offsets[row], S32);
+        const int64_t first = rows.run_offsets[row];
+        for (int64_t i = 0; i < runs.length; i += VL) {
+            vi v[4];
+            UNROLLED (int k = 0; k < ways; k++) v[k] = vi_load(from[k] + first + i);
+            shuffle_ways(v, ways, true);
+            UNROLLED (int k = 0; k < ways; k++) vi_store(to + i * ways + k * VL, v[k]);
+        }
+    }
+}
+
 void interleave_words(const struct word_rows *rows, const struct runs *runs) {
 #define INTERLEAVE_AS(from, to) interleave_rows((struct conversion){from, to, false, false}, *rows, *runs)
-    if (runs->type != F32) size_of(rows->type) == 1 ? INTERLEAVE_AS(U8, U8) : INTERLEAVE_AS(S16, S16);
+    if (rows->type == S32)
+        runs->count == 2 ? interleave_wide_rows(2, *rows, *runs) : interleave_wide_rows(4, *rows, *runs);
+    else if (runs->type != F32) size_of(rows->type) == 1 ? INTERLEAVE_AS(U8, U8) : INTERLEAVE_AS(S16, S16);
     else if (size_of(rows->type) == 1) rows->type == S8 ? INTERLEAVE_AS(F32, S8) : INTERLEAVE_AS(F32, U8);
     else rows->type == BF16 ? INTERLEAVE_AS(F32, BF16) : INTERLEAVE_AS(F32, F16);
 }

@@ -30,5 +30,6 @@ struct word_rows {
     int type;
 };
 
-/* Word i of a row = element i of each of its two or four runs, which are whole vectors of f32 or of the row's type. */
+/* Word i of a row = element i of each of its two or four runs, which are whole vectors of f32 or of the row's type.
+ * Elements of 32 bits are interleaved likewise. */
 void interleave_words(const struct word_rows *rows, const struct runs *runs);

@@ -73,14 +73,12 @@ class Tile:
         return is_word and self.nest.loops[:2][-1].dst == word.extent
 
     def _cut_words(self) -> str | None:
-        """A few runs of whole vectors that are interleaved into 32-bit words, as in packed weights."""
+        """A few runs of whole vectors that are interleaved, as in packed weights. Narrow ones make 32-bit words."""
         src, dst, word, run = self.move.src, self.move.dst, self.first, self.nest.loops[:2][-1]
         is_narrowed = src is dst or (src is DataType.f32 and dst is not DataType.s16)
-        if (
-            not (is_narrowed and self._starts_with_words and run.src == 1)
-            or run.extent % self.move.lanes
-            or run.extent > TILE // 4
-        ):
+        is_wide = src is dst is DataType.s32 and word.extent == run.dst in (2, 4) and run.extent <= 64
+        has_loop = is_wide or (is_narrowed and self._starts_with_words)
+        if not has_loop or run.src != 1 or run.extent % self.move.lanes or run.extent > TILE // 4:
             return None
         self.free.remove(run)
         self.columns.take(word, word.extent)
@@ -97,6 +95,8 @@ class Tile:
         self.free.remove(taps)
         self.free = _in_source_order([Loop(first.extent // lanes, 9 * lanes, lanes), *self.free])
         self.run.take(taps, 9)
+        if taps.dst >= 1024:  # each tap's row would leave the cache before its neighbour came
+            self.rows.grow(self.free, 128 // lanes, "dst", lanes)
         self.rows.grow(self.free, TILE // (9 * lanes))
         return "windows"
 
@@ -173,7 +173,8 @@ class Tile:
         most = max(_ROW * (4 if is_long else 1) * 32 // max(dst.bits, 16), TILE // along_source)
         columns.take(self.first, TILE if padding else most)
         if not padding:
-            beyond = [loop for loop in self.free if not 0 < loop.src < min(along_source, _ROW)]
+            is_word = self.first.extent in (2, 4) and not any(loop[1:3] == (1, columns.size) for loop in self.free)
+            beyond = [loop for loop in self.free if not 0 < loop.src < min(along_source, 8 if is_word else _ROW)]
             for_rows = [loop for loop in self.free if loop not in beyond]
             columns.grow(beyond, most, "dst")
             self.free = _in_source_order(for_rows + beyond)
@@ -265,7 +266,9 @@ class Tile:
             start = 128 if is_staged or max(sides) < lanes or prod(sides) < 32 else 0
         else:
             return 0
-        return start * lanes / prod(sides) - 4  # so many windows take as long as starting and storing a vector
+        is_masked = self.gather == "transpose" and self.rows.size <= 4 and not self.columns.step("src")
+        # Four windows take as long as starting and storing a vector.
+        return max(start * lanes / prod(sides) - 4, 4 * is_masked)
 
     def _recut_for_shuffles(self) -> Shuffles | None:
         """Small matrices and short runs take longer to start than to move, so many go in one row, by a table."""

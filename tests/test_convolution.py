@@ -27,7 +27,9 @@ from adapter import Convolution, Deconvolution, InnerProduct, MemoryDesc, Quant,
 from adapter.core import registry
 from adapter.engines.cpu import winograd
 from adapter.engines.cpu.library import chosen_isa, supported_isas
-from adapter.engines.cpu.weighted import panel_width
+from adapter.engines.cpu.patch import sweeps
+from adapter.engines.cpu.stage import Stage
+from adapter.engines.cpu.weighted import Pass, image_of, panel_width
 from adapter.primitives.algorithms import DEFAULTS
 
 ONE_EACH = ["forward_inference", "backward_data", "backward_weights"]
@@ -214,6 +216,11 @@ def test_a_fused_depthwise_convolution(shape, stride):
     fused = post.DepthwiseConv(desc((70, 1, 3, 3)), desc((70,)), stride)
     chain = [post.Eltwise("relu"), fused, post.Sum(), post.Eltwise("bounded_relu", 6)]
     check_all(convolution(shape, 70, 1, post_ops=chain))
+
+
+def test_a_depthwise_convolution_is_fused_to_one_that_goes_around_its_padding():
+    fused = post.DepthwiseConv(desc((24, 1, 3, 3)), desc((24,)), 1)
+    check_all(convolution((2, 96, 83, 70), 24, 3, stride=2, padding=1, post_ops=[fused]))
 
 
 @pytest.mark.parametrize("name", DEFAULTS)
@@ -667,6 +674,47 @@ def test_outranked_kernels_for_groups_still_run_by_name(impl):
 def test_chunks_of_a_few_taps_skip_the_padding(inputs, side, kernel, stride, spec):
     options = {"stride": stride, "padding": kernel // 2, "algorithm": "direct", "bias": None}
     check_all(convolution((2, inputs, side, side), 40, kernel, spec, **options))
+
+
+AROUND_PADDING = [
+    ((1, 40, 5, 6), 16, 3, {"stride": 2, "padding": 1}),
+    ((3, 96, 37, 41), 24, 3, {"stride": 2, "padding": 1}),
+    ((2, 420, 9, 8), 40, 3, {"padding": 1}),
+    ((2, 200, 11, 7), 8, (1, 7), {"padding": (0, 3), "dilation": (1, 2), "stride": (1, 2)}),
+    ((1, 330, 4, 5), 9, 3, {"padding": 6, "dilation": 6}),  # all but one tap lie in the padding
+    ((2, 192, 12, 13), 48, 3, {"stride": 2, "padding": ((0, 1), (1, 0)), "groups": 3}),
+    ((2, 64, 5, 6, 7), 10, 3, {"stride": 2, "padding": 1}),
+    ((1, 50, 301), 8, 5, {"stride": 3, "padding": 2}),
+    ((2, 700, 9, 10), 2, 3, {"stride": 2, "padding": 1}),
+]
+
+
+@pytest.mark.parametrize(
+    ("window", "post_ops"),
+    cases(
+        AROUND_PADDING,
+        [[], [post.Sum(scale=0.5), post.Eltwise("relu")], [post.Eltwise("tanh")]],
+        emulated=lambda window, post_ops: window == AROUND_PADDING[0] and len(post_ops) == 2,
+    ),
+)
+def test_a_source_with_many_channels_is_read_without_its_padding(window, post_ops):
+    *sizes, options = window
+    problem = convolution(*sizes, "f32:any", algorithm="direct", post_ops=post_ops, **options)
+    for seed in (0, 3):  # against the page after it, and the page before
+        check(problem, directions=["forward_inference"], seed=seed, tolerance=2e-4 if post_ops else None)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "padding", "in_place"),
+    [(64, 24, 1, True), (16, 8, 1, False), (32, 256, 1, False), (64, 24, 4, False)],
+)
+def test_the_source_is_staged_if_resuming_sums_would_take_longer_or_no_tap_reaches_every_output(
+    inputs, outputs, padding, in_place
+):
+    problem = convolution((1, inputs, 28, 28), outputs, 3, stride=2, padding=padding)
+    work = Pass(problem, adapter.Direction.forward_inference, chosen_isa())
+    stage = Stage(work, sweeps(1, work.axes, False), "floats", "weights", 1, inputs, outputs)
+    assert stage.reads_in_place(image_of(problem, work.descs["src"])) is in_place
 
 
 def test_depthwise_pixels_a_page_apart():

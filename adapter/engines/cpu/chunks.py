@@ -48,12 +48,6 @@ def _chunks(segments: list[_Segment], most: int) -> list[dict[str, Any]]:
     return chunks
 
 
-def _reaching(axis: Sweep, offsets: Sequence[int]) -> range:
-    """The cycles for which some of these taps may lie in the source."""
-    end = ceil_div(axis.source - min(offsets), axis.stride)
-    return range(max(ceil_div(-max(offsets), axis.stride), 0), min(end, axis.cycles))
-
-
 def _skipping_padding(
     segments: list[_Segment], most: int, axes: Sequence[Sweep], taps: dict[int, Any], words: int
 ) -> tuple[int, list[_Segment], list[dict[str, Any]]]:
@@ -66,7 +60,7 @@ def _skipping_padding(
     for chunk in chunks:
         own = segments[chunk["segment"] : chunk["segment"] + chunk["segment_count"]]
         spans = (range(each.panel // words, ceil_div(each.panel + each.length, words)) for each in own)
-        cycles = list(map(_reaching, axes, zip(*(taps[tap] for span in spans for tap in span), strict=True)))
+        cycles = list(map(Sweep.reaching, axes, zip(*(taps[tap] for span in spans for tap in span), strict=True)))
         reached.append(prod(map(len, cycles)))
         lengths.append(sum(each.length for each in own))
         chunk |= {"first": [each.start for each in cycles], "end": [each.stop for each in cycles]}
@@ -75,6 +69,28 @@ def _skipping_padding(
     cost = sum(_STARTING + (whole if i in ends else reached[i]) * (_RESUMING + n) for i, n in enumerate(lengths))
     first, *last = (chunks[i] | {"skips": False} for i in ends)
     return cost, segments, [first, *(chunk for i, chunk in enumerate(chunks) if i not in ends), *last]
+
+
+def _around_padding(
+    axes: Sequence[Sweep], taps: list[tuple[int, int]], offsets: dict[int, Any], words: int, most: int
+) -> tuple[list[_Segment], list[dict[str, Any]]]:
+    """A source that is read where it lies has no zeros around it, so a chunk's taps must all reach the same cycles."""
+    alike: dict[tuple[range, ...], list[tuple[int, int]]] = {}
+    for tap in taps:
+        cycles = tuple(axis.reaching([at]) for axis, at in zip(axes, offsets[tap[0]], strict=True))
+        alike.setdefault(cycles, []).append(tap)
+    segments: list[_Segment] = []
+    whole: list[dict[str, Any]] = []
+    partial: list[dict[str, Any]] = []
+    for cycles, own in alike.items():
+        skips = any(len(each) < axis.cycles for each, axis in zip(cycles, axes, strict=True))
+        size = most if skips else min(most, ceil_div(len(own) * words, 2))  # one to start the sums, one to finish them
+        pieces = _segments(own, words, size, True)
+        reach = {"skips": skips, "first": [each.start for each in cycles], "end": [each.stop for each in cycles]}
+        for chunk in _chunks(pieces, size):
+            (partial if skips else whole).append(chunk | reach | {"segment": len(segments) + chunk["segment"]})
+        segments += pieces
+    return segments, [*whole[:-1], *partial, whole[-1]]
 
 
 def _cut(
@@ -87,6 +103,8 @@ def _cut(
         return segments, _chunks(segments, most)
     along = [[offset for _, offset in axis.phases[i]] for axis, i in zip(patch.axes, firsts, strict=True)]
     offsets = {index: each for (index, _), each in zip(taps, product(*along), strict=True)}
+    if patch.in_place:
+        return _around_padding(patch.axes, taps, offsets, words, most)
     sizes = [most, *(size for size in (words * len(along[-1]), words) if 2 * _RESUMING < size < most)]
     cuts = (_skipping_padding(_segments(taps, words, size, True), size, patch.axes, offsets, words) for size in sizes)
     return min(cuts, key=itemgetter(0))[1:]

@@ -42,6 +42,11 @@ class Sweep:
     def stays_inside(self) -> bool:
         return self.offsets[0] >= 0 and (self.cycles - 1) * self.stride + self.offsets[-1] < self.source
 
+    def reaching(self, offsets: Sequence[int]) -> range:
+        """The cycles for which some of these taps may lie in the source."""
+        end = ceil_div(self.source - min(offsets), self.stride)
+        return range(max(ceil_div(-max(offsets), self.stride), 0), min(end, self.cycles))
+
     def pieces(self, cycles: int, whole: bool = False) -> tuple[list[int], int]:
         """The starts and length of the ranges that a tile reads: one, or one per tap if they lie far apart."""
         span = (cycles - 1) * self.stride + 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -21,6 +22,7 @@ CHUNK = 6144  # words of weights, which stay in the first-level cache while a ti
 PATCH = 65536  # words, for the second-level cache
 _MOST_NIBBLE_WORDS = 62
 _FEWEST_PLANE_TAPS = 200
+_CACHED = 12 << 20  # bytes; not the real size, since the choice changes how results are rounded
 
 
 class Stage:
@@ -155,9 +157,25 @@ class Stage:
                 else source["type"] == constant("f32") and not self._is_crowded
             )
             return is_read and source["channels"] % self.work.isa.lanes == 0
-        return (
-            self.dot == "floats" and source["type"] == constant("f32") and all(axis.stays_inside for axis in self.axes)
-        )
+        is_f32 = self.dot == "floats" and source["type"] == constant("f32")
+        return is_f32 and (all(axis.stays_inside for axis in self.axes) or self._goes_around_padding)
+
+    @cached_property
+    def _goes_around_padding(self) -> bool:
+        """Whether a chunk for each edge and corner of the window is quicker than staging the source among zeros."""
+        # Short runs are slow where they lie apart, come from memory, or each end in adding up a vector's lanes.
+        is_far = self.work.descs[self.work.source].nbytes > _CACHED
+        fewest = 24 * min(self.groups, 2) * 5 ** (is_far + self.is_lengthwise)
+        if self.words < fewest or any(axis.period > 1 for axis in self.axes):
+            return False
+        reaches = [{axis.reaching([offset]) for offset in axis.offsets} for axis in self.axes]
+        has_centre = all(range(axis.cycles) in each for axis, each in zip(self.axes, reaches, strict=True))
+        more_chunks = prod(map(len, reaches)) + 1 - ceil_div(self.taps * self.words * self.width, CHUNK)
+        lanes = self.work.isa.lanes
+        resumed = 2 * self.outputs * lanes if self.is_lengthwise else round_up(self.outputs, lanes)
+        # Resuming one sum takes about as long as staging one word.
+        staged = self.words * prod(min(axis.stride, axis.axis.kernel) for axis in self.axes)
+        return has_centre and max(more_chunks, 1) * resumed <= staged
 
     def tile_panels(self, channels: int) -> int:
         """Several groups only if they are whole."""

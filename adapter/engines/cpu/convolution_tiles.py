@@ -105,8 +105,10 @@ def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
     tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, cycles, strict=True))
     is_few = tiles * stage.panels < _FEW_TASKS * panels
     share = stage.positions * ceil_div(stage.panels, panels) * 2 // _FEW_TASKS
-    if is_few and stage.joins_last_panel and share >= _FEWEST:
-        cycles = choose_tile(axes, _FEWEST, min(share, most), PATCH // stage.pitch(panels))
+    is_pair = stage.per_group == 2 and stage.positions >= _FEWEST  # apart, half the tasks would be the slow vector
+    if is_few and stage.joins_last_panel and (share >= _FEWEST or is_pair):
+        fewest = min(_FEWEST, stage.positions // 2)
+        cycles = choose_tile(axes, fewest, min(max(share, fewest), most), PATCH // stage.pitch(panels))
     elif is_few:
         panels = stage.tile_panels(_TILE_CHANNELS if is_depthwise else work.width)
     repeats = round_up(stage.outputs, work.isa.lanes) / (panels * stage.width)

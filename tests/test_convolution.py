@@ -450,7 +450,7 @@ def test_depthwise_planes(data):
     def pick(*choices):
         return data.draw(st.sampled_from(choices))
 
-    (kernel, stride), channels = (pick(2, 3, 4, 5, 7), pick(1, 2, 3)), pick(8, 16, 19, 48, 160)
+    (kernel, stride), channels = (pick(1, 2, 3, 4, 5, 7), pick(1, 2, 3)), pick(8, 16, 19, 48, 160)
     shape = (pick(1, 2), channels, pick(1, 2, 7, 12, 61), pick(1, 3, 7, 14, 70))
     options = {"groups": channels, "stride": stride, "padding": [(pick(0, 1, 3, 8), pick(0, 1, 3)) for _ in "hw"]}
     relu, dtype = post.Eltwise("relu"), pick("f32", "u8")
@@ -481,7 +481,7 @@ def test_only_tiny_depthwise_planes_stay_channels_last(size, is_blocked):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "stride"), cases([2, 3, 4, 5, 7, 9], [1, 2, 3], emulated=lambda *window: window in [(3, 1), (5, 3)])
+    ("kernel", "stride"), cases([1, 2, 3, 4, 5, 7, 9], [1, 2, 3], emulated=lambda *window: window in [(3, 1), (5, 3)])
 )
 def test_depthwise_rows_of_every_length_add_to_their_own_result(kernel, stride):
     """Runs of outputs overlap, and none may take the residual twice."""

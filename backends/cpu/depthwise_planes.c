@@ -42,8 +42,8 @@ INLINE void sum_run(struct shape shape, bool at_edge, const struct row *row, int
             }
         }
     }
-    /* What the next row of outputs is the first to read. */
-    UNROLLED (int i = 0; i < stride; i++)
+    /* What the next row of outputs is the first to read. With one tap, fetching it takes as long as the sums. */
+    UNROLLED (int i = 0; i < stride * (side > 1); i++)
         UNROLLED (int at = 0; at < shape.outputs * stride * VL; at += LINE) prefetch(from, 4 * (i * line + at));
     const struct finish *finish = row->finish;
     if (finish && row->residual) EACH_OUTPUT(u) sums[u] += finish->scale * vf_load(row->residual + (x + u) * VL);
@@ -136,6 +136,7 @@ INLINE void convolve_image(int side, int stride, const struct task *task, int64_
         else if (stride == 2 || side < 3) convolve_image(side, 2, task, n); \
         else convolve_image(side, 3, task, n); \
     }
+WINDOW_FUNCTION(1)
 WINDOW_FUNCTION(2)
 WINDOW_FUNCTION(3)
 WINDOW_FUNCTION(4)
@@ -143,7 +144,7 @@ WINDOW_FUNCTION(5)
 WINDOW_FUNCTION(7)
 
 void convolve_planes(const struct task *task) {
-    static void (*const by_side[])(const struct task *,
-                                   int64_t) = {[2] = convolve_2, convolve_3, convolve_4, convolve_5, [7] = convolve_7};
+    static void (*const by_side[])(const struct task *, int64_t) = {[1] = convolve_1, convolve_2, convolve_3,
+                                                                    convolve_4,       convolve_5, [7] = convolve_7};
     for (int64_t n = 0; n < task->tile.count[N]; n++) by_side[task->plan->patch.axes[W].kernel](task, n);
 }

@@ -68,8 +68,8 @@ class Stage:
         side = width.axis.kernel
         if self._on_floats:
             padding = max(-width.offsets[0], (width.target - 1) * width.stride + width.offsets[-1] + 1 - width.source)
-            has_loop = self._is_regular_depthwise and side in (2, 3, 4, 5, 7) and padding <= side // 2
-            has_loop &= width.stride <= min(side, 3)
+            has_loop = self._is_regular_depthwise and side in (1, 2, 3, 4, 5, 7) and padding <= side // 2
+            has_loop &= width.stride <= (2 if side < 3 else 3)
             has_loop = (has_loop or self._is_dilated_three) and self.group_size == 1
         else:
             sides = (3, 5, 7) if self.group_size == 1 else (3,) if self.group_size < self.work.isa.lanes else ()

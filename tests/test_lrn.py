@@ -128,3 +128,8 @@ def test_whole_vectors(size, tag, plane):
 def test_small_planes_of_several_images_share_a_line(shape, beta):
     for dtype in ("f32", "bf16"):
         check(LRN(desc(shape, f"{dtype}:nchw"), 4, 0.5, beta), streams=[False, True])
+
+
+@pytest.mark.parametrize("shape", [(2, 9, 27, 27), (1, 70, 64, 64), (1, 6, 17, 241)])
+def test_planes_that_come_from_memory_are_taken_whole(shape):
+    check(LRN(desc(shape, "f32:nchw"), 5, 1.0), streams=[False, True])

@@ -9,7 +9,15 @@ from adapter.core.config import current
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, constant, implements, type_code, unless_narrower
-from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, is_streamed, round_up
+from adapter.engines.cpu.tiling import (
+    cache_bytes,
+    ceil_div,
+    channel_block,
+    even_piece,
+    few_tasks,
+    is_streamed,
+    round_up,
+)
 from adapter.primitives.lrn import LRN
 
 _LINE = 4096  # floats in a line that has no ring
@@ -60,7 +68,9 @@ def _across_planes(problem: LRN, direction: Direction, isa: Isa, is_usual: bool)
     else:
         is_direct = is_usual and pixels >= shortest
         has_ring = not (is_direct and direction.is_forward)
-        room = _LINE if not has_ring else _RING_LINE if direction.is_forward else _RING_LINE // 4
+        # Memory is read faster in one stream than in pieces of planes, though the ring then outgrows the first cache.
+        is_far = is_direct and pixels <= _LINE and 3 * problem.src.nbytes > cache_bytes()
+        room = _LINE if is_far or not has_ring else _RING_LINE if direction.is_forward else _RING_LINE // 4
         piece = _long_pieces(pixels, room, shortest) if is_direct else even_piece(pixels, room, 16)
         direct = "plane_lines" if is_direct else "staged"
         most_images = min(_SHORT_LINE // max(pixels, 1), batch // current().threads)

@@ -56,6 +56,7 @@ def test_the_micro_kernel_sums_in_one_order(problem, isa):
         convolution((1, 100, 5, 5), 40, 1),
         convolution((2, 96, 29, 30), 24, 3, stride=2, padding=1),
         convolution((1, 64, 57, 3), 64, 3, algorithm="winograd"),
+        convolution((1, 40, 13, 13), 200, 3, algorithm="winograd"),  # so few tasks that their panels are cut to suit
         convolution((1, 32, 57, 30, 3), 32, 3, groups=2),
         convolution((1, 40, 30, 30), 70, 5),
         convolution((2, 48, 20, 20), 48, 3, groups=48),

@@ -97,17 +97,18 @@ def _plan(tasks: Tasks, width: int) -> Plan:
     problem, kernel, quants = work.problem, work.kernel, work.problem._quants
     if tasks.tile_panels == tasks.panels:
         cycles = share_evenly(window.sweeps, cycles, 1, current().threads)
+    tile_panels = tasks.shared_panels(cycles)
     patch = Patch(window.sweeps, cycles, round_up(pitch, work.isa.lanes) if pitch > work.isa.lanes else pitch)
     source, offset = image_of(problem, work.descs[work.source]), -quants.src.zero_point  # type: ignore[operator]
     run, dot = PER_WORD[tasks.dot] * words * width, constant(tasks.dot)
     transform = window.struct(kernel, patch, problem.weights.dtype, zero_point=quants.weights.zero_point, run=run)
-    pass_panels = even_piece(tasks.panels, _PASS // (4 * window.slots * words * width), tasks.tile_panels)
+    pass_panels = even_piece(tasks.panels, _PASS // (4 * window.slots * words * width), tile_panels)
     chain, bias = work.start_chain()
     fields = {
         "patch": patch.struct(kernel, image=source, dot=dot, inputs=work.inputs, words=words, offset=offset),
         "groups": problem.groups,
         "outputs": work.outputs,
-        "tile_panels": tasks.tile_panels,
+        "tile_panels": tile_panels,
         "width": width,
         "winograd": kernel.table("struct winograd_weights_plan", [transform]),
         "transformed": window.transformed,

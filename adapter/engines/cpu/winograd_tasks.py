@@ -5,9 +5,10 @@ from __future__ import annotations
 from functools import cached_property
 from math import prod
 
+from adapter.core.config import current
 from adapter.engines.cpu.convolution import dot_of
 from adapter.engines.cpu.patch import choose_tile
-from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
+from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up
 from adapter.engines.cpu.weighted import PER_WORD, Pass
 from adapter.engines.cpu.winograd_window import Window
 
@@ -17,6 +18,7 @@ _FEWEST, _MOST = 24, 60  # tiles in one task
 _HEAVY = 4 << 20  # bytes of weights, which every task fetches again, so that it should take the most tiles
 _ALL = 96  # tiles so few that threads share out the outputs, so that each reads the weights that it has transformed
 _TILE_CHANNELS = 64
+_TASK_PANELS = 0.5  # that take as long as starting a task and reading its transformed source again
 
 # The cost model, in cycles of one core: for a vector of products, a vector of one tile's transform, and a vector of
 # weights to pack; and the bytes of weights that a cycle fetches from the last cache or from memory, or transforms.
@@ -74,6 +76,18 @@ class Tasks:
             return self._per_group * even_piece(groups, _TILE_CHANNELS // max(work.outputs, work.inputs))
         wanted = even_piece(self._per_group, _TILE_CHANNELS // work.width)
         return max(n for n in range(1, wanted + 1) if groups == 1 or self._per_group % n == 0)
+
+    def shared_panels(self, cycles: list[int]) -> int:
+        """`tile_panels`, or fewer if there would be so few tasks that threads wait for each other."""
+        tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(self.window.sweeps, cycles, strict=True))
+        if self.work.problem.groups > 1 or tiles * ceil_div(self.panels, self.tile_panels) >= few_tasks():
+            return self.tile_panels
+
+        def duration(panels: int) -> float:
+            turns = ceil_div(tiles * ceil_div(self.panels, panels), current().threads)
+            return turns * (panels + _TASK_PANELS) + panels / 4  # threads never quite keep pace
+
+        return min(range(1, self.tile_panels + 1), key=duration)
 
     @property
     def _weight_bytes(self) -> float:

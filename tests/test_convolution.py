@@ -717,5 +717,13 @@ def test_the_source_is_staged_if_resuming_sums_would_take_longer_or_no_tap_reach
     assert stage.reads_in_place(image_of(problem, work.descs["src"])) is in_place
 
 
+@pytest.mark.parametrize(
+    ("shape", "outputs", "kernel", "groups"),
+    [((1, 48, 14, 14), 128, 3, 1), ((1, 24, 7, 7), 80, 7, 1), ((1, 131, 10, 10), 125, 1, 1), ((1, 90, 9, 9), 99, 5, 3)],
+)
+def test_few_positions_share_out_the_weight_gradient(shape, outputs, kernel, groups):
+    check(convolution(shape, outputs, kernel, groups=groups, padding=kernel // 2), directions=["backward_weights"])
+
+
 def test_depthwise_pixels_a_page_apart():
     check(convolution((1, 1024, 3, 14), 1024, 5, "f32:nhwc", groups=1024, padding=2), directions=["forward_inference"])

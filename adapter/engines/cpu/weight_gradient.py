@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from adapter.core.arrays import host_array
 from adapter.core.problem import Direction
@@ -23,7 +23,8 @@ from adapter.primitives.weighted import Weighted
 _GRADIENT = 3584  # words of one panel of a tile's gradient: half of the first-level cache
 _PATCH = 49152
 _ROWS, _TILE_CHANNELS = 432, 128  # of the weights that one task sums
-_FEW_TASKS = 16
+_FEW_TASKS, _FEWEST_TASKS = 16, 4
+_SMALL_TASK = 1 << 19  # products
 _LOADING = 0.7  # a word for a row of products takes as long as this many of them
 _WEIGHTS = [Direction.backward_weights]
 
@@ -37,17 +38,21 @@ class _Sums:
         self.images = [image_of(problem, self.descs[name]) for name in self.sides]
         self.axes, self.taps = sweeps(*window_axes(problem), widen), prod(problem._weights_shape[2:])
 
+    def splits(self, cycles: Sequence[int], tasks: int) -> int:
+        """Of the positions, each with sums of its own."""
+        tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(self.axes, cycles, strict=True))
+        return max(1, min(ceil_div(_FEW_TASKS, tasks), tiles // 2 if tasks > 1 else tiles))
+
     def plan(self, patch: Patch, tasks: int, words: dict[str, Any], **fields: int) -> Plan:
         """`words` are the patch's own fields."""
         problem, descs = self.problem, self.descs
-        tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(self.axes, patch.cycles, strict=True))
         products = descs[self.sides[1]].size * words["inputs"] * self.taps
         kernel = Kernel("weight_gradient", self.isa, products / 4 + problem.weights.size)
         kernel.fill(
             patch=patch.struct(kernel, image=self.images[0], **words),
             gradient=self.images[1],
             taps=self.taps,
-            splits=max(1, min(ceil_div(_FEW_TASKS, tasks), tiles // 2 if tasks > 1 else tiles)),
+            splits=self.splits(patch.cycles, tasks),
             tap_offsets=kernel.table("int64_t", [offset for _, offset in patch.taps([0] * 4)]),
             **fields,
         )
@@ -106,6 +111,23 @@ def direct(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     return _plan_in_lanes(problem, isa) if is_depthwise(problem) else _plan_in_panels(problem, isa)
 
 
+class _Share(NamedTuple):
+    """The weights that one task sums."""
+
+    groups: int
+    inputs: int
+    panels: int
+
+    def halved(self, whole: _Share, taps: int, width: int) -> _Share:
+        """On its longer side, since each half stages the other again."""
+        if self.groups > 1:
+            return self._replace(groups=even_piece(whole.groups, ceil_div(self.groups, 2)))
+        rows = constant("block_rows")
+        if self.inputs >= 4 * rows and (self.inputs * taps >= self.panels * width or self.panels == 1):
+            return self._replace(inputs=even_piece(whole.inputs, round_up(self.inputs // 2, rows), rows))
+        return self._replace(panels=even_piece(whole.panels, ceil_div(self.panels, 2)))
+
+
 def _pitch(channels: int) -> int:
     return channels + 16 * (channels % 64 == 0)  # or a column of pixels would share a few cache sets
 
@@ -115,19 +137,30 @@ def _plan_in_panels(problem: Weighted, isa: Isa, widen: bool = False) -> Plan:
     sums, groups, (inputs, outputs) = _Sums(problem, isa, widen), problem.groups, _group(problem)[:: -1 if widen else 1]
     width = fitted_width(isa, "floats", outputs)
     sums.descs["diff_weights"] = in_panels(problem._weights_shape, groups, DataType.f32, width, widen, "floats")
-    tile_inputs = even_piece(inputs, min(max(_ROWS // sums.taps, 24), 192), 24)
-    tile_panels = even_piece(ceil_div(outputs, width), _TILE_CHANNELS * (2 if sums.taps == 1 else 1) // width)
-    tile_groups = even_piece(groups, _TILE_CHANNELS // max(inputs, outputs))
-    most, pitch = max(_GRADIENT // width, 112), _pitch(tile_inputs)
+    whole = _Share(groups, inputs, ceil_div(outputs, width))
+    share = _Share(
+        even_piece(groups, _TILE_CHANNELS // max(inputs, outputs)),
+        even_piece(inputs, min(max(_ROWS // sums.taps, 24), 192), 24),
+        even_piece(whole.panels, _TILE_CHANNELS * (2 if sums.taps == 1 else 1) // width),
+    )
+    most, positions = max(_GRADIENT // width, 112), prod(axis.cycles for axis in sums.axes)
+    cycles = choose_tile(sums.axes, most // 4, most, _PATCH // _pitch(share.inputs))
+    while True:  # Where the positions are too few to split, the threads can only share out the weights.
+        tasks = prod(map(ceil_div, whole, share))
+        splits, half = sums.splits(cycles, tasks), share.halved(whole, sums.taps, width)
+        is_small = prod(share) * sums.taps * width * positions < _SMALL_TASK * splits
+        if tasks * splits >= _FEWEST_TASKS or is_small or half == share:
+            break
+        share = half
     return sums.plan(
-        Patch(sums.axes, choose_tile(sums.axes, most // 4, most, _PATCH // pitch), pitch),
-        ceil_div(groups, tile_groups) * ceil_div(inputs, tile_inputs) * ceil_div(outputs, tile_panels * width),
+        Patch(sums.axes, cycles, _pitch(share.inputs)),
+        tasks,
         {"dot": constant("floats"), "inputs": inputs},
         width=width,
         groups=groups,
         outputs=outputs,
-        tile_inputs=tile_inputs,
-        tile_panels=tile_panels * tile_groups,
+        tile_inputs=share.inputs,
+        tile_panels=share.panels * share.groups,
     )
 
 

@@ -102,6 +102,16 @@ def holding(desc, values, at_end=True):
     return tensor
 
 
+def _takes(problem, direction, impl):
+    """Unless it would give way to another kernel. The plan stays in the cache, for the call that follows."""
+    try:
+        with mock.patch("adapter.core.primitive.Outranked", ()):
+            planned(problem, direction, impl)
+    except adapter.Unimplemented as refusal:
+        return str(refusal).endswith(PART_EMPTY)  # those still run by name
+    return True
+
+
 def implementations(problem, direction):
     """The kernels that take a problem. There must be one for each instruction set under test."""
     on_gpu = gpu.takes(problem)
@@ -109,12 +119,8 @@ def implementations(problem, direction):
     way, kernels = adapter.Direction(direction), []
     for kind in ("cpu", "cuda")[: 1 + on_gpu]:
         for each in registry.implementations(type(problem), way, kind):
-            if each.name.partition(":")[2] in wanted:  # `explain` would plan the others too, which is slow to emulate
-                try:
-                    each.plan(problem, way)
-                except adapter.Unimplemented as refusal:
-                    if str(refusal) != PART_EMPTY:  # those still run by name
-                        continue
+            # `explain` would plan the others too, which is slow to emulate
+            if each.name.partition(":")[2] in wanted and _takes(problem, direction, each.name):
                 kernels.append(each.name)
     assert {name.partition(":")[2] for name in kernels} == wanted, adapter.explain(problem, direction)
     return kernels

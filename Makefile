@@ -51,6 +51,10 @@ benchmark: .venv/has-benchmark build/onednn
 build/onednn:
 	micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge 'onednn=3.*=omp*'
 
+# Built with profile-guided optimisation, so it runs the tests up to half as fast again as one that is not.
+build/python:
+	micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge python=3.11 >/dev/null
+
 clean:
 	rm -rf .venv build dist
 

@@ -26,7 +26,19 @@ struct loop {
 /* A tile is `rows` pieces of the destination, each made of `columns` runs. The first four gathers need no scratch, and
  * have runs of their own: interleaved (WORDS), a window's taps (WINDOWS), or repeats of the rows and columns. */
 enum tile_side { RUN, COLUMNS, ROWS, REPEATS, WHOLE };
-enum gather { WORDS, WINDOWS, TO_BLOCKS, FROM_BLOCKS, COPY, ZEROS, RUNS, TRANSPOSE, INTERLEAVE, DEINTERLEAVE };
+enum gather {
+    WORDS,
+    WINDOWS,
+    TO_BLOCKS,
+    FROM_BLOCKS,
+    FROM_WORDS,
+    COPY,
+    ZEROS,
+    RUNS,
+    TRANSPOSE,
+    INTERLEAVE,
+    DEINTERLEAVE
+};
 
 enum { MOST_WINDOW_ROWS = 384 };
 
@@ -56,7 +68,7 @@ struct reorder_nest {
     int64_t columns, rows;
     int64_t column_step, row_step; /* of column_src and of row_dst, or 0 if they are uneven */
     const int64_t *column_src, *column_scale, *row_src, *row_dst, *row_scale;
-    const int64_t *row_words; /* row_dst in 32-bit words, if each run is one and reorder_windows.c takes the nest */
+    const int64_t *row_words;        /* row_dst in 32-bit words, if reorder_windows.c takes the nest */
     const struct shuffles *shuffles; /* if not null, RUNS are gathered by these */
     int64_t depth, tiles;
     const struct tile_loop *loops; /* innermost first */

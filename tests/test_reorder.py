@@ -591,6 +591,20 @@ def test_windows_are_interleaved_into_words(types, taps):
             compare(src, dst, axis, True)
 
 
+@pytest.mark.parametrize(
+    ("packed", "shape"),
+    cases(
+        ["s8:OIw4i16o4i", "u8:OIw2i8o4i", "s8:OwI64o4i", "bf16:OIw8i16o2i", "f16:wIo2i"],
+        [(16, 16, 9), (24, 48, 1), (72, 36, 5), (40, 30, 3), (64, 600, 3), (16, 16, 300)],
+        emulated=lambda *case: case in [("u8:OIw2i8o4i", (16, 16, 9)), ("f16:wIo2i", (24, 48, 1))],
+    ),
+)
+def test_words_are_unpacked_into_windows(packed, shape):
+    for tag in ("oiw", "owi"):
+        for seed in (0, 3):  # against a guard page at either end
+            compare(desc(shape, packed), desc(shape, f"{packed.partition(':')[0]}:{tag}"), seed=seed)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("target", ["f32:nwc", "s8:nwc", "bin:nwc", "f32:nCw8c"])
 def test_whole_blocks_and_a_cut_one_have_different_counts_of_tiles(target, stores):

@@ -72,8 +72,9 @@ static void reorder_tile(const struct job *job, void *memory, int64_t task) {
                                    : transpose_slabs_of)(job, &tile);
         return;
     }
-    if (nest->row_words && pack_windows(job, &tile)) return;
     const struct scratch scratch = carve(job, &(struct arena){memory, 0});
+    if (nest->gather == FROM_WORDS) return unpack_windows(job, &tile, scratch.lanes);
+    if (nest->row_words && pack_windows(job, &tile)) return;
     const int64_t next = tile.src + tile.ahead;
     for (int64_t left = tile.size[REPEATS]; left > 0; left--) {
         tile.ahead = left > 1 ? nest->repeat.src : next - tile.src;

@@ -1,6 +1,6 @@
 /* Weights of 8 or 16 bits, whose windows are interleaved into words. Each output's weights change type as one run, in
  * the source's order, and their windows are then zipped. That leaves a half or a quarter as many vectors to transpose.
- */
+ * On the way back, within one type, the destination's words are picked out of the source's before the transpose. */
 #include "reorder.h"
 #include "simd/interleave.h"
 
@@ -63,4 +63,36 @@ bool pack_windows(const struct job *job, const struct tile *tile) {
                        &(struct runs){.base = words, .stride = PITCH, .count = width, .length = rows, .type = S32});
     }
     return true;
+}
+
+/* Each word of the destination, for all the outputs at once. `offsets` are of elements, within the source's words. */
+INLINE void pick_words(int size, int32_t *to, const int32_t *from, const int64_t *offsets, int64_t words,
+                       int64_t outputs) {
+    const unsigned ways = 4 / size, bits = 8 * size;
+    const bool stay_whole = offsets[1] == 1;
+    for (int64_t first = 0; first < outputs; first += VL) {
+        const int bytes = 4 * (VL > 8 ? (int)min(VL, outputs - first) : VL);
+        for (int64_t i = 0; i < words; i++) {
+            vu word = stay_whole ? (vu)load_bytes(from + first + (uint64_t)offsets[i * ways] / ways, bytes) : (vu){0};
+            UNROLLED (unsigned k = 0; k < ways && !stay_whole; k++) {
+                const uint64_t at = offsets[i * ways + k];
+                const vu holder = (vu)load_bytes(from + first + at / ways, bytes);
+                word |= (holder >> (unsigned)(at % ways * bits) & ((1u << bits) - 1)) << k * bits;
+            }
+            store_bytes(to + i * outputs + first, (vi)word, bytes);
+        }
+    }
+}
+
+void unpack_windows(const struct job *job, const struct tile *tile, int32_t *scratch) {
+    const struct reorder_nest *nest = job->nest;
+    const int type = job->plan->dst_type;
+    const int64_t outputs = tile->size[ROWS], words = tile->size[COLUMNS] * size_of(type) / 4;
+    const int32_t *from = element(job->src, tile->src, type);
+    size_of(type) == 1 ? pick_words(1, scratch, from, nest->column_src, words, outputs)
+                       : pick_words(2, scratch, from, nest->column_src, words, outputs);
+    transpose_runs(
+        &(struct rows){
+            .base = element(job->dst, tile->dst, type), .offsets = nest->row_words, .width = words, .is_cached = true},
+        &(struct runs){.base = scratch, .stride = outputs, .count = words, .length = outputs, .type = S32});
 }

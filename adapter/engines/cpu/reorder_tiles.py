@@ -57,7 +57,9 @@ class Tile:
         self.run, self.columns, self.rows = Side("run"), Side("columns"), Side("rows")
         self.repeats = Side("repeats")
         only_moves = not (move.quantized or move.stream or nest.padding or nest.zeros) and self.first.dst == 1
-        in_registers = only_moves and (self._cut_words() or self._cut_windows() or self._cut_slabs())
+        in_registers = only_moves and (
+            self._cut_words() or self._cut_windows() or self._cut_slabs() or self._cut_unpacked_windows()
+        )
         self.packs_windows = not in_registers and self._cut_packed_windows()
         if self.packs_windows:
             self.gather = "runs"
@@ -141,6 +143,23 @@ class Tile:
         self.columns.take(outputs, 32)
         self.columns.grow(self.free, 16, "dst", word.extent)
         return True
+
+    def _cut_unpacked_windows(self) -> str | None:
+        """The reverse, within one type: the source has a word for each of 8 or more outputs."""
+        ways, loops = 32 // self.move.dst.bits, self.nest.loops
+        if self.move.src is not self.move.dst or ways not in (2, 4):
+            return None
+        word = next((loop for loop in loops if (loop.extent, loop.src) == (ways, 1)), None)
+        outputs = next((loop for loop in self.free if loop.src == ways and loop.extent in range(8, 129, 8)), None)
+        if not (word and outputs) or outputs.dst % ways or any(loop.src % ways for loop in loops if loop is not word):
+            return None
+        columns, free = Side("columns"), [loop for loop in loops if loop is not outputs]
+        columns.grow(free, 2 * TILE // outputs.extent, "dst")
+        if word not in columns.loops or columns.size < 8 * ways or any(loop.src < 0 for loop in columns.loops):
+            return None
+        self.columns, self.free = columns, _in_source_order(free)
+        self.rows.take(outputs, outputs.extent)
+        return "from_words"
 
     def _cut_singles(self) -> str | None:
         """Many tiny matrices, each transposed by itself, are faster as one list of elements than as a call for each."""
@@ -318,8 +337,8 @@ class Tile:
         inner = run.loops[0] if run.loops else Loop(1, 1, 1)
         tables = {"column_src": columns.offsets("src"), "column_scale": columns.offsets("scale")}
         tables |= {"row_src": rows.offsets("src"), "row_dst": row_dst, "row_scale": row_scale}
-        if self.packs_windows:
-            tables["row_words"] = [offset // run.size for offset in row_dst]
+        if self.packs_windows or self.gather == "from_words":
+            tables["row_words"] = [offset * self.move.dst.bits // 32 for offset in row_dst]
         shuffles = {"shuffles": self.shuffles.table(kernel)} if self.shuffles else {}
         return shuffles | {
             "gather": constant(self.gather),

@@ -1,6 +1,5 @@
 from itertools import permutations, product
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -133,24 +132,6 @@ def test_any_two_formats(data, shape, seed):
 )
 def test_more_than_one_tile(shape, source, target, axis, stream, stores):
     compare(desc(shape, source), desc(shape, target), axis, axis is not None)
-
-
-@pytest.mark.skipif(ONLY_ISA == "cuda", reason="only the CPU engine streams")
-@pytest.mark.parametrize("stream", [True])
-@pytest.mark.parametrize(
-    ("channels", "source", "target"),
-    [
-        (32, "f32:ncw", "f32:nCw16c"),
-        (32, "f32:nCw16c", "f32:ncw"),
-        (3, "u8:nwc", "f32:ncw"),
-        (24, "f32:nCw8c", "f32:nwc"),
-    ],
-)
-def test_half_of_a_result_is_streamed_and_half_kept(channels, source, target, stores):
-    shape = (20, channels, 300_007 // channels // 8)
-    with mock.patch("adapter.engines.cpu.reorder.is_half_kept", return_value=True) as asked:
-        compare(desc(shape, source), desc(shape, target))
-    assert asked.called
 
 
 @pytest.mark.parametrize("source", ["f32", "u8"])

@@ -16,6 +16,7 @@ from adapter.core.config import ISAS, current
 from adapter.core.problem import Direction, Problem
 from adapter.core.protocols import Implementation, Outranked, Plan, require
 from adapter.core.tensor import Tensor
+from adapter.engines.cpu.contest import Contest
 from adapter.errors import EngineUnavailable
 from adapter.layout import DataType
 
@@ -123,8 +124,12 @@ class Kernel:
         self._tables.append(self._ffi.new(f"{ctype}[]", list(items)))
         return self._tables[-1]
 
-    def fill(self, **fields: Any) -> Kernel:
-        self._plan = self._ffi.new(f"struct {self._name}_plan *", fields)
+    def fill(self, choices: Sequence[dict[str, Any]] = ({},), /, **fields: Any) -> Kernel:
+        """Each of `choices` completes the plan. They must give the same bits, since the fastest is found by trial."""
+        distinct = [each for i, each in enumerate(choices) if each not in choices[:i]]
+        self._plan, *rivals = (self._ffi.new(f"struct {self._name}_plan *", fields | each) for each in distinct)
+        if rivals:
+            self._plan, self._function = [self._plan, *rivals], Contest(self._function, len(distinct))
         return self
 
     def __call__(self, pointers: Any) -> None:

@@ -15,8 +15,8 @@ from adapter.engines.cpu.tiling import (
     channel_block,
     even_piece,
     few_tasks,
-    is_streamed,
     round_up,
+    stream_choices,
 )
 from adapter.primitives.lrn import LRN
 
@@ -145,11 +145,11 @@ def _plan(problem: LRN, direction: Direction, isa: Isa, direct: str, **shape: An
     inputs, outputs = problem.arguments(direction)
     descs = {name: desc.replace(format=tag) for name, desc in (inputs | outputs).items() if name != "workspace"}
     kernel = Kernel("lrn", isa, 6 * problem.src.size).fill(
+        [{"stream": stream} for stream in stream_choices(2 * descs["src"].nbytes)],
         type=type_code(problem.src.dtype),
         backward=not direction.is_forward,
         three_quarters=_is_three_quarters(problem),
         direct=constant(direct),
-        stream=is_streamed(2 * descs["src"].nbytes),
         alpha=problem._scaled_alpha,
         beta=problem.beta,
         k=problem.k,

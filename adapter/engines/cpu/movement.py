@@ -9,7 +9,7 @@ from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.chain import along_axis, image, native
 from adapter.engines.cpu.library import Isa, Kernel, implements, in_turn, type_code
 from adapter.engines.cpu.reorder import copier, same_bits, zero_padding
-from adapter.engines.cpu.tiling import even_piece, is_streamed
+from adapter.engines.cpu.tiling import even_piece, stream_choices
 from adapter.layout import MemoryDesc
 from adapter.layout.loops import plan_loops
 from adapter.primitives.concat import Concat
@@ -56,8 +56,7 @@ def shuffle(problem: Shuffle, direction: Direction, isa: Isa) -> Plan:
     kernel = Kernel("shuffle", isa, 3 * desc.size)
     pixels = even_piece(seen["pixels"], min(max(_PIECE // size, 32), 1024) * (8 if interleaves else 1), 16)
     places = kernel.table("int64_t", [(c % each * groups + c // each) * pixels for c in range(size)])
-    seen |= {"type": type_code(same_bits(desc.dtype)), "stream": is_streamed(2 * desc.nbytes)}
-    return Plan(
-        descs,
-        kernel.fill(image=seen, images=images, tile_pixels=pixels, places=places, interleaves=interleaves).on(src, dst),
-    )
+    seen |= {"type": type_code(same_bits(desc.dtype))}
+    choices = [{"image": seen | {"stream": stream}} for stream in stream_choices(2 * desc.nbytes)]
+    kernel.fill(choices, images=images, tile_pixels=pixels, places=places, interleaves=interleaves)
+    return Plan(descs, kernel.on(src, dst))

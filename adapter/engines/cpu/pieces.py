@@ -12,7 +12,7 @@ from adapter.core.arrays import view_array
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu.chain import Chain, Image, Parameter, image
 from adapter.engines.cpu.library import Isa, Kernel, Run, constant
-from adapter.engines.cpu.tiling import ceil_div, even_piece, is_streamed, round_up
+from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up, stream_choices
 from adapter.layout import MemoryDesc
 
 _PIECE = 4096  # elements
@@ -74,8 +74,8 @@ def store(isa: Isa, chain: Chain, source: str, target: str, flat: bool = False) 
     fields, images = _cut(
         kernel, isa, chain, source, [target, *chain.operands], 0 if flat else _PIECE, chain.tells_images
     )
-    dst = images[target] | {"stream": is_streamed(2 * descs[target].nbytes)}
-    return kernel.fill(**fields, dst=dst).on(*chain.arguments)
+    choices = [{"dst": images[target] | {"stream": stream}} for stream in stream_choices(2 * descs[target].nbytes)]
+    return kernel.fill(choices, **fields).on(*chain.arguments)
 
 
 def sums(

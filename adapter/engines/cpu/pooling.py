@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from math import prod
+from typing import Any
 
 from adapter.core.config import current
 from adapter.core.problem import FORWARD, Descs, Direction
 from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, type_code, unless_narrower
 from adapter.engines.cpu.pooling_tiles import Gather, joined_axes
-from adapter.engines.cpu.tiling import cache_bytes, ceil_div, channel_block, is_half_kept, is_streamed, outgrows_cache
+from adapter.engines.cpu.tiling import cache_bytes, ceil_div, channel_block, outgrows_cache, stream_choices
 from adapter.layout import DataType, FormatTag
 from adapter.layout.tag import plain_tag
 from adapter.primitives.pooling import Pooling
@@ -222,20 +223,13 @@ def block_fields(problem: Pooling, block: int) -> dict[str, int]:
     return {"blocks": batch * blocks, "block": block, "image_blocks": blocks, "tail": channels - (blocks - 1) * block}
 
 
-def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str = "") -> Plan:
-    problem, axes = gather.problem, gather.axes
-    tag, block = channel_block(problem.src, max(isa.lanes, 8))
-    descs, operation = descs_in(problem, direction, tag), operation_of(problem, direction)
-    source, target = ("src", "dst") if direction.is_forward else ("diff_dst", "diff_src")
-    record = next((name for name in ("indices", "workspace") if name in descs), None)
-    moved = sum(each.nbytes for each in descs.values())
-    stream, walk = is_streamed(moved), walk or walk_of(gather, operation, method, block)
-    if walk == "sliding" and block == isa.lanes and descs[target].size > 2 * descs[source].size:
-        stream &= not is_half_kept(moved)  # it does little but write, in order
+def _tile(gather: Gather, operation: str, method: str, walk: str, block: int, stream: bool) -> dict[str, Any]:
+    """The fields of the plan that depend on whether it streams."""
+    problem, lanes = gather.problem, gather.vector
     if walk == "separable" and method != "planes" and operation != "mean_backward":
         stream = False  # a stop in scratch costs it more than streaming saves
-    is_paired = block % 16 == 0 and isa.lanes >= 8 and not problem.return_indices  # see slide_window
-    fills_lines = (block == isa.lanes or is_paired) and problem.src.shape[1] % block == 0
+    is_paired = block % 16 == 0 and lanes >= 8 and not problem.return_indices  # see slide_window
+    fills_lines = (block == lanes or is_paired) and problem.src.shape[1] % block == 0
     streams_rows = stream and walk in ("sliding", "by_pixels") and method != "planes" and fills_lines
     streams_rows &= operation != "max_record"
     if method == "planes" or walk == "by_strips":
@@ -245,13 +239,30 @@ def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str
         tile = tile._replace(lanes=block) if walk == "separable" else tile
         if walk == "sliding" and slides_in_fours(gather, method, block):
             tile = gather.deepened(tile)
+    return {
+        "stream": stream and (method == "planes" or tile.lanes == block),
+        "streams_rows": streams_rows,
+        "tile_blocks": tile.blocks,
+        "tile_lanes": tile.lanes,
+        "tile": (1, tile.rows, tile.columns),
+        "box": gather.box(tile.rows, tile.columns),
+    }
+
+
+def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str = "") -> Plan:
+    problem, axes = gather.problem, gather.axes
+    tag, block = channel_block(problem.src, max(isa.lanes, 8))
+    descs, operation = descs_in(problem, direction, tag), operation_of(problem, direction)
+    source, target = ("src", "dst") if direction.is_forward else ("diff_dst", "diff_src")
+    record = next((name for name in ("indices", "workspace") if name in descs), None)
+    moved, walk = sum(each.nbytes for each in descs.values()), walk or walk_of(gather, operation, method, block)
     outer_steps = problem._code[0][: len(joined_axes(problem)) - 1] if record else ()
     lines = [min(axis.kernel, axis.size) for axis in axes] if direction.is_forward else gather.box(1, 1)
     taps = prod(problem.src.shape[:2]) * prod(axis.out * axis.kernel for axis in axes)
     kernel = Kernel("pooling", isa, descs[target].size + taps).fill(
+        [_tile(gather, operation, method, walk, block, stream) for stream in stream_choices(moved)],
         axes=axes,
         walk=constant(walk),
-        streams_rows=streams_rows,
         op=constant(operation),
         method=constant(method),
         type=type_code(descs[source].dtype),
@@ -259,15 +270,10 @@ def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str
         divisor=divisor_of(problem),
         adaptive=problem.output_size is not None,
         zero_point=problem.zero_point,
-        stream=stream and (method == "planes" or tile.lanes == block),
         prefetch=outgrows_cache(*descs.values()),
         code=(0, 0, *outer_steps, 1)[-3:],
         code_mask=0xFF if record and descs[record].dtype is DataType.u8 else 0xFFFFFFFF,
         **block_fields(problem, block),
-        tile_blocks=tile.blocks,
-        tile_lanes=tile.lanes,
-        tile=(1, tile.rows, tile.columns),
         max_lines=prod(lines[:2]),
-        box=gather.box(tile.rows, tile.columns),
     )
     return Plan(descs, kernel.on(source, target, record))

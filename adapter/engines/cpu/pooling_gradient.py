@@ -13,8 +13,8 @@ from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, implements, in_turn, type_code
 from adapter.engines.cpu.pooling import SLIDING, block_fields, descs_in, is_disjoint, useful_lanes
 from adapter.engines.cpu.reorder import zero_padding
-from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, is_streamed
-from adapter.layout import DataType
+from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, stream_choices
+from adapter.layout import DataType, MemoryDesc
 from adapter.primitives.pooling import Pooling
 from adapter.primitives.window import Axis, in_three_dimensions
 
@@ -32,8 +32,8 @@ def spread(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     require(block * prod(plane) >= isa.lanes, "its planes do not fill its vectors")
     descs = descs_in(problem, direction, tag)
     kernel = Kernel("spread", isa, problem.src.size / 2).fill(
+        [{"stream": stream and block > 1} for stream in stream_choices(descs["diff_src"].nbytes)],
         type=type_code(problem.src.dtype),
-        stream=block > 1 and is_streamed(descs["diff_src"].nbytes),
         blocks=batch * ceil_div(channels, block),
         block=block,
         pixels=prod(plane),
@@ -58,29 +58,21 @@ def scatter(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     require(not (gathers_faster and _gathers_faster(problem, block, chosen_isa().lanes)), reason)
     descs, axes, plane = descs_in(problem, direction, tag), in_three_dimensions(problem._axes), problem.src.shape[2:]
     require(prod(plane) < 1 << 30, "its planes have 2**30 pixels or more")
-    stream = is_streamed(2 * descs["diff_src"].nbytes)
-    room = _TILE if stream else min(max(descs["diff_src"].size // few_tasks(), _TILE), 4 * _TILE)
-    tile = _adjacent_pixels(axes, block, room, _MOST_SUMS // min(block, _LINE))
-    lanes = even_piece(block, 4 * room // prod(tile), _LINE)
-    if lanes < block <= _MOST_SUMS and problem.src.dtype is DataType.f32:  # whole pixels need no scratch
-        most = min(2 * descs["diff_src"].size // few_tasks(), 8 * _MOST_SUMS) // block
-        tile, lanes, stream = _adjacent_pixels(axes, block, room, max(most, 1)), block, False
     deep, high, wide = (min(axis.size, axis.kernel) for axis in axes)
-    kernel = Kernel("scatter", isa, problem.src.size + 8 * descs["diff_dst"].size)
-    is_listed = _is_listed(problem, block) and prod(tile) == prod(plane)
+    diff_src, kernel = descs["diff_src"], Kernel("scatter", isa, problem.src.size + 8 * descs["diff_dst"].size)
+    cuts = [_scatter_tile(diff_src, axes, block, stream) for stream in stream_choices(2 * diff_src.nbytes)]
+    for cut in cuts:
+        if _is_listed(problem, block) and prod(cut["tile"]) == prod(plane):
+            cut |= _list_windows(kernel, axes, (high * wide, wide, 1))
     kernel.fill(
-        **(_list_windows(kernel, axes, (high * wide, wide, 1)) if is_listed else {}),
+        cuts,
         axes=axes,
         type=type_code(problem.src.dtype),
-        stream=stream,
         record_type=type_code(record_type),
         code=(high * wide, wide),
         per_code=(ceil_div(1 << 16, high * wide), ceil_div(1 << 16, wide)),
         gaps=((axes[1].size - high) * axes[2].size if deep > 1 else 0, axes[2].size - wide),
         **block_fields(problem, block),
-        tile_blocks=max(room // (prod(plane) * block), 1) if prod(tile) == prod(plane) else 1,
-        tile_lanes=lanes,
-        tile=tile,
     )
     plan = Plan(descs, kernel.on("diff_dst", "diff_src", "workspace"))
     if gathers_faster:
@@ -127,6 +119,17 @@ def _gathers_faster(problem: Pooling, block: int, lanes: int) -> bool:
     is_usual = (width.kernel, width.stride) in SLIDING and block % lanes == 0
     is_gathered = is_disjoint(problem) and problem._code[1] is DataType.u8 and not is_sparse(problem, block, lanes)
     return is_gathered or taps <= (9 if is_usual else 4)
+
+
+def _scatter_tile(diff_src: MemoryDesc, axes: tuple[Axis, ...], block: int, stream: bool) -> dict[str, Any]:
+    room, pixels = _TILE if stream else min(max(diff_src.size // few_tasks(), _TILE), 4 * _TILE), diff_src.shape[2:]
+    tile = _adjacent_pixels(axes, block, room, _MOST_SUMS // min(block, _LINE))
+    lanes = even_piece(block, 4 * room // prod(tile), _LINE)
+    if lanes < block <= _MOST_SUMS and diff_src.dtype is DataType.f32:  # whole pixels need no scratch
+        most = min(2 * diff_src.size // few_tasks(), 8 * _MOST_SUMS) // block
+        tile, lanes, stream = _adjacent_pixels(axes, block, room, max(most, 1)), block, False
+    blocks = max(room // (prod(pixels) * block), 1) if prod(tile) == prod(pixels) else 1
+    return {"stream": stream, "tile": tile, "tile_lanes": lanes, "tile_blocks": blocks}
 
 
 def _adjacent_pixels(axes: tuple[Axis, ...], block: int, room: int, most: int) -> tuple[int, int, int]:

@@ -14,7 +14,7 @@ from adapter.core.tensor import Tensor
 from adapter.engines.cpu.library import Isa, Kernel, Run, implements, in_turn, type_code, unless_narrower
 from adapter.engines.cpu.reorder_side import Side
 from adapter.engines.cpu.reorder_tiles import TILE, Move, Tile
-from adapter.engines.cpu.tiling import cache_bytes, is_half_kept, is_streamed
+from adapter.engines.cpu.tiling import cache_bytes, stream_choices
 from adapter.layout import DataType, MemoryDesc
 from adapter.layout.loops import Loop, Nest, padding_loops, plan_loops
 
@@ -67,9 +67,17 @@ def _cuts_most_lines(nest: Nest, dst: DataType) -> bool:
     return first.dst == 1 and row.size * dst.bits < 8192 and any(loop.dst * dst.bits % 512 for loop in free)
 
 
-def _is_in_order(tile: dict[str, Any]) -> bool:
+def _is_in_order(tile: Tile) -> bool:
     """Whether it follows few enough streams to be bound by writing them."""
-    return bool(min(tile["rows"], tile["columns"]) <= 16 or tile["run"].extent > 1)
+    return min(tile.rows.size, tile.columns.size) <= 16 or tile.run.size > 1
+
+
+def _nest_fields(kernel: Kernel, move: Move, cuts: list[Tile]) -> dict[str, Any]:
+    tiles = [cut.struct(kernel) for cut in cuts]
+    lays_out_scales = move.quantized and any(tile["scale_varies"] for tile in tiles)
+    together = 1 if lays_out_scales else len(tiles)  # another nest would overwrite those
+    nests = kernel.table("struct reorder_nest", tiles)
+    return {"stream": move.stream, "count": len(tiles), "together": together, "nests": nests}
 
 
 def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantized: bool = False) -> Kernel:
@@ -83,23 +91,21 @@ def _copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantiz
     sizes = [prod(loop.extent for loop in nest.loops) for nest in nests]
     kernel = Kernel("reorder", isa, sum(sizes))
     moved = dst.nbytes + dst.size * src.bits // 8
-    stream = is_streamed(moved) and not (nests and _cuts_most_lines(nests[sizes.index(max(sizes))], dst.dtype))
-    move = Move(source, target, quantized, stream, isa.lanes)
-    cuts = [Tile(nest, move) for nest in _fitting(nests)]
-    tiles = [cut.struct(kernel) for cut in cuts]
-    lays_out_scales = quantized and any(tile["scale_varies"] for tile in tiles)  # which another nest would overwrite
+    is_ragged = nests and _cuts_most_lines(nests[sizes.index(max(sizes))], dst.dtype)
+    moves = [Move(source, target, quantized, each, isa.lanes) for each in stream_choices(0 if is_ragged else moved)]
+    ways = [[Tile(nest, move) for nest in _fitting(nests)] for move in moves]
+    choices = [_nest_fields(kernel, move, cuts) for move, cuts in zip(moves, ways, strict=True)]
+    if len(moves) > 1 and target.bits == 32 and len(ways[0]) == 1 and _is_in_order(ways[0][0]):
+        choices.append(choices[0] | {"keeps_half": True})  # some cores are slow to write memory
     kernel.fill(
+        choices,
         src_type=type_code(source),
         dst_type=type_code(target),
         quantized=quantized,
-        stream=stream,
-        keeps_half=stream and target.bits == 32 and len(tiles) == 1 and _is_in_order(tiles[0]) and is_half_kept(moved),
         is_cached=moved <= cache_bytes() // 2,
-        count=len(tiles),
-        together=1 if lays_out_scales else len(tiles),
-        nests=kernel.table("struct reorder_nest", tiles),
     )
-    return kernel, bool(cuts) and max(cuts, key=lambda cut: prod(loop.extent for loop in cut.nest.loops)).suits_halves
+    largest = max(ways[0], key=lambda cut: prod(loop.extent for loop in cut.nest.loops), default=None)
+    return kernel, largest is not None and largest.suits_halves
 
 
 def zero_padding(isa: Isa, desc: MemoryDesc, name: str) -> list[Run]:

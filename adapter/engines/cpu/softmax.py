@@ -9,7 +9,7 @@ from adapter.core.protocols import Plan
 from adapter.engines.cpu.chain import along_axis, image
 from adapter.engines.cpu.library import Isa, Kernel, implements, in_turn, type_code
 from adapter.engines.cpu.reorder import zero_padding
-from adapter.engines.cpu.tiling import even_piece, is_streamed, round_up
+from adapter.engines.cpu.tiling import even_piece, round_up, stream_choices
 from adapter.primitives.softmax import Softmax
 
 _PIECE = 4096  # elements
@@ -43,7 +43,7 @@ def softmax(problem: Softmax, direction: Direction, isa: Isa) -> Plan:
             seen["channels"], max(_PIECE // pixels, min(64, 16 * _PIECE // pixels)), 16 if pixels > _PIECE else 32
         )
     kernel = Kernel("softmax", isa, 6 * desc.size).fill(
-        image=seen | {"stream": is_streamed(2 * desc.nbytes)},
+        [{"image": seen | {"stream": stream}} for stream in stream_choices(2 * desc.nbytes)],
         backward=not direction.is_forward,
         along_channels=along_channels,
         images=images,

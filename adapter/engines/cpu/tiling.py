@@ -10,6 +10,8 @@ from adapter.engines.cpu.library import has
 from adapter.layout import FormatTag, MemoryDesc
 from adapter.layout.tag import channels_blocked_tag, channels_last_tag, plain_tag
 
+_MOST_CACHES = 8  # that a process's threads may turn out to have between them
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -46,17 +48,11 @@ def outgrows_cache(*descs: MemoryDesc) -> bool:
     return sum(desc.nbytes for desc in descs) > cache_bytes() // 2
 
 
-def is_streamed(nbytes: int) -> bool:
-    """Whether a call that moves so many writes past the cache, which would keep little of its result anyway."""
-    return nbytes > cache_bytes() and not has("slow_streams")
-
-
-def is_half_kept(nbytes: int) -> bool:
-    """Whether a streamed call leaves half its result in the cache, since Zen 3 is slow to write memory.
-
-    Cores with AVX-512 are not: Zen 5 would take half as long again.
-    """
-    return nbytes <= 1.75 * cache_bytes() and not has("avx512")
+def stream_choices(nbytes: int) -> list[bool]:
+    """Whether a call that moves so many writes past the cache. Where either could be faster, both, likelier first."""
+    if nbytes <= cache_bytes() or has("slow_streams"):
+        return [False]
+    return [True, False] if nbytes <= _MOST_CACHES * cache_bytes() else [True]
 
 
 def channel_block(desc: MemoryDesc, preferred: int) -> tuple[FormatTag, int]:

@@ -1,0 +1,35 @@
+"""Chooses by the clock between plans that give the same bits.
+
+Whether to write past the cache depends on how much of it the threads have, which no file states: a virtual machine's
+cores may share one last cache or have one each, and other processes take their part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from math import inf
+from time import perf_counter
+from typing import Any
+
+TRIAL = 6  # calls in a row, since the cache takes a few to fill
+PERIOD = 32  # trials' worth of calls, after which the plans are tried again
+
+
+class Contest:
+    """Stands in for a kernel's C function, and takes all the plans where that takes one."""
+
+    def __init__(self, function: Callable[..., int], entrants: int) -> None:
+        self._function = function
+        self._calls = count(-TRIAL)  # the first plan runs untimed while the inputs find their way into the cache
+        self._times = [inf] * entrants  # of the best call in each plan's last trial
+
+    def __call__(self, plans: Sequence[Any], *arguments: Any) -> int:
+        turn, step = divmod(next(self._calls) % (TRIAL * PERIOD), TRIAL)
+        if turn >= len(plans):
+            return self._function(plans[self._times.index(min(self._times))], *arguments)
+        start = perf_counter()
+        status = self._function(plans[turn], *arguments)
+        elapsed = perf_counter() - start
+        self._times[turn] = min(elapsed, self._times[turn]) if step else elapsed
+        return status

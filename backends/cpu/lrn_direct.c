@@ -253,34 +253,42 @@ struct work direct_work(struct job *job) {
     return (struct work){.scratch = needed.used, .zeroed = 4 * (LINE + (job->ring > 1 && !is_band) * job->line_floats)};
 }
 
-static void run_tile(const struct job *job, const struct scratch *scratch, const struct tile *tile, int64_t first,
-                     int64_t end) {
-    const struct lrn_plan *plan = job->plan;
-    const int64_t taps = plan->direct <= BAND_LINES ? job->ring : 2 * plan->along[0] + 1;
 #define RUN_WAY(kind, taps, backward, ...) \
     (kind == BAND_LINES \
          ? run_band((struct shape){PLANE_LINES, taps}, backward, job, scratch, tile, (struct lines){__VA_ARGS__}) \
          : run_lines((struct shape){kind, taps}, backward, job, scratch, tile, (struct lines){__VA_ARGS__}))
 #define RUN_TAPS(kind, taps, ...) \
     (plan->backward ? RUN_WAY(kind, taps, true, __VA_ARGS__) : RUN_WAY(kind, taps, false, __VA_ARGS__))
-#define RUN(kind, ...) \
-    case kind: \
-        taps == 5   ? RUN_TAPS(kind, 5, __VA_ARGS__) \
-        : taps == 3 ? RUN_TAPS(kind, 3, __VA_ARGS__) \
-                    : RUN_TAPS(kind, 0, __VA_ARGS__); \
-        break;
-#define PLANES first, end, plan->lines.extent, plan->lines.stride, tile->lanes, plan->across[0], plan->across[1]
-    switch (plan->direct) {
-        RUN(PLANE_LINES, PLANES)
-        RUN(BAND_LINES, PLANES)
-#ifdef ISA_avx512
-    default: normalise_chains(job, scratch->inside, tile->offset, plan->direct == BLOCK_LINES ? tile->segments : end);
-#else
-        RUN(BLOCK_LINES, 0, tile->lanes / VL, tile->lanes / VL, plan->lanes.stride, tile->segments * VL, 1, 1)
-        RUN(PIXEL_LINES, 0, end, end, plan->pitch, plan->pitch, 0, 0)
-        RUN(PACKED_LINES, 0, end, end, plan->pitch, plan->pitch, 0, 0)
-#endif
+
+/* A function for each kind of line: in one with more loops, the compiler spills the pointers of the innermost. */
+#define TILE_FUNCTION(name, kind, ...) \
+    static __attribute__((noinline)) void name(const struct job *job, const struct scratch *scratch, \
+                                               const struct tile *tile, int64_t first, int64_t end) { \
+        const struct lrn_plan *plan = job->plan; \
+        const int64_t taps = kind <= BAND_LINES ? job->ring : 2 * plan->along[0] + 1; \
+        taps == 5   ? RUN_TAPS(kind, 5, first, end, __VA_ARGS__) \
+        : taps == 3 ? RUN_TAPS(kind, 3, first, end, __VA_ARGS__) \
+                    : RUN_TAPS(kind, 0, first, end, __VA_ARGS__); \
     }
+#define PLANES plan->lines.extent, plan->lines.stride, tile->lanes, plan->across[0], plan->across[1]
+TILE_FUNCTION(run_planes, PLANE_LINES, PLANES)
+TILE_FUNCTION(run_bands, BAND_LINES, PLANES)
+#ifndef ISA_avx512
+TILE_FUNCTION(run_blocks, BLOCK_LINES, end, plan->lanes.stride, tile->segments *VL, 1, 1)
+TILE_FUNCTION(run_pixels, PIXEL_LINES, end, plan->pitch, plan->pitch, 0, 0)
+TILE_FUNCTION(run_packed_pixels, PACKED_LINES, end, plan->pitch, plan->pitch, 0, 0)
+#endif
+
+static void run_tile(const struct job *job, const struct scratch *scratch, const struct tile *tile, int64_t first,
+                     int64_t end) {
+    const int kind = job->plan->direct;
+    if (kind <= BAND_LINES) (kind == PLANE_LINES ? run_planes : run_bands)(job, scratch, tile, first, end);
+#ifdef ISA_avx512
+    else normalise_chains(job, scratch->inside, tile->offset, kind == BLOCK_LINES ? tile->segments : end);
+#else
+    else if (kind == BLOCK_LINES) run_blocks(job, scratch, tile, 0, tile->lanes / VL);
+    else (kind == PIXEL_LINES ? run_pixels : run_packed_pixels)(job, scratch, tile, 0, end);
+#endif
 }
 
 static void find_masks(const struct lrn_plan *plan, vmask *inside) {

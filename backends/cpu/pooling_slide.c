@@ -212,19 +212,27 @@ INLINE bool slide_window(int op, int record_type, int side, int stride, const st
     return WITH_LINES(0);
 }
 
-#define SLIDE_FUNCTION(name, op, record_type) \
-    static __attribute__((noinline)) bool name(const struct row *restrict row) { \
-        const int64_t side = row->plan->axes[2].kernel, stride = row->plan->axes[2].stride; \
-        if (stride == 3) return op >= MAX_BACKWARD && slide_window(op, record_type, 3, 3, row); \
-        if (stride == 2) \
-            return side == 2 ? slide_window(op, record_type, 2, 2, row) : slide_window(op, record_type, 3, 2, row); \
-        return side == 2 ? slide_window(op, record_type, 2, 1, row) : slide_window(op, record_type, 3, 1, row); \
+/* A function for each window: in one with more loops, the compiler spills the pointers of the innermost. */
+#define SLIDE_FUNCTION(name, op, record_type, side, stride) \
+    static __attribute__((noinline)) bool name##_##side##stride(const struct row *restrict row) { \
+        return (stride < 3 || op >= MAX_BACKWARD) && slide_window(op, record_type, side, stride, row); \
     }
-SLIDE_FUNCTION(slide_max, MAX, NONE)
-SLIDE_FUNCTION(slide_mean, MEAN, NONE)
-SLIDE_FUNCTION(slide_max_gradient, MAX_BACKWARD, S32)
-SLIDE_FUNCTION(slide_max_gradient_from_bytes, MAX_BACKWARD, U8)
-SLIDE_FUNCTION(slide_mean_gradient, MEAN_BACKWARD, NONE)
+#define SLIDE_FUNCTIONS(name, ...) \
+    SLIDE_FUNCTION(name, __VA_ARGS__, 2, 1) \
+    SLIDE_FUNCTION(name, __VA_ARGS__, 2, 2) \
+    SLIDE_FUNCTION(name, __VA_ARGS__, 3, 1) \
+    SLIDE_FUNCTION(name, __VA_ARGS__, 3, 2) \
+    SLIDE_FUNCTION(name, __VA_ARGS__, 3, 3) \
+    INLINE bool name(const struct row *row) { \
+        const int64_t side = row->plan->axes[2].kernel, stride = row->plan->axes[2].stride; \
+        if (side == 2) return stride == 1 ? name##_21(row) : name##_22(row); \
+        return stride == 1 ? name##_31(row) : stride == 2 ? name##_32(row) : name##_33(row); \
+    }
+SLIDE_FUNCTIONS(slide_max, MAX, NONE)
+SLIDE_FUNCTIONS(slide_mean, MEAN, NONE)
+SLIDE_FUNCTIONS(slide_max_gradient, MAX_BACKWARD, S32)
+SLIDE_FUNCTIONS(slide_max_gradient_from_bytes, MAX_BACKWARD, U8)
+SLIDE_FUNCTIONS(slide_mean_gradient, MEAN_BACKWARD, NONE)
 
 bool slide_row(const struct row *row) {
     switch (row->plan->op) {

@@ -23,12 +23,13 @@ INLINE void spread_blocks(int type, const struct job job, const struct spread_pl
             const vi values = plan.block == 1 ? load_lanes(from, type, 1) : load_lanes(from, type, (int)plan.block);
             const vf v = (vf)vi_permute(values, lane_numbers() & (int32_t)(plan.block - 1)) * share;
             const int64_t last = plan.block * plan.pixels - VL;
-            for (int64_t i = 0; i < last; i += VL) put_share(type, stream, element(to, i, type), v);
+            _Pragma("GCC unroll 4") for (int64_t i = 0; i < last; i += VL)
+                put_share(type, stream, element(to, i, type), v);
             put_share(type, stream, element(to, last, type), v);
             continue;
         }
         for (int64_t pixel = 0; pixel < plan.pixels; pixel++, to = element(to, plan.block, type))
-            for (int64_t i = 0; i < plan.block; i += VL) {
+            _Pragma("GCC unroll 4") for (int64_t i = 0; i < plan.block; i += VL) {
                 const vf v = (vf)load_lanes(element(from, i, type), type, VL) * share;
                 put_share(type, stream, element(to, i, type), v);
             }

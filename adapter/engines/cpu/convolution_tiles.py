@@ -10,9 +10,9 @@ from math import prod
 
 from adapter.core.config import current
 from adapter.engines.cpu.library import constant
-from adapter.engines.cpu.patch import choose_tile, share_evenly
+from adapter.engines.cpu.patch import choose_tile, share_evenly, tile_count
 from adapter.engines.cpu.stage import CHUNK, PATCH, Stage
-from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up
+from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up, shared_piece
 
 _FEWEST, _MOST = 48, 256  # positions in a tile: enough to repay fetching the weights
 _FEWEST_LIGHT = 8 * _FEWEST  # positions in all, for tasks that take every output
@@ -29,7 +29,10 @@ def tile_of_planes(stage: Stage, in_kernel: bool) -> _Tile:
     room, (batch, depth, height, width), panel = PATCH // 2 if in_kernel else CHUNK, stage.axes, stage.work.width
     panels = stage.tile_panels(min(room // (height.target * width.target), stage.outputs // 8))
     rows = even_piece(height.cycles, room // (height.period * width.target * panels * panel), 2)
-    tasks, threads = batch.cycles * depth.cycles * ceil_div(stage.panels, panels), current().threads
+    images, threads = batch.cycles * depth.cycles, current().threads
+    if stage.groups == 1:
+        panels = shared_piece(stage.panels, panels, repeats=images * ceil_div(height.cycles, rows))
+    tasks = images * ceil_div(stage.panels, panels)
     if tasks < 2 * threads and (tasks % threads or stage.outputs % (panels * panel)):  # some would stand idle
         rows = even_piece(height.cycles, min(rows, ceil_div(height.cycles, threads)))
     return [1, 1, rows, even_piece(width.cycles, PATCH // panel // width.period)], panels
@@ -91,9 +94,10 @@ def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
         return _tile_of_overlaps(stage)
     if in_place and stage.is_light and stage.positions >= _FEWEST_LIGHT:
         # Each task reads whole rows of the source and writes whole rows of the target.
-        most = min(max(stage.positions // few_tasks(), _FEWEST), 2 * _MOST)
+        most = min(max(ceil_div(stage.positions, few_tasks()), _FEWEST), 2 * _MOST)
         *cycles, rows = choose_tile(axes, most, most, 0)
-        return [*cycles, min(round_up(rows, constant("block_rows")), axes[3].target)], stage.panels
+        block, others = constant("block_rows"), tile_count(axes[:3], cycles)
+        return [*cycles, shared_piece(axes[3].target, round_up(rows, block), block, others)], stage.panels
     panels, phases = stage.tile_panels(_TILE_CHANNELS * (1 + is_depthwise)), prod(len(axis.phases) for axis in axes)
     words = stage.words * stage.taps
     if in_place and words <= _SHORT:
@@ -102,7 +106,7 @@ def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
     is_slight = not in_place and stage.dot == "floats" and words <= _SHORT  # a tile's set-up and halo would count
     most = max(_MOST * (3 if is_slight else 1) // phases, _FEWEST if phases <= 16 else 6)
     cycles = choose_tile(axes, min(_FEWEST, most), most, PATCH // stage.pitch(panels))
-    tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, cycles, strict=True))
+    tiles = tile_count(axes, cycles)
     is_few = tiles * stage.panels < _FEW_TASKS * panels
     share = stage.positions * ceil_div(stage.panels, panels) * 2 // _FEW_TASKS
     is_pair = stage.per_group == 2 and stage.positions >= _FEWEST  # apart, half the tasks would be the slow vector

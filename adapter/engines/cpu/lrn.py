@@ -16,6 +16,7 @@ from adapter.engines.cpu.tiling import (
     even_piece,
     few_tasks,
     round_up,
+    shared_piece,
     stream_choices,
 )
 from adapter.primitives.lrn import LRN
@@ -47,9 +48,9 @@ def across_channels(problem: LRN, direction: Direction, isa: Isa) -> Plan:
         if block == channels and (line := _line_of_pixels(channels, isa.lanes)):
             direct, pitch = "packed_lines" if channels % isa.lanes else "pixel_lines", line
             side_by_side = 2 if isa.lanes == 16 else 1  # see lrn_chains.c
-            piece = even_piece(count, 2 * _LINE // channels, side_by_side * line // channels)
+            piece = shared_piece(count, 2 * _LINE // channels, side_by_side * line // channels)
         elif block == isa.lanes < channels and pixels >= 4:
-            direct, piece = "block_lines", _long_pieces(pixels * block, min(room, 1024), shortest) // block
+            direct, piece = "block_lines", _long_pieces(pixels * block, min(room, 1024), shortest, batch) // block
         else:
             is_half = isa.lanes == 16 and block == 8 < channels and pixels >= 4
     shape = {"images": (images, padded * pixels, 1), "lines": _ONE, "lanes": (padded, pixels * block, padded)}
@@ -64,14 +65,15 @@ def _across_planes(problem: LRN, direction: Direction, isa: Isa, is_usual: bool)
     together = 1  # images in a line
     most = (_LINE if direction.is_forward else _RING_LINE) // max(pixels, 1)
     if is_usual and most > 4 * sum(reach) and channels * pixels >= shortest:  # a gradient repeats a band's edges
-        direct, lines = "band_lines", (channels, pixels, _long_pieces(channels, most, ceil_div(shortest, pixels)))
+        band = _long_pieces(channels, most, ceil_div(shortest, pixels), batch)
+        direct, lines = "band_lines", (channels, pixels, band)
     else:
         is_direct = is_usual and pixels >= shortest
         has_ring = not (is_direct and direction.is_forward)
         # Memory is read faster in one stream than in pieces of planes, though the ring then outgrows the first cache.
         is_far = is_direct and pixels <= _LINE and 3 * problem.src.nbytes > cache_bytes()
         room = _LINE if is_far or not has_ring else _RING_LINE if direction.is_forward else _RING_LINE // 4
-        piece = _long_pieces(pixels, room, shortest) if is_direct else even_piece(pixels, room, 16)
+        piece = _long_pieces(pixels, room, shortest, batch) if is_direct else even_piece(pixels, room, 16)
         direct = "plane_lines" if is_direct else "staged"
         most_images = min(_SHORT_LINE // max(pixels, 1), batch // current().threads)
         together = 1 if is_direct else even_piece(batch, most_images)
@@ -124,9 +126,9 @@ def _line_of_pixels(channels: int, lanes: int) -> int:
     return unit and round_up(32 * lanes, unit)
 
 
-def _long_pieces(extent: int, most: int, shortest: int) -> int:
+def _long_pieces(extent: int, most: int, shortest: int, images: int) -> int:
     """A size near `most` that leaves no piece too short."""
-    pieces = range(even_piece(extent, most, shortest), extent, shortest)
+    pieces = range(shared_piece(extent, most, shortest, images), extent, shortest)
     return next((piece for piece in pieces if not 0 < extent % piece < shortest), extent)
 
 
@@ -136,7 +138,7 @@ def _block(problem: LRN, isa: Isa) -> int:
 
 def _lines(count: int, stride: int, tasks: int, reach: tuple[int, int]) -> tuple[int, int, int]:
     """Bands repeat the lines at their edges, so cut only where there would be too few tasks."""
-    return count, stride, even_piece(count, max(count * tasks // few_tasks(), 16 * sum(reach), 8))
+    return count, stride, shared_piece(count, max(ceil_div(count * tasks, few_tasks()), 16 * sum(reach), 8), 1, tasks)
 
 
 def _plan(problem: LRN, direction: Direction, isa: Isa, direct: str, **shape: Any) -> Plan:

@@ -89,13 +89,17 @@ def choose_tile(axes: Sequence[Sweep], fewest: int, most: int, pixels: int) -> l
     return cycles
 
 
+def tile_count(axes: Sequence[Sweep], cycles: Sequence[int]) -> int:
+    return prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, cycles, strict=True))
+
+
 def share_evenly(axes: Sequence[Sweep], cycles: list[int], repeats: float, threads: int) -> list[int]:
     """Resize a tile where the tasks are so few that threads would wait for each other.
 
     It is done `repeats` times. The last of those may be a fraction, for fewer channels.
     """
     i = next((i for i, count in enumerate(cycles) if count > 1), None)
-    tasks = ceil(repeats) * prod(ceil_div(a.cycles, n) for a, n in zip(axes, cycles, strict=True))
+    tasks = ceil(repeats) * tile_count(axes, cycles)
     if i is None or tasks > 6 * threads or prod(axis.cycles for axis in axes) <= constant("block_rows"):
         return cycles
 

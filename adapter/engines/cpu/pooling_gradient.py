@@ -13,7 +13,7 @@ from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, implements, in_turn, type_code
 from adapter.engines.cpu.pooling import SLIDING, block_fields, descs_in, is_disjoint, useful_lanes
 from adapter.engines.cpu.reorder import zero_padding
-from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, stream_choices
+from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, shared_piece, stream_choices
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives.pooling import Pooling
 from adapter.primitives.window import Axis, in_three_dimensions
@@ -128,7 +128,10 @@ def _scatter_tile(diff_src: MemoryDesc, axes: tuple[Axis, ...], block: int, stre
     if lanes < block <= _MOST_SUMS and diff_src.dtype is DataType.f32:  # whole pixels need no scratch
         most = min(2 * diff_src.size // few_tasks(), 8 * _MOST_SUMS) // block
         tile, lanes, stream = _adjacent_pixels(axes, block, room, max(most, 1)), block, False
-    blocks = max(room // (prod(pixels) * block), 1) if prod(tile) == prod(pixels) else 1
+    images, (deep, high, wide) = diff_src.shape[0] * ceil_div(diff_src.shape[1], block), axes
+    if tile[2] == wide.size and deep.size == 1 and tile[1] < high.size:
+        tile = 1, shared_piece(high.size, tile[1], min(high.stride, tile[1]), images * ceil_div(block, lanes)), tile[2]
+    blocks = shared_piece(images, room // (prod(pixels) * block)) if prod(tile) == prod(pixels) else 1
     return {"stream": stream, "tile": tile, "tile_lanes": lanes, "tile_blocks": blocks}
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up
+from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up, shared_piece
 from adapter.primitives.pooling import Pooling
 from adapter.primitives.window import Axis, in_three_dimensions
 
@@ -73,11 +73,12 @@ class Gather:
         budget = max(room * 16 // max(taps, 16) // lanes, 1)
         if depth > 1 or lanes < block or pixels > 2 * budget:
             columns = even_piece(width, max(budget, 4) if width > 4 * budget else width)
-            return Tile(1, lanes, even_piece(height, budget // width), columns)
+            others = images * depth * ceil_div(block, lanes) * ceil_div(width, columns)
+            return Tile(1, lanes, shared_piece(height, budget // width, 1, others), columns)
         # Each row of targets goes through all the blocks, which is against the order of memory, so take few.
         most = _TILE // (lanes * prod(plane)) if self.is_forward and height > 1 else budget
-        blocks = max(min(budget // pixels, most), 1)
-        return Tile(round_up(blocks, 4 if lanes < 4 * self.vector and height < 6 else 1), lanes, height, width)
+        blocks = round_up(max(min(budget // pixels, most), 1), 4 if lanes < 4 * self.vector and height < 6 else 1)
+        return Tile(blocks, lanes, shared_piece(height, height, 1, images) if blocks == 1 else height, width)
 
     def deepened(self, tile: Tile) -> Tile:
         """With a few rows, to share the source's between them, if that leaves the threads enough tasks."""

@@ -27,6 +27,17 @@ def even_piece(extent: int, most: int, multiple: int = 1) -> int:
     return min(extent, round_up(ceil_div(extent, ceil_div(extent, most)), multiple))
 
 
+def shared_piece(extent: int, most: int, multiple: int = 1, repeats: int = 1) -> int:
+    """`even_piece`, or less if the threads would wait for a last task. Each piece makes `repeats` of those."""
+    piece, threads = even_piece(extent, most, multiple), current().threads
+    fewest = ceil_div(extent, piece)
+    if not 1 < fewest * repeats < 2 * few_tasks():
+        return piece
+    sizes = (min(round_up(ceil_div(extent, count), multiple), piece) for count in range(fewest, 2 * fewest + 1))
+    # Each task is taken to start in an eighth of the first size's time.
+    return min(sizes, key=lambda size: ceil_div(ceil_div(extent, size) * repeats, threads) * (size + piece / 8))
+
+
 def few_tasks() -> int:
     """How many a small problem is cut into: enough to even out the threads, but each costs some set-up."""
     return max(8, 2 * current().threads)

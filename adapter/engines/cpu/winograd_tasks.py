@@ -7,7 +7,7 @@ from math import prod
 
 from adapter.core.config import current
 from adapter.engines.cpu.convolution import dot_of
-from adapter.engines.cpu.patch import choose_tile
+from adapter.engines.cpu.patch import choose_tile, tile_count
 from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up
 from adapter.engines.cpu.weighted import PER_WORD, Pass
 from adapter.engines.cpu.winograd_window import Window
@@ -79,7 +79,7 @@ class Tasks:
 
     def shared_panels(self, cycles: list[int]) -> int:
         """`tile_panels`, or fewer if there would be so few tasks that threads wait for each other."""
-        tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(self.window.sweeps, cycles, strict=True))
+        tiles = tile_count(self.window.sweeps, cycles)
         if self.work.problem.groups > 1 or tiles * ceil_div(self.panels, self.tile_panels) >= few_tasks():
             return self.tile_panels
 
@@ -123,7 +123,7 @@ class Tasks:
     def cost(self) -> float:
         work, window, lanes, groups = self.work, self.window, self.work.isa.lanes, self.work.problem.groups
         weights, size = window.slots * _vectors(work), self._weight_bytes
-        fetches = prod(ceil_div(axis.cycles, n) for axis, n in zip(window.sweeps, self.cycles, strict=True))
+        fetches = tile_count(window.sweeps, self.cycles)
         idle = max(0.75 * lanes / (work.inputs * window.piece_count), 1)  # a short sum is as slow to start and store
         products = window.tiles * weights * idle * _PRODUCT[self.dot]
         per_point = window.tiles * groups * _TRANSFORM[window.m] / window.side**2

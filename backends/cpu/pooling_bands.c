@@ -42,15 +42,17 @@ INLINE vf join_pair(int op, vf a, vf b, vf best) {
     return (vf)((vi)vf_max(vf_max(a, b), best) | vi_where(vf_either_nan(a, b), vi_splat(-1)));
 }
 
-INLINE vf read_tap(int type, const struct pass *pass, const void *from) {
-    if (pass->fetches) prefetch(from, 4096);
+INLINE vf read_tap(int type, bool fetches, const void *from) {
+    if (fetches) prefetch(from, 4096);
     return (vf)load_lanes(from, type, VL);
 }
 
 INLINE void reduce_vectors(int type, int op, int together, const struct pass *pass, struct cursor *at, int64_t step,
                            int64_t target_step) {
 #define EACH UNROLLED (int u = 0; u < together; u++)
-#define TAP(from) read_tap(type, pass, element(from, u *step, type))
+#define TAP(from) read_tap(type, pass->fetches, element(from, u *step, type))
+#define SECOND_TAP(from) read_tap(type, pass->fetches && !pairs_share_lines, element(from, u * step, type))
+    const bool pairs_share_lines = __builtin_constant_p(pass->tap_step) && pass->tap_step * size_of(type) < 64;
     const char *from = opaque(at->source);
     const int64_t tap_step = pass->tap_step * size_of(type);
     vf value[TOGETHER];
@@ -60,13 +62,13 @@ INLINE void reduce_vectors(int type, int op, int together, const struct pass *pa
         from += tap_step;
     } else {
         EACH
-            value[u] = join(op, TAP(from), TAP(opaque(from + tap_step)));
+            value[u] = join(op, TAP(from), SECOND_TAP(opaque(from + tap_step)));
         from += 2 * tap_step;
     }
     for (int64_t left = pass->taps - 2; left > 0; left -= 2) {
         const char *first = opaque(from), *second = opaque(from + tap_step);
         EACH
-            value[u] = join_pair(op, TAP(first), TAP(second), value[u]);
+            value[u] = join_pair(op, TAP(first), SECOND_TAP(second), value[u]);
         from = second + tap_step;
     }
     if (pass->adds_partial)

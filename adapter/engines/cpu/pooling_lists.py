@@ -131,6 +131,9 @@ def _rival_forward(gather: Gather, walk: str, block: int, tensors: list[MemoryDe
         return "its groups of vectors would read each plane twice"
     if walk == "sliding" and slides_in_fours(gather, "channels", block):
         return "its windows share most taps"
+    row_bytes = problem.src.shape[-1] * block * problem.src.dtype.bits // 8
+    if block == gather.vector == 8 and problem.src.ndim > 3 and row_bytes > 2048 and (row_bytes + 64) % 4096 <= 128:
+        return "the rows of its planes would share a set of the first-level cache"
     return (
         "bands reads such wide windows in the order of memory" if suits_bands(problem, block, gather.vector) else None
     )

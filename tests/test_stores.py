@@ -1,4 +1,4 @@
-"""A large call finds by trial whether to write past the cache, and every way that it tries gives the same bits."""
+"""A large call finds by trial how to write its result, and every way that it tries gives the same bits."""
 
 from unittest import mock
 
@@ -14,12 +14,12 @@ from adapter.core import registry
 from adapter.engines.cpu import contest, tiling
 
 
-def assert_same_bits(problem):
+def assert_same_bits(problem, cache=1):
     """Returns the most plans that a kernel had. With trials of one call, one call more tries them all."""
     rng, known, most = np.random.default_rng(0), {}, 1
     registry._forget()
     with (
-        mock.patch.multiple(tiling, _last_cache_bytes=lambda: 1, _MOST_CACHES=1 << 40, has=lambda feature: False),
+        mock.patch.multiple(tiling, _last_cache_bytes=lambda: cache, _MOST_CACHES=1 << 40, has=lambda feature: False),
         mock.patch.object(contest, "TRIAL", 1),
         mock.patch("adapter.engines.cpu.library.Contest", wraps=contest.Contest) as contests,
     ):
@@ -54,6 +54,20 @@ def test_a_simple_reorder_also_tries_streaming_half(channels, source, target):
     assert assert_same_bits(Reorder(desc(shape, source), desc(shape, target))) == 3
 
 
+@pytest.mark.parametrize(
+    ("shape", "source", "target"),
+    [
+        ((1, 300, 401), "f32:nwc", "f32:ncw"),
+        ((2, 300, 401), "u8:nwc", "f32:ncw"),
+        ((1, 1203, 200), "f32:nCw8c", "f32:nwc"),
+        ((1, 2048, 49), "f32:nwc", "f32:nCw8c"),
+        ((200, 160, 9), "f32:wio", "f32:oiw"),
+    ],
+)
+def test_a_cached_reorder_tries_its_tiles_in_both_orders(shape, source, target):
+    assert assert_same_bits(Reorder(desc(shape, source), desc(shape, target)), cache=1 << 30) == 2
+
+
 @pytest.mark.parametrize("tag", activation_tags(4)[:4])
 def test_other_primitives(tag):
     src = desc((2, 48, 23, 40), f"f32:{tag}")
@@ -77,7 +91,7 @@ def test_random_pooling(problem):
 def test_the_fastest_plan_is_kept_until_another_overtakes_it():
     clock, costs, called = [0], {"a": 3, "b": 2, "c": 4}, []
 
-    def kernel(plan, status):
+    def kernel(plan, pointers, status):
         is_cold = plan not in called[-1:]
         clock[0] += costs[plan] + 10 * is_cold * (plan == "b")
         called.append(plan)
@@ -87,11 +101,11 @@ def test_the_fastest_plan_is_kept_until_another_overtakes_it():
     choose = contest.Contest(kernel, 3)
     with mock.patch.object(contest, "perf_counter", lambda: clock[0]):
         for _ in range(contest.TRIAL):
-            choose("abc", 0)
+            choose("abc", None, 0)
         assert set(called) == {"a"}
         for winner in "ba":
             called.clear()
-            assert {choose("abc", 7) for _ in range(len(trials) + rest)} == {7}
+            assert {choose("abc", None, 7) for _ in range(len(trials) + rest)} == {7}
             assert called == trials + [winner] * rest
             costs["b"] = 5
 

@@ -1,7 +1,7 @@
 """Chooses by the clock between plans that give the same bits.
 
-Whether to write past the cache depends on how much of it the threads have, which no file states: a virtual machine's
-cores may share one last cache or have one each, and other processes take their part.
+How best to write a result depends on the caches that the threads have, which no file states: a virtual machine's cores
+may share one last cache or have one each, and other processes take their part.
 """
 
 from __future__ import annotations
@@ -23,13 +23,15 @@ class Contest:
         self._function = function
         self._calls = count(-TRIAL)  # the first plan runs untimed while the inputs find their way into the cache
         self._times = [inf] * entrants  # of the best call in each plan's last trial
+        self._best = 0
 
-    def __call__(self, plans: Sequence[Any], *arguments: Any) -> int:
-        turn, step = divmod(next(self._calls) % (TRIAL * PERIOD), TRIAL)
-        if turn >= len(plans):
-            return self._function(plans[self._times.index(min(self._times))], *arguments)
-        start = perf_counter()
-        status = self._function(plans[turn], *arguments)
+    def __call__(self, plans: Sequence[Any], pointers: Any, threads: int) -> int:
+        call = next(self._calls) % (TRIAL * PERIOD)
+        if call >= TRIAL * len(plans):
+            return self._function(plans[self._best], pointers, threads)
+        turn, start = call // TRIAL, perf_counter()
+        status = self._function(plans[turn], pointers, threads)
         elapsed = perf_counter() - start
-        self._times[turn] = min(elapsed, self._times[turn]) if step else elapsed
+        self._times[turn] = min(elapsed, self._times[turn]) if call % TRIAL else elapsed
+        self._best = self._times.index(min(self._times))
         return status

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from math import prod
-from typing import Any
 
 from adapter.core.arrays import host_array, raw_bytes
 from adapter.core.problem import Direction
@@ -12,12 +11,14 @@ from adapter.core.protocols import Plan, require
 from adapter.core.reorder import Reorder
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu.library import Isa, Kernel, Run, implements, in_turn, type_code, unless_narrower
+from adapter.engines.cpu.reorder_nests import nest_choices
 from adapter.engines.cpu.reorder_side import Side
 from adapter.engines.cpu.reorder_tiles import TILE, Move, Tile
 from adapter.engines.cpu.tiling import cache_bytes, stream_choices
 from adapter.layout import DataType, MemoryDesc
 from adapter.layout.loops import Loop, Nest, padding_loops, plan_loops
 
+_SHARED = 1 << 17  # bytes, which take long enough to share among threads, and to time
 _SAME_BITS = {DataType.f32: DataType.s32, DataType.bf16: DataType.s16, DataType.f16: DataType.s16}
 
 
@@ -72,14 +73,6 @@ def _is_in_order(tile: Tile) -> bool:
     return min(tile.rows.size, tile.columns.size) <= 16 or tile.run.size > 1
 
 
-def _nest_fields(kernel: Kernel, move: Move, cuts: list[Tile]) -> dict[str, Any]:
-    tiles = [cut.struct(kernel) for cut in cuts]
-    lays_out_scales = move.quantized and any(tile["scale_varies"] for tile in tiles)
-    together = 1 if lays_out_scales else len(tiles)  # another nest would overwrite those
-    nests = kernel.table("struct reorder_nest", tiles)
-    return {"stream": move.stream, "count": len(tiles), "together": together, "nests": nests}
-
-
 def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantized: bool = False) -> Kernel:
     """The kernel that runs these nests."""
     return _copier(isa, nests, src, dst, quantized)[0]
@@ -94,7 +87,10 @@ def _copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantiz
     is_ragged = nests and _cuts_most_lines(nests[sizes.index(max(sizes))], dst.dtype)
     moves = [Move(source, target, quantized, each, isa.lanes) for each in stream_choices(0 if is_ragged else moved)]
     ways = [[Tile(nest, move) for nest in _fitting(nests)] for move in moves]
-    choices = [_nest_fields(kernel, move, cuts) for move, cuts in zip(moves, ways, strict=True)]
+    both_orders = not moves[0].stream and moved >= _SHARED
+    choices = [
+        each for move, cuts in zip(moves, ways, strict=True) for each in nest_choices(kernel, move, cuts, both_orders)
+    ]
     if len(moves) > 1 and target.bits == 32 and len(ways[0]) == 1 and _is_in_order(ways[0][0]):
         choices.append(choices[0] | {"keeps_half": True})  # some cores are slow to write memory
     kernel.fill(

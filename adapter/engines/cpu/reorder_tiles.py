@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from adapter.engines.cpu.library import Kernel, constant
+from adapter.engines.cpu.library import constant
 from adapter.engines.cpu.reorder_shuffles import Shuffles
 from adapter.engines.cpu.reorder_side import Side
 from adapter.layout import DataType
@@ -318,44 +318,3 @@ class Tile:
             return half.gather in ("to_blocks", "from_blocks") and half.columns.size != half.rows.size
         is_narrowed = dst.bits in (8, 16) and (src is DataType.f32 or (src is dst and not quantized))
         return self.gather == "transpose" and is_narrowed and 32 < row < 64
-
-    def struct(self, kernel: Kernel) -> dict[str, Any]:
-        """Its `struct reorder_nest`."""
-        nest, run, columns, rows = self.nest, self.run, self.columns, self.rows
-        row = columns.size * (run.size + nest.padding) if run.loops else columns.size + nest.padding
-        row_dst, row_scale = rows.offsets("dst"), rows.offsets("scale")
-        whole_rows = not run.steps and not columns.steps and self.first.dst == 1
-        dense = whole_rows and row_dst == list(range(0, row * rows.size, row))
-        outer = [
-            *run.steps,
-            *columns.steps,
-            *rows.steps,
-            *self.repeats.steps,
-            *({"step": loop, "cuts": constant("whole")} for loop in self.free),
-        ]
-        outer.sort(key=lambda loop: abs(loop["step"][2 if nest.zeros else 1]))
-        inner = run.loops[0] if run.loops else Loop(1, 1, 1)
-        tables = {"column_src": columns.offsets("src"), "column_scale": columns.offsets("scale")}
-        tables |= {"row_src": rows.offsets("src"), "row_dst": row_dst, "row_scale": row_scale}
-        if self.packs_windows or self.gather == "from_words":
-            tables["row_words"] = [offset * self.move.dst.bits // 32 for offset in row_dst]
-        shuffles = {"shuffles": self.shuffles.table(kernel)} if self.shuffles else {}
-        return shuffles | {
-            "gather": constant(self.gather),
-            "dense": dense,
-            "rows_on_lines": not any(offset % 16 for offset in row_dst),
-            "scale_varies": bool(inner.scale or any(tables["column_scale"]) or (dense and any(row_scale))),
-            "one_scale": not (inner.scale or any(tables["column_scale"]) or any(row_scale)),
-            "start": (0, nest.src, nest.dst, nest.scale),
-            "run": inner,
-            "repeat": self.repeats.loops[0] if self.repeats.loops else Loop(1, 0, 0),
-            "padding": nest.padding,
-            "columns": columns.size,
-            "rows": rows.size,
-            "column_step": columns.step("src"),
-            "row_step": rows.step("dst"),
-            "depth": len(outer),
-            "tiles": prod(loop["step"][0] for loop in outer),
-            "loops": kernel.table("struct tile_loop", outer),
-            **{name: kernel.table("int64_t", offsets) for name, offsets in tables.items()},
-        }

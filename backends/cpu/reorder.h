@@ -50,6 +50,17 @@ INLINE struct runs runs_of_row(const struct job *job, const struct tile *tile, i
     return runs;
 }
 
+/* One run of each row. */
+INLINE struct runs runs_of_column(const struct job *job, const struct tile *tile, int64_t column) {
+    struct runs runs = columns_of(job, tile);
+    runs.base = element(runs.base, runs.offsets[column], runs.type), runs.offsets = job->nest->row_src;
+    runs.count = tile->size[ROWS], runs.length = tile->size[RUN];
+    return runs;
+}
+
+/* Whether its rows are so short that it is best moved a column at a time. */
+INLINE bool is_tall(const struct tile *tile) { return tile->size[ROWS] >= 4 * tile->size[COLUMNS]; }
+
 /* In the destination's type, by the scale at this place. */
 INLINE struct joined_row row_of(const struct job *job, int64_t scale, void *base, bool stream) {
     const bool scales = job->plan->quantized;

@@ -128,13 +128,13 @@ static bool move_columns(const struct job *job, const struct tile *tile) {
     const struct reorder_nest *nest = job->nest;
     const int from = plan->src_type, to = plan->dst_type;
     const int64_t run = tile->size[RUN];
-    if (nest->dense || tile->row_pitch > 4 * LINE || tile->size[ROWS] < 4 * tile->size[COLUMNS]) return false;
-    const bool copies = from == to && size_of(to) < 4 && run * size_of(to) <= 64,
+    if (nest->dense || tile->row_pitch > 4 * LINE || !is_tall(tile)) return false;
+    const bool copies = from == to && (size_of(to) < 4 || VL < 16) && run * size_of(to) <= 64,
                widens = size_of(from) < 4 && holds_lanes(plan) && nest->row_step;
     if (from == BIN || to == BIN || plan->quantized || !(copies || widens || size_of(from) == 4)) return false;
     for (int64_t i = 0; i < tile->size[COLUMNS]; i++) {
-        const struct runs source = {
-            element(job->src, tile->src + nest->column_src[i], from), nest->row_src, 0, tile->size[ROWS], run, from, 0};
+        struct runs source = runs_of_column(job, tile, i);
+        source.ahead = 0;
         const struct runs target = {
             .base = element(job->dst, tile->dst + i * run, to), .offsets = nest->row_dst, .type = to};
         if (copies) copy_column(&target, &source);
@@ -195,9 +195,11 @@ static bool pad_directly(const struct job *job, const struct tile *tile) {
         return true;
     }
     if (!pads_to_block(job, tile) || !holds_lanes(plan) || plan->quantized || plan->stream) return false;
-    for (int64_t row = 0; row < tile->size[ROWS]; row++) {
-        const struct runs runs = runs_of_row(job, tile, row);
-        pad_runs(element(job->dst, tile->dst + nest->row_dst[row], type), (int)tile->run_pitch, type == F32, &runs);
+    const bool by_columns = is_tall(tile) && nest->row_step;
+    for (int64_t i = 0; i < tile->size[by_columns ? COLUMNS : ROWS]; i++) {
+        const struct runs runs = by_columns ? runs_of_column(job, tile, i) : runs_of_row(job, tile, i);
+        int32_t *to = element(job->dst, tile->dst + (by_columns ? i * tile->run_pitch : nest->row_dst[i]), type);
+        pad_runs(to, by_columns ? nest->row_step : tile->run_pitch, (int)tile->run_pitch, type == F32, &runs);
     }
     return true;
 }
@@ -207,7 +209,10 @@ bool move_runs_directly(const struct job *job, const struct tile *tile, char *sc
     if (nest->shuffles) return shuffle_directly(job, tile);
     if (nest->gather == ZEROS || nest->padding) return pad_directly(job, tile);
     if (nest->run.src != 1 || nest->run.dst != 1) return false;
-    if (copy_row_pairs(job, tile) || join_directly(job, tile) || move_columns(job, tile)) return true;
+    if (copy_row_pairs(job, tile)) return true;
+    /* Joined, a row that ends within a line would have part of it written twice. */
+    const bool is_ragged = nest->gather == COPY && job->plan->src_type == S32 && tile->row_pitch % LINE;
+    if ((is_ragged && move_columns(job, tile)) || join_directly(job, tile) || move_columns(job, tile)) return true;
     if (nest->gather != COPY) return convert_directly(job, tile);
     copy_tile(job, tile, scratch);
     return true;

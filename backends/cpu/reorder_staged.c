@@ -21,6 +21,12 @@ INLINE void read_strided(int type, int32_t *lanes, const void *src, int64_t step
     }
 }
 
+INLINE void gather_runs(const struct job *job, const struct tile *tile, int32_t *lanes, int64_t pitch,
+                        const struct runs *runs) {
+    if (pads_to_block(job, tile)) pad_runs(lanes, pitch, (int)tile->run_pitch, false, runs);
+    else read_runs(lanes, pitch, runs);
+}
+
 static void gather(const struct job *job, const struct tile *tile, int32_t *lanes) {
     const struct reorder_nest *nest = job->nest;
     const int type = job->plan->src_type;
@@ -34,17 +40,16 @@ static void gather(const struct job *job, const struct tile *tile, int32_t *lane
             job, tile,
             (struct rows){.base = lanes, .stride = tile->row_pitch, .width = tile->row_pitch, .is_cached = true},
             &UNSCALED);
-    } else if (type != BIN && nest->run.src == 1 && !nest->padding && rows > 4 * columns) {
-        for (int64_t i = 0; i < columns; i++)
-            read_runs(lanes + i * length, tile->row_pitch,
-                      &(struct runs){element(job->src, tile->src + nest->column_src[i], type), nest->row_src, 0, rows,
-                                     length, type, tile->ahead});
+    } else if (type != BIN && nest->run.src == 1 && is_tall(tile)) {
+        for (int64_t i = 0; i < columns; i++) {
+            const struct runs runs = runs_of_column(job, tile, i);
+            gather_runs(job, tile, lanes + i * tile->run_pitch, tile->row_pitch, &runs);
+        }
     } else {
         for (int64_t row = 0; row < rows; row++, lanes += tile->row_pitch) {
             const struct runs runs = runs_of_row(job, tile, row);
             if (type != BIN && nest->run.src == 1) {
-                if (pads_to_block(job, tile)) pad_runs(lanes, (int)tile->run_pitch, false, &runs);
-                else read_runs(lanes, tile->run_pitch, &runs);
+                gather_runs(job, tile, lanes, tile->run_pitch, &runs);
                 continue;
             }
             for (int64_t column = 0; column < columns; column++) {

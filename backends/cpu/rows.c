@@ -59,11 +59,11 @@ void runs_to_rows(const struct rows *rows, const struct runs *runs) {
 }
 
 /* Only AVX-512 is quick to load part of a vector. The others load on, if that is before the end of the last run. */
-INLINE void pad_runs_as(int type, int block, int32_t *lanes, bool to_floats, const struct runs runs) {
+INLINE void pad_runs_as(int type, int block, int32_t *lanes, int64_t pitch, bool to_floats, const struct runs runs) {
     const int length = (int)runs.length, whole = length / VL * VL, rest = length - whole, width = min(block, VL);
     const char *const limit = element(run_start(&runs, runs.count - 1, type), length - whole - VL, type);
     const vmask real = first_lanes(rest);
-    for (int64_t r = 0; r < runs.count; r++, lanes += block) {
+    for (int64_t r = 0; r < runs.count; r++, lanes += pitch) {
         const char *const from = run_start(&runs, r, type), *const last = element(from, whole, type);
         if (VL == 16) prefetch(from, MASKED_LEAD);
         const bool loads_on = VL < 16 && __builtin_expect(from <= limit, true);
@@ -75,12 +75,13 @@ INLINE void pad_runs_as(int type, int block, int32_t *lanes, bool to_floats, con
     }
 }
 
-INLINE void pad_runs_of(int type, int32_t *lanes, int block, bool to_floats, const struct runs *runs) {
-    block == 8 ? pad_runs_as(type, 8, lanes, to_floats, *runs) : pad_runs_as(type, 16, lanes, to_floats, *runs);
+INLINE void pad_runs_of(int type, int32_t *lanes, int64_t pitch, int block, bool to_floats, const struct runs *runs) {
+    block == 8 ? pad_runs_as(type, 8, lanes, pitch, to_floats, *runs)
+               : pad_runs_as(type, 16, lanes, pitch, to_floats, *runs);
 }
 
-void pad_runs(int32_t *lanes, int block, bool to_floats, const struct runs *runs) {
-    FOR_TYPE(runs->type, NUMBER_CASES, pad_runs_of, lanes, block, to_floats, runs)
+void pad_runs(int32_t *lanes, int64_t pitch, int block, bool to_floats, const struct runs *runs) {
+    FOR_TYPE(runs->type, NUMBER_CASES, pad_runs_of, lanes, pitch, block, to_floats, runs)
 }
 
 void write_bytes(void *destination, const void *source, int64_t count, bool stream) {

@@ -54,8 +54,8 @@ INLINE void read_runs(int32_t *lanes, int64_t pitch, const struct runs *runs) {
     runs_to_rows(&(struct rows){.base = lanes, .stride = pitch}, runs);
 }
 
-/* Adjacent blocks of 8 or 16 lanes, each a shorter run and then zeros. */
-void pad_runs(int32_t *lanes, int block, bool to_floats, const struct runs *runs);
+/* Blocks of 8 or 16 lanes, `pitch` apart, each a shorter run and then zeros. */
+void pad_runs(int32_t *lanes, int64_t pitch, int block, bool to_floats, const struct runs *runs);
 
 /* `height` elements of each of VL runs, as rows. */
 INLINE void load_transposed(int type, int height, vi v[VL], const char *const *from, int64_t i) {

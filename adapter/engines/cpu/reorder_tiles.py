@@ -263,7 +263,11 @@ class Tile:
             most = min(max(most, 16 if pitch * 16 <= tile else 1), self._columns_in_a_set(pitch))
             self.columns.grow(self.free, most, "dst", pitch)
         if not run.steps:
-            self.rows.grow(self.free, tile // (self.columns.size * pitch))
+            row = self.columns.size * pitch
+            if self.free and row < self.free[0].dst <= 128 and self.free[0].extent >= 64 and not stream:
+                self.rows.take(self.free.pop(0), tile // row)  # evenly spaced, short rows can go a column at a time
+            else:
+                self.rows.grow(self.free, tile // row)
         return gather
 
     @property

@@ -39,6 +39,7 @@ INLINE vi load_bytes(const void *from, int count) {
     if (count == 32) return (vi)_mm256_loadu_si256(from);
     if (__builtin_constant_p(count) && count == 16) return (vi)_mm256_zextsi128_si256(_mm_loadu_si128(from));
     if (__builtin_constant_p(count) && count == 8) return (vi)_mm256_zextsi128_si256(_mm_loadl_epi64(from));
+    if (__builtin_constant_p(count) && count == 4) return (vi)_mm256_zextsi128_si256(_mm_loadu_si32(from));
     const vi lanes = {0, 1, 2, 3, 4, 5, 6, 7}, words = (vi)_mm256_maskload_epi32(from, M(lanes < count / 4));
     if (!(count & 3)) return words;
     const uint8_t *rest = (const uint8_t *)from + (count & ~3);

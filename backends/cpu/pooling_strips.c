@@ -23,7 +23,7 @@ struct pass {
     const struct line *lines;
     int64_t line_count;
     vmask exist[PLACES];
-    vf weights[PLACES], above[2];
+    vf weights[PLACES], above[PLACES];
     vu codes;
     vf probe; /* a plain maximum drops NaN, so add up all the taps and look at that in the end */
 };
@@ -35,9 +35,10 @@ INLINE vf join(int op, vf a, vf b) { return op == MAX ? vf_max(a, b) : a + b; }
 
 /* Stride 1: what one line gives to a strip. Only a maximum's gradient depends on the row that it is for. */
 INLINE vf along_line(struct shape shape, bool checks, struct pass *pass, int64_t offset) {
+    const char *from = opaque(element(pass->source, offset, F32));
     vf value = {0};
     UNROLLED (int i = 0; i < shape.side; i++) {
-        vf x = load_tap(shape.op, element(pass->source, offset + place(shape, i), F32));
+        vf x = load_tap(shape.op, element(from, place(shape, i), F32));
         if (shape.op == MAX && (!i || i == shape.side - 1)) pass->probe += x;
         if (shape.op == MEAN_BACKWARD) x *= pass->weights[i];
         if (checks) x = vf_select(pass->exist[i], x, nothing(shape.op));
@@ -58,18 +59,27 @@ INLINE void join_lines(struct shape shape, bool checks, struct pass *pass) {
     vf_store(pass->target, shape.op == MEAN ? value / pass->weights[0] : value);
 }
 
+/* Stride 2: whether a window's last line is the first of the window below, and so is kept in `above`. */
+INLINE bool keeps_line(struct shape shape) {
+    return (shape.op == MAX || shape.op == MEAN) && shape.stride == 2 && shape.lines == 3;
+}
+
+INLINE void load_line(struct shape shape, struct pass *pass, int64_t l, vf x[PLACES]) {
+    const char *from = opaque(element(pass->source, pass->lines[l].offset, F32));
+    UNROLLED (int i = 0; i < 2 * shape.side - 2; i++) x[i] = load_tap(shape.op, element(from, place(shape, i), F32));
+    if (shape.op == MAX) pass->probe += shape.side == 3 ? x[0] + x[1] + x[3] : x[0] + x[1];
+}
+
 INLINE void reduce_strip(struct shape shape, bool checks, struct pass *pass) {
-    vf columns[PLACES], sums[PLACES];
-    UNROLLED (int i = 0; i < 2 * shape.side - 2; i++) {
-        columns[i] = nothing(shape.op), sums[i] = (vf){0};
-        EACH_LINE (l) {
-            const vf x = load_tap(shape.op, element(pass->source, pass->lines[l].offset + place(shape, i), F32));
-            const bool is_first = shape.lines && !l;
-            columns[i] = is_first ? x : join(shape.op, x, columns[i]), sums[i] = is_first ? x : sums[i] + x;
-        }
-        if (checks) columns[i] = vf_select(pass->exist[i], columns[i], nothing(shape.op));
+#define EACH_PLACE(i) UNROLLED (int i = 0; i < 2 * shape.side - 2; i++)
+    vf columns[PLACES], *const x = pass->above;
+    EACH_PLACE (i) columns[i] = nothing(shape.op);
+    EACH_LINE (l) {
+        if (l || !keeps_line(shape)) load_line(shape, pass, l, x);
+        EACH_PLACE (i) columns[i] = shape.lines && !l ? x[i] : join(shape.op, x[i], columns[i]);
     }
-    if (shape.op == MAX) pass->probe += shape.side == 3 ? sums[0] + sums[1] + sums[3] : sums[0] + sums[1];
+    if (checks)
+        EACH_PLACE (i) columns[i] = vf_select(pass->exist[i], columns[i], nothing(shape.op));
     vf value = join(shape.op, even_lanes(columns[0], columns[1]), odd_lanes(columns[0], columns[1]));
     if (shape.side == 3) value = join(shape.op, odd_lanes(columns[2], columns[3]), value);
     vf_store(pass->target, shape.op == MAX ? in_order(value) : in_order(value) / pass->weights[0]);
@@ -81,9 +91,10 @@ INLINE void record_strip(struct shape shape, bool checks, struct pass *pass) {
     vi code = (vi)~pass->codes; /* a window of nothing but padding records -1 */
     EACH_LINE (back) {
         const struct line *line = &pass->lines[(shape.lines ? shape.lines : pass->line_count) - 1 - back];
+        const char *from = opaque(element(pass->source, line->offset, F32));
         vf x[PLACES];
         UNROLLED (int i = 0; i < shape.stride * (shape.side - 1) + 2 - shape.stride; i++)
-            x[i] = held(vf_load(element(pass->source, line->offset + place(shape, i), F32)));
+            x[i] = held(vf_load(element(from, place(shape, i), F32)));
         vf taps[3] = {x[0], x[1], x[shape.side - 1]};
         if (shape.stride == 2) taps[0] = even_lanes(x[0], x[1]), taps[1] = odd_lanes(x[0], x[1]);
         if (shape.stride == 2 && shape.side == 3) taps[2] = odd_lanes(x[2], x[3]);
@@ -162,8 +173,11 @@ INLINE void run_strip(struct shape shape, bool checks, bool late, const struct r
     const bool joins = shape.stride == 1 && shape.op != MAX_BACKWARD && !records;
     UNROLLED (int l = 0; l < shape.lines - 1; l++)
         if (joins && row->repeats) pass.above[l] = along_line(shape, checks, &pass, pass.lines[l].offset);
+    const bool descends = keeps_line(shape) && pass.lines[2].offset - pass.lines[0].offset == row->repeat.source;
+    if (descends && row->repeats) load_line(shape, &pass, 0, pass.above);
     struct prefetcher next = *row->next;
     for (int64_t left = row->repeats; left; left--) {
+        if (keeps_line(shape) && !descends) load_line(shape, &pass, 0, pass.above);
         if (next.length && (shape.op < MAX_BACKWARD || shape.stride == 1))
             prefetch_lines(&next, (shape.lines == 4 ? 4 : shape.stride) * ceil_div(shape.stride * VL, LINE));
         if (joins) join_lines(shape, checks, &pass);
@@ -237,11 +251,20 @@ INLINE bool with_lines(int op, int side, int stride, const struct row *row) {
     return row->line_count == side ? RUN(side) : side == 2 && row->line_count == 4 ? RUN(4) : RUN(0);
 }
 
+/* A function for each window, as in pooling_slide.c. */
+#define WINDOW_FUNCTION(name, op, side, stride) \
+    static __attribute__((noinline)) bool name##_##side##stride(const struct row *row) { \
+        return with_lines(op, side, stride, row); \
+    }
 #define STRIPS_FUNCTION(name, op) \
-    static __attribute__((noinline)) bool name(const struct row *row) { \
+    WINDOW_FUNCTION(name, op, 2, 1) \
+    WINDOW_FUNCTION(name, op, 2, 2) \
+    WINDOW_FUNCTION(name, op, 3, 1) \
+    WINDOW_FUNCTION(name, op, 3, 2) \
+    INLINE bool name(const struct row *row) { \
         const bool is_pair = row->plan->axes[2].kernel == 2; \
-        if (row->plan->axes[2].stride == 1) return is_pair ? with_lines(op, 2, 1, row) : with_lines(op, 3, 1, row); \
-        return is_pair ? with_lines(op, 2, 2, row) : with_lines(op, 3, 2, row); \
+        if (row->plan->axes[2].stride == 1) return is_pair ? name##_21(row) : name##_31(row); \
+        return is_pair ? name##_22(row) : name##_32(row); \
     }
 STRIPS_FUNCTION(max_strips, MAX)
 STRIPS_FUNCTION(recorded_max_strips, MAX_RECORD)

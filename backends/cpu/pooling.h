@@ -5,6 +5,7 @@
 #include "rows.h"
 
 #define pool_row PER_ISA(pool_row)
+#define wide_row PER_ISA(wide_row)
 #define packed_row PER_ISA(packed_row)
 #define pixel_row PER_ISA(pixel_row)
 #define record_row PER_ISA(record_row)
@@ -113,6 +114,7 @@ INLINE vi round_byte_mean(vf mean) { return (vi)(mean + 0x1.8p13f + (0x1.8p23f -
 INLINE bool is_simple_on_bytes(int op, int type) { return size_of(type) == 1 && (op == MAX || op == MEAN); }
 
 void pool_row(const struct row *row);
+void wide_row(const struct row *row);
 
 /* These return false if the row needs pool_row after all: it may hold NaN, or is too short. */
 bool packed_row(const struct row *row);

@@ -1,37 +1,5 @@
-#include "pooling.h"
-
-INLINE vi lowest(int type) { return is_float(type) ? (vi)vf_splat(-INFINITY) : vi_splat(INT32_MIN); }
-
-/* NaN wins, and a tie goes to `best`. */
-INLINE vi larger(int type, vi x, vi best) {
-    if (!is_float(type)) return vi_max(x, best);
-    return (vi)vf_max((vf)x, (vf)best) | vi_where(vf_is_nan((vf)x), vi_splat(-1));
-}
-
-INLINE vmask beats(int type, vi x, vi best) {
-    return is_float(type) ? vf_not_at_most((vf)x, (vf)best) & vf_equal((vf)best, (vf)best) : vi_less(best, x);
-}
-
-/* Doubles are slow to convert to, so an exact mean first adds a few taps in 32 bits. Those of s32 wrap, and the sum of
- * their high halves tells how often. */
-enum { PARTIAL_TAPS = 64 };
-INLINE vi add_lanes(int type, vi a, vi b) { return is_float(type) ? (vi)((vf)a + (vf)b) : (vi)((vu)a + (vu)b); }
-
-INLINE void move_to_totals(int type, vi *sum, vi *high, vd totals[2]) {
-    const vi low = type == S32 ? (vi)((vu)*sum - ((vu)*high << 16)) : *sum;
-    UNROLLED (int half = 0; half < 2; half++) {
-        totals[half] += widen_half(low, half, is_float(type));
-        if (type == S32) totals[half] += widen_half(*high, half, false) * 0x1p16;
-    }
-    *sum = *high = (vi){0};
-}
-
-/* Padding that counts holds the zero point. Adding 1.5 * 2^52 rounds half to even. */
-#define EXACT_MEAN(type, total, row, run, divisor) \
-    (is_float(type) ? (total) / (double)(divisor) \
-                    : ((total) + (double)(row)->plan->zero_point * ((divisor) - (row)->line_count * (run)->taps)) / \
-                              (double)(divisor) + \
-                          0x1.8p52 - 0x1.8p52)
+/* Any row, window by window, with the vectors along its lanes. */
+#include "pooling_lanes.h"
 
 /* Pixels shorter than a vector are read with those that follow them, and so with the next windows' taps. */
 struct joining {
@@ -239,81 +207,6 @@ INLINE void sweep_thin(int op, int type, const struct row *row, struct series s)
     else sweep_window(op, type, 1, (int)row->lanes, false, lines, taps, row, rest);
 }
 
-INLINE void record_winner(int type, const struct row *row, int64_t taps, struct place at, vi largest) {
-    uint32_t winner = UINT32_MAX;
-    bool found = false;
-    for (const struct line *line = row->lines; line < row->lines + row->line_count && !found; line++)
-        for (int64_t i = 0; i < taps && !found; i += VL) {
-            const int n = (int)min(VL, taps - i);
-            const vi x = load_lanes(element(row->source, at.source + line->offset + i, type), type, n);
-            const unsigned ties = ~mask_bits(beats(type, largest, x)) & ((1u << n) - 1);
-            if ((found = ties)) winner = row->code + at.code + line->code + (uint32_t)i + __builtin_ctz(ties);
-        }
-    store_lanes(element(row->record, at.target, row->record_type), vi_splat(winner & row->plan->code_mask),
-                row->record_type, 1);
-}
-
-INLINE vi join_lanes(int op, int type, vi x, vi value) {
-    return op == MEAN || op == MEAN_EXACT ? add_lanes(type, value, x) : larger(type, x, value);
-}
-
-#define EACH_WINDOW(u) UNROLLED (int u = 0; u < count; u++)
-
-/* Some windows, each of one plane, with the vectors along their rows. */
-INLINE void reduce_wide(int op, int type, int count, const struct row *row, const struct run *run, struct place at,
-                        struct place step) {
-    const int64_t taps = run->taps, whole = taps / VL * VL, divisor = max(1, row->divisor * run->divisor);
-    const int64_t ahead = max(4096, 2 * count * step.source * size_of(type) * (count > 1));
-    const int rest = (int)(taps - whole);
-    const vi nothing = op == MAX || op == MAX_RECORD ? lowest(type) : (vi){0};
-    vi value[TOGETHER], high = {0};
-    vd totals[2] = {0};
-    int partial_taps = 0;
-    EACH_WINDOW (u) value[u] = nothing;
-    for (const struct line *line = row->lines; line < row->lines + row->line_count; line++)
-        for (int64_t i = 0; i < taps; i += VL) {
-            const void *from = element(row->source, at.source + line->offset + i, type);
-            EACH_WINDOW (u) prefetch(element(from, u * step.source, type), ahead);
-            if (op == MEAN_EXACT && type == S32) high += load_lanes(from, type, i < whole ? VL : rest) >> 16;
-            if (i < whole)
-                EACH_WINDOW (u)
-                    value[u] =
-                        join_lanes(op, type, load_lanes(element(from, u * step.source, type), type, VL), value[u]);
-            else
-                EACH_WINDOW (u) {
-                    const vi x = load_lanes(element(from, u * step.source, type), type, rest);
-                    value[u] = join_lanes(op, type,
-                                          op == MAX || op == MAX_RECORD ? vi_select(first_lanes(rest), x, nothing) : x,
-                                          value[u]);
-                }
-            if (op == MEAN_EXACT && ++partial_taps == PARTIAL_TAPS)
-                move_to_totals(type, value, &high, totals), partial_taps = 0;
-        }
-    if (op == MEAN_EXACT) {
-        move_to_totals(type, value, &high, totals);
-        double sum = 0;
-        UNROLLED (int k = 0; k < VL / 2; k++) sum += totals[0][k] + totals[1][k];
-        const double mean = EXACT_MEAN(type, sum, row, run, divisor);
-        value[0] = is_float(type) ? (vi)vf_splat((float)mean) : vi_splat((int32_t)mean);
-    }
-    UNROLLED (int half = 1; half < VL; half *= 2) { /* meanwhile, window u moves to lane u of the first vector */
-        const vmask is_high = vi_equal(lane_numbers() & half, vi_splat(half));
-        UNROLLED (int u = 0; u < count; u += 2 * half) {
-            const vi a = value[u], b = value[half < count ? u + half : u];
-            if (op != MEAN_EXACT)
-                value[u] = join_lanes(op, type, vi_permute(vi_select(is_high, a, b), lane_numbers() ^ half),
-                                      vi_select(is_high, b, a));
-        }
-    }
-    if (op == MEAN && is_float(type)) value[0] = (vi)((vf)value[0] / (float)divisor);
-    else if (op == MEAN) {
-        const int32_t padding = row->plan->zero_point * (int32_t)(divisor - row->line_count * taps);
-        value[0] = round_byte_mean(to_float(value[0] + padding) / (float)divisor);
-    }
-    store_lanes(element(row->target, at.target, type), value[0], type, count);
-    if (op == MAX_RECORD) record_winner(type, row, taps, at, value[0]);
-}
-
 INLINE void reduce_row(int type, int op, int record_type, const struct row *shared) {
     struct row copy = *shared, *row = &copy; /* a local, so that stores cannot be thought to change it */
     if (op == MAX_BACKWARD) copy.record_type = record_type;
@@ -325,21 +218,11 @@ INLINE void reduce_row(int type, int op, int record_type, const struct row *shar
         const struct place start = first_window(forward, row, run), pixel = window_step(forward, row, run);
         /* Reduce together along whichever axis fills its groups better, the innermost by choice. */
         const bool joins = 2 * row->lanes <= VL && pixel.target == row->lanes && run->count >= 2 * TOGETHER;
-        const bool by_pixels =
-                       joins || row->repeats < TOGETHER ||
-                       round_up(run->count, TOGETHER) * row->repeats <= round_up(row->repeats, TOGETHER) * run->count,
-                   by_lanes = vectors >= TOGETHER;
+        const bool by_pixels = joins || fill_groups_better(row, run), by_lanes = vectors >= TOGETHER;
         const struct place inner = by_pixels ? pixel : block, outer = by_pixels ? block : pixel;
         const int64_t inners = by_pixels ? run->count : row->repeats, outers = by_pixels ? row->repeats : run->count;
         for (int64_t i = 0; i < outers; i++) {
             const struct place at = moved(start, outer, i);
-            if (is_simple_on_bytes(op, type) || (forward && row->plan->method == WIDE)) {
-                int64_t k = 0;
-                for (; (op == MAX || op == MEAN) && inner.target == 1 && k + TOGETHER <= inners; k += TOGETHER)
-                    reduce_wide(op, type, TOGETHER, row, run, moved(at, inner, k), inner);
-                for (; k < inners; k++) reduce_wide(op, type, 1, row, run, moved(at, inner, k), inner);
-                continue;
-            }
             const struct series across = {run, at, inner, inners, NULL};
             if (!vectors) sweep_thin(op, type, row, across);
             for (int64_t k = 0, whole = by_lanes ? inners : vectors; vectors && k < whole + ragged; k++) {
@@ -352,21 +235,21 @@ INLINE void reduce_row(int type, int op, int record_type, const struct row *shar
     }
 }
 
-#define MEAN_CASES(...) FLOAT_CASES(__VA_ARGS__) BYTE_CASES(__VA_ARGS__)
-#define POOLED_CASES(...) MEAN_CASES(__VA_ARGS__) TYPE_CASE(S32, __VA_ARGS__)
+#define WORD_CASES(...) FLOAT_CASES(__VA_ARGS__) TYPE_CASE(S32, __VA_ARGS__)
 #define ROW_FUNCTION(name, op, record_type, cases) \
     static __attribute__((noinline)) void name(const struct row *row) { \
         FOR_TYPE(row->type, cases, reduce_row, op, record_type, row) \
     }
-ROW_FUNCTION(max_row, MAX, NONE, POOLED_CASES)
+ROW_FUNCTION(max_row, MAX, NONE, WORD_CASES)
 ROW_FUNCTION(recorded_max_row, MAX_RECORD, NONE, POOLED_CASES)
-ROW_FUNCTION(mean_row, MEAN, NONE, MEAN_CASES)
+ROW_FUNCTION(mean_row, MEAN, NONE, FLOAT_CASES)
 ROW_FUNCTION(exact_mean_row, MEAN_EXACT, NONE, POOLED_CASES)
 ROW_FUNCTION(max_gradient_row, MAX_BACKWARD, S32, FLOAT_CASES)
 ROW_FUNCTION(max_gradient_row_from_bytes, MAX_BACKWARD, U8, FLOAT_CASES)
 ROW_FUNCTION(mean_gradient_row, MEAN_BACKWARD, NONE, FLOAT_CASES)
 
 void pool_row(const struct row *row) {
+    if (row->plan->method == WIDE || is_simple_on_bytes(row->plan->op, row->type)) return wide_row(row);
     switch (row->plan->op) {
     case MAX: max_row(row); break;
     case MAX_RECORD: recorded_max_row(row); break;

@@ -11,13 +11,14 @@ import numpy as np
 from adapter.core.arrays import view_array
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu.chain import Chain, Image, Parameter, image
-from adapter.engines.cpu.library import Isa, Kernel, Run, constant
+from adapter.engines.cpu.library import Isa, Kernel, Run, constant, type_code
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up, stream_choices
-from adapter.layout import MemoryDesc
+from adapter.layout import DataType, MemoryDesc
 
 _PIECE = 4096  # elements
 _FEW_TASKS = 32
 _SMALL_PLANE = 100  # pixels, which are summed faster with the channels in lanes
+_WIDEST_SUMMED, _FEWEST_SUMMED = 384, 32  # channels; and pixels, which repay merging their sums
 
 Sums = Callable[[Mapping[str, Tensor]], np.ndarray]
 
@@ -51,6 +52,8 @@ def _cut(
     is_blocked = all(1 < each["block"] == first["block"] < each["channels"] for each in images.values())
     if len({each["block"] for each in images.values()}) > 1:  # a square piece suits every layout
         widest = 64
+    elif is_summed and first["type"] == type_code(DataType.f32) and first["block"] % isa.lanes == 0:
+        widest = _WIDEST_SUMMED if first["block"] <= _WIDEST_SUMMED else widest  # whole pixels are read where they lie
     channels = (
         first["block"] if is_blocked else even_piece(first["channels"], _PIECE if planar else widest or _PIECE, 16)
     )
@@ -61,7 +64,8 @@ def _cut(
     if dense:  # pieces of whole vectors are used where they lie
         pixels = even_piece(first["pixels"], _PIECE // channels, isa.lanes)
     else:
-        pixels = even_piece(first["pixels"], _PIECE // round_up(channels, isa.lanes))
+        fewest = _FEWEST_SUMMED if is_summed and not planar and channels <= _WIDEST_SUMMED else 1
+        pixels = even_piece(first["pixels"], max(_PIECE // round_up(channels, isa.lanes), fewest))
     fields = {"src": first, "planar": planar, "images": count, "tile_pixels": pixels, "tile_channels": channels}
     return fields | {"chain": chain.struct(kernel, images), "floats": chain.floats, "dense": dense}, images
 

@@ -1,5 +1,7 @@
 """A large call finds by trial how to write its result, and every way that it tries gives the same bits."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -114,3 +116,14 @@ def test_only_a_size_near_the_cache_is_in_doubt():
     with mock.patch.multiple(tiling, _last_cache_bytes=lambda: 100, has=lambda feature: False):
         choices = [tiling.stream_choices(size) for size in (100, 101, 800, 801)]
     assert choices == [[False], [True, False], [True, False], [True]]
+
+
+def test_threads_share_a_contest():
+    choose, interval = contest.Contest(lambda plan, pointers, threads: 0, 3), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with mock.patch.object(contest, "PERIOD", 3), ThreadPoolExecutor(8) as pool:  # nothing but trials
+            statuses = set(pool.map(lambda _: sum(choose("abc", None, 1) for _ in range(30_000)), range(8)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert statuses == {0}

@@ -33,5 +33,6 @@ class Contest:
         status = self._function(plans[turn], pointers, threads)
         elapsed = perf_counter() - start
         self._times[turn] = min(elapsed, self._times[turn]) if call % TRIAL else elapsed
-        self._best = self._times.index(min(self._times))
+        times = self._times.copy()  # which no other thread changes between the two looks
+        self._best = times.index(min(times))
         return status

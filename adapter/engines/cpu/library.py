@@ -115,7 +115,7 @@ class Kernel:
 
     def __init__(self, name: str, isa: Isa, work: float) -> None:
         self._ffi, library = _load()
-        self._name, self._function = name, getattr(library, f"adapter_{name}_{isa.name}")
+        self._name, self._entry = name, getattr(library, f"adapter_{name}_{isa.name}")
         self._addresses = self._ffi.typeof("uintptr_t[]")
         self._most_threads = 1 + int(work // _WORK_PER_THREAD)
         self._tables: list[Any] = []  # the plan points into these
@@ -127,9 +127,9 @@ class Kernel:
     def fill(self, choices: Sequence[dict[str, Any]] = ({},), /, **fields: Any) -> Kernel:
         """Each of `choices` completes the plan. They must give the same bits, since the fastest is found by trial."""
         distinct = [each for i, each in enumerate(choices) if each not in choices[:i]]
-        self._plan, *rivals = (self._ffi.new(f"struct {self._name}_plan *", fields | each) for each in distinct)
-        if rivals:
-            self._plan, self._function = [self._plan, *rivals], Contest(self._function, len(distinct))
+        plans = [self._ffi.new(f"struct {self._name}_plan *", fields | each) for each in distinct]
+        self._plan: Any = plans if len(plans) > 1 else plans[0]
+        self._function = Contest(self._entry, len(plans)) if len(plans) > 1 else self._entry
         return self
 
     def __call__(self, pointers: Any) -> None:

@@ -1,5 +1,6 @@
 from itertools import permutations, product
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -132,6 +133,35 @@ def test_any_two_formats(data, shape, seed):
 )
 def test_more_than_one_tile(shape, source, target, axis, stream, stores):
     compare(desc(shape, source), desc(shape, target), axis, axis is not None)
+
+
+@pytest.mark.skipif(ONLY_ISA == "cuda", reason="only the CPU engine streams")
+@pytest.mark.parametrize("stream", [True])
+@pytest.mark.parametrize(
+    ("channels", "source", "target"),
+    [
+        (32, "f32:ncw", "f32:nCw16c"),
+        (32, "f32:nCw16c", "f32:ncw"),
+        (3, "u8:nwc", "f32:ncw"),
+        (24, "f32:nCw8c", "f32:nwc"),
+    ],
+)
+def test_half_of_a_result_is_streamed_and_half_kept(channels, source, target, stores):
+    shape, halved = (20, channels, 300_007 // channels // 8), []
+
+    def last_plan_wins(function, entrants):
+        def call(plans, *arguments):
+            halved.append(plans[-1].keeps_half)
+            return function(plans[-1], *arguments)
+
+        return call
+
+    with (
+        mock.patch("adapter.engines.cpu.reorder.stream_choices", return_value=[True, False]),
+        mock.patch("adapter.engines.cpu.library.Contest", last_plan_wins),
+    ):
+        compare(desc(shape, source), desc(shape, target))
+    assert halved and all(halved)
 
 
 @pytest.mark.parametrize("source", ["f32", "u8"])

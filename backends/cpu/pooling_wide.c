@@ -47,8 +47,8 @@ INLINE void reduce_wide(int op, int type, int count, const struct row *row, cons
             move_to_totals(type, value, &high, totals), partial_taps = 0; \
     } while (0)
     for (const struct line *line = row->lines; line < row->lines + row->line_count; line++) {
-        const char *from = element(row->source, at.source + line->offset, type), *const end =
-                                                                                     element(from, whole, type);
+        const char *from = element(row->source, at.source + line->offset, type);
+        const char *const end = element(from, whole, type);
         for (; from < end; from = opaque(element(from, VL, type))) ADD_TAPS(from, VL);
         if (rest) ADD_TAPS(end, rest);
     }

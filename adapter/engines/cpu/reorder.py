@@ -84,10 +84,12 @@ def _copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantiz
     sizes = [prod(loop.extent for loop in nest.loops) for nest in nests]
     kernel = Kernel("reorder", isa, sum(sizes))
     moved = dst.nbytes + dst.size * src.bits // 8
-    is_ragged = nests and _cuts_most_lines(nests[sizes.index(max(sizes))], dst.dtype)
-    moves = [Move(source, target, quantized, each, isa.lanes) for each in stream_choices(0 if is_ragged else moved)]
-    ways = [[Tile(nest, move) for nest in _fitting(nests)] for move in moves]
-    both_orders = not moves[0].stream and moved >= _SHARED
+    streams, fitting = stream_choices(moved), _fitting(nests)
+    if any(streams) and nests and _cuts_most_lines(nests[sizes.index(max(sizes))], dst.dtype):
+        streams = [False]
+    moves = [Move(source, target, quantized, stream, isa.lanes) for stream in streams]
+    ways = [[Tile(nest, move) for nest in fitting] for move in moves]
+    both_orders = not any(streams) and moved >= _SHARED
     choices = [
         each for move, cuts in zip(moves, ways, strict=True) for each in nest_choices(kernel, move, cuts, both_orders)
     ]

@@ -14,7 +14,7 @@ from adapter.engines.cpu import pieces
 from adapter.engines.cpu.chain import Chain, native_descs
 from adapter.engines.cpu.convolution import is_depthwise
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements
-from adapter.engines.cpu.patch import Patch, choose_tile, sweeps
+from adapter.engines.cpu.patch import Patch, choose_tile, sweeps, tile_count
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
 from adapter.engines.cpu.weighted import fitted_width, image_of, in_panels, panel_width, window_axes
 from adapter.layout import DataType, MemoryDesc
@@ -40,7 +40,7 @@ class _Sums:
 
     def splits(self, cycles: Sequence[int], tasks: int) -> int:
         """Of the positions, each with sums of its own."""
-        tiles = prod(ceil_div(axis.cycles, n) for axis, n in zip(self.axes, cycles, strict=True))
+        tiles = tile_count(self.axes, cycles)
         return max(1, min(ceil_div(_FEW_TASKS, tasks), tiles // 2 if tasks > 1 else tiles))
 
     def plan(self, patch: Patch, tasks: int, words: dict[str, Any], **fields: int) -> Plan:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from math import prod
 from typing import Any
 
 from adapter.errors import InvalidArgument
@@ -57,6 +58,14 @@ def open_capsule(capsule: Any) -> tuple[DLTensor, bool]:
     if managed.major != 1:
         raise InvalidArgument(f"DLPack version {managed.major} is not supported")
     return managed.tensor, not managed.flags & 1
+
+
+def strides_of(tensor: DLTensor) -> tuple[int, ...]:
+    """In elements. CuPy divides a negative stride in bytes as if it were unsigned, which is undone here."""
+    if not tensor.strides:
+        return tuple(prod(tensor.shape[i + 1 : tensor.ndim]) for i in range(tensor.ndim))
+    wrap = 2**64 // max(tensor.bits // 8, 1)
+    return tuple(stride - wrap * (wrap // 2 <= stride < wrap) for stride in tensor.strides[: tensor.ndim])
 
 
 def device_name(device_type: int, index: int) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from math import prod
 from typing import Any
 
 from adapter.core import dlpack, registry
@@ -42,11 +41,11 @@ class DLPack(Framework):
             raise InvalidArgument(f"{type(obj).__name__} cannot be exported through DLPack: {error}") from error
         inner, writable = dlpack.open_capsule(capsule)
         shape = tuple(inner.shape[: inner.ndim]) if inner.ndim else ()
-        strides = inner.strides[: inner.ndim] if inner.strides else [prod(shape[i + 1 :]) for i in range(inner.ndim)]
+        strides = dlpack.strides_of(inner)
         dtype = f"{dlpack.TYPE_NAMES.get(inner.code, 'unknown')}{inner.bits}" + f"x{inner.lanes}" * (inner.lanes != 1)
         engine = dlpack.device_name(inner.device_type, inner.device_id)
         pointer = inner.data + inner.byte_offset
-        tensor = view_memory(pointer, shape, tuple(strides), dtype, layout, capsule, writable, engine)
+        tensor = view_memory(pointer, shape, strides, dtype, layout, capsule, writable, engine)
         if stream:
             tensor._stream = lambda device: stream
         return tensor

@@ -94,6 +94,8 @@ class ndarray:
         capsule = self._places.__dlpack__(max_version=max_version)
         inner = dlpack.open_capsule(capsule)[0]
         inner.device_type, inner.device_id = self.__dlpack_device__()
+        for axis, stride in enumerate(self.strides):  # CuPy divides them unsigned
+            inner.strides[axis] = stride % 2**64 // self.dtype.itemsize
         return capsule
 
 

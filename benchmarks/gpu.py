@@ -62,6 +62,12 @@ def differs(ours: Tensor, theirs: torch.Tensor) -> bool:
     return not (actual - theirs).norm() <= (2e-3 if theirs.dtype == torch.float32 else 1e-2) * theirs.float().norm()
 
 
+def gradient_in_torch(case: Case, given: dict[str, torch.Tensor], name: str, diff_dst: torch.Tensor) -> Call:
+    source = given[name.removeprefix("diff_")].requires_grad_()
+    result = case.in_torch(*given.values())
+    return lambda: torch.autograd.grad(result, source, diff_dst, retain_graph=True)[0]
+
+
 def measure(case: Case, against_copy: bool, with_cupy: bool) -> tuple[float, dict[str, float], bool]:
     """Our time, each rival's, and whether our result is wrong."""
     is_forward = case.direction == "forward_inference"
@@ -71,21 +77,22 @@ def measure(case: Case, against_copy: bool, with_cupy: bool) -> tuple[float, dic
     primitive, tensors = forward, bound(forward, dict(given))
     rivals: dict[str, Call] = {}
     if case.in_torch:
-        rivals["PyTorch"] = lambda: case.in_torch(*given.values())
+        expected = rivals["PyTorch"] = lambda: case.in_torch(*given.values())
     if not is_forward:
         primitive = adapter.primitive(case.problem, case.direction, "cuda")
         gradient = random_values("diff_dst", forward.descs["dst"], like)
         tensors = bound(primitive, tensors | given | {"diff_dst": gradient})
-        source = given[primitive.outputs[0].removeprefix("diff_")].requires_grad_()
-        result = rivals["PyTorch"]()
-        rivals["PyTorch"] = lambda: torch.autograd.grad(result, source, gradient, retain_graph=True)[0]
+        rivals["PyTorch"] = gradient_in_torch(case, given, primitive.outputs[0], gradient)
+        # With its channels last, PyTorch 2.11 gets the gradient of a padded average wrong.
+        planar = {name: each.detach().contiguous() for name, each in given.items()}
+        expected = gradient_in_torch(case, planar, primitive.outputs[0], gradient.contiguous())
     elif case.in_cupy and with_cupy:
         there = adapter.as_tensor(given["src"]).to("cupy")
         rivals["CuPy"] = lambda: case.in_cupy(there)
     if against_copy:  # one that reads and writes as many bytes in all
         pair = torch.empty((2, sum(each.desc.nbytes for each in tensors.values()) // 32 * 4), device="cuda").normal_()
         rivals = {"copy": lambda: pair[0].copy_(pair[1])} | rivals
-    is_wrong = "PyTorch" in rivals and differs(tensors[primitive.outputs[0]], rivals["PyTorch"]())
+    is_wrong = case.in_torch is not None and differs(tensors[primitive.outputs[0]], expected())
     return seconds(lambda: primitive(**tensors)), {name: seconds(call) for name, call in rivals.items()}, is_wrong
 
 

@@ -27,7 +27,7 @@ from adapter import (
     Softmax,
 )
 from adapter.engines.cuda import launch
-from adapter.engines.cuda.sources import FILES, OPTIONS, Variant, source, text
+from adapter.engines.cuda.sources import FILES, Variant, options, source, text
 
 MOST_SPILLED = 128  # bytes for each thread; more means that a tile has fallen out of registers
 IMAGES = (64, 64, 56, 56)
@@ -39,12 +39,14 @@ def nvrtc():
     return ctypes.CDLL(str(path.locate()))
 
 
-def compile_for(code, architecture):
+def compile_for(variant, architecture):
     """Whether it compiled, and the log."""
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
-    assert nvrtc().nvrtcCreateProgram(ctypes.byref(program), code.encode(), b"kernels.cu", 0, None, None) == 0
-    options = [each.encode() for each in (*OPTIONS, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v")]
-    status = nvrtc().nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
+    assert (
+        nvrtc().nvrtcCreateProgram(ctypes.byref(program), source(variant).encode(), b"kernels.cu", 0, None, None) == 0
+    )
+    flags = [each.encode() for each in (*options(variant), "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v")]
+    status = nvrtc().nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
     nvrtc().nvrtcGetProgramLogSize(program, ctypes.byref(size))
     nvrtc().nvrtcGetProgramLog(program, log := ctypes.create_string_buffer(size.value))
     nvrtc().nvrtcDestroyProgram(ctypes.byref(program))
@@ -93,7 +95,7 @@ def test_every_kernel_compiles(file, architecture, is_usual):
     chosen = [variant for variant in variants(int(architecture[3])) if variant.file == file]
     assert {variant.kernel for variant in chosen} == set(kernel_names(text(file)))
     for variant in chosen if is_usual else {each.kernel: each for each in chosen[::-1]}.values():
-        compiled, log = compile_for(source(variant._replace(is_aligned=is_usual, is_large=not is_usual)), architecture)
+        compiled, log = compile_for(variant._replace(is_aligned=is_usual, is_large=not is_usual), architecture)
         assert compiled and "warning" not in log, (variant, log)
         assert not is_usual or max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= MOST_SPILLED, (
             variant,
@@ -102,7 +104,7 @@ def test_every_kernel_compiles(file, architecture, is_usual):
 
 
 def test_tensor_cores_are_refused_before_sm_80():
-    tiles = [variant for variant in variants(9) if variant.file == "convolution" and variant.sum == "int"]
-    compiled, log = compile_for(source(tiles[0]), "sm_75")
+    tiles = [variant for variant in variants(8) if variant.file == "convolution" and variant.sum == "int"]
+    compiled, log = compile_for(tiles[0], "sm_75")
     assert not compiled
     assert "requires .target sm_80" in log

@@ -134,8 +134,8 @@ def _run(
 ) -> list[Any]:
     """Add the outputs to `tensors`, run, and return those in `names`."""
     first = next(iter(tensors.values()))
-    if first._stream and not streams.passed():  # so that the results belong to that stream too
-        with on_stream_of(first):
+    if first._stream and framework and not framework._has_own_streams and not streams.passed():
+        with on_stream_of(first):  # so that the results belong to that stream too
             return _run(planned, tensors, names, framework, like, layout, out)
     results, tags = {}, {}
     if out is not None:

@@ -23,6 +23,7 @@ class Framework:
     """Tensors in, tensors out. Give `name`, `takes`, `view` and `allocate`; the rest is optional."""
 
     name: str
+    _has_own_streams = False  # so its new GPU tensors belong to the right one without being told
 
     def takes(self, cls: type) -> bool:
         """Whether objects of this type are this framework's tensors. Asked once per type; import nothing."""

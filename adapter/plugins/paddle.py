@@ -80,7 +80,7 @@ def _refuse_once_freed(backward: weakref.ref[Any], gradient: Any) -> None:
 
 
 class Paddle(Framework):
-    name = "paddle"
+    name, _has_own_streams = "paddle", True
 
     def takes(self, cls: type) -> bool:
         return "paddle" in sys.modules and issubclass(cls, _paddle().Tensor)

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from adapter.core.protocols import Framework, hookimpl
-from adapter.core.streams import Stream, as_stream
+from adapter.core.streams import Stream, from_handle
 from adapter.core.tensor import Tensor, view_memory
 from adapter.errors import InvalidArgument
 from adapter.layout import DataType, FormatTag
@@ -21,8 +21,15 @@ def _torch() -> Any:
     return load_framework("torch", "torch")
 
 
+@cache
+def _device(engine: str) -> Any:
+    """The CPU for an engine that PyTorch cannot reach."""
+    return _torch().device(engine if engine.startswith("cuda") and _torch().cuda.is_available() else "cpu")
+
+
 def _current_stream(engine: str) -> Stream:
-    return as_stream(_torch().cuda.current_stream(engine))
+    stream = _torch().cuda.current_stream(_device(engine).index)
+    return from_handle(stream.cuda_stream, stream)
 
 
 def _watch(tensor: Any) -> Any:
@@ -57,7 +64,7 @@ def _function() -> Any:
 
 
 class Torch(Framework):
-    name = "torch"
+    name, _has_own_streams = "torch", True
 
     def takes(self, cls: type) -> bool:
         return "torch" in sys.modules and issubclass(cls, _torch().Tensor)
@@ -67,9 +74,9 @@ class Torch(Framework):
             raise InvalidArgument("the tensor is sparse, mkldnn, nested or quantised: make it a plain one first")
         if obj.is_neg():
             raise InvalidArgument("the tensor is a lazily negated view: call resolve_neg() first")
-        if not (obj.is_cpu or obj.is_cuda):
+        if not (obj.is_cuda or obj.is_cpu):
             raise InvalidArgument(f"device {obj.device} has no engine: move the tensor to the CPU")
-        engine = "cpu" if obj.is_cpu else str(obj.device)
+        engine = "cpu" if obj.is_cpu else f"cuda:{obj.get_device()}"
         tensor = view_memory(obj.data_ptr(), tuple(obj.shape), obj.stride(), obj.dtype, layout, obj, True, engine)
         end = obj.storage_offset() * obj.element_size() + tensor._desc._span[1]
         if tensor._desc.size and end > obj.untyped_storage().nbytes():
@@ -86,13 +93,12 @@ class Torch(Framework):
 
     def allocate(self, shape: tuple[int, ...], dtype: DataType, engine: str, order: tuple[int, ...] | None) -> Any:
         torch = _torch()
-        device = engine if engine.startswith("cuda") and torch.cuda.is_available() else "cpu"
-        options = {"dtype": getattr(torch, COMMON_NAMES[dtype]), "device": device}
+        options = {"dtype": getattr(torch, COMMON_NAMES[dtype]), "device": _device(engine)}
         return torch.empty(shape, **options) if order is None else torch.empty_permuted(shape, order, **options)
 
     def share(self, tensor: Tensor) -> Any:
         # PyTorch ignores DLPack's read-only flag, and aborts on a negative stride.
-        reachable = tensor.engine == "cpu" or (tensor.engine.startswith("cuda") and _torch().cuda.is_available())
+        reachable = tensor.engine == "cpu" or _device(tensor.engine).type == "cuda"
         shareable = reachable and tensor._writable and min(tensor.desc.strides or (0,)) >= 0
         return _torch().from_dlpack(tensor) if shareable else None
 

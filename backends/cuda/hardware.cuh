@@ -8,9 +8,12 @@
 #define NO_UNROLL _Pragma("unroll 1")
 
 #define ENTRY(name) \
-    extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) \
-        kernel(const __grid_constant__ Plan p, const __grid_constant__ arguments args) { \
-        name(p, args); \
+    struct Parameters { \
+        Plan plan; \
+        arguments args; \
+    }; \
+    extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) kernel(const __grid_constant__ Parameters all) { \
+        name(all.plan, all.args); \
     }
 
 DEVICE float from_half(unsigned short bits) {

@@ -104,8 +104,8 @@ class Stream:
 Stream.null = Stream(_ptr=0)
 
 
-def get_current_stream():
-    return (state.streams[state.device] or [Stream.null])[-1]
+def get_current_stream(device_id=-1):
+    return (state.streams[state.device if device_id == -1 else device_id] or [Stream.null])[-1]
 
 
 class Device:

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from adapter.core import dlpack
+from adapter.engines.cuda.sources import constant
 from emulator import build, cuda
 
 __version__ = "14.0.0"
@@ -32,7 +33,10 @@ class RawKernel:
         assert shared_mem <= self._most_shared.get(cuda.state.device, 40 * 1024) <= 220 * 1024
         assert all(type(each) is np.ndarray and each.size == 1 for each in args), "only those are passed by value"
         assert sum(each.nbytes for each in args) <= 4096, "CUDA's limit on a kernel's parameters"
-        plan, addresses = (np.frombuffer(each.tobytes(), np.uint8).copy() for each in args)
+        (parameters,) = args
+        plan, addresses = np.split(
+            np.frombuffer(parameters.tobytes(), np.uint8).copy(), [-8 * constant("max_arguments")]
+        )
         pointers = addresses.view(np.uint64)
         tags = set((pointers[pointers >= 2**32] >> cuda.TAG_SHIFT).tolist())
         assert tags <= {cuda.TAG + cuda.state.device}, "an address is not on the current device"

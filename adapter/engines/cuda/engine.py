@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from functools import cache
 from importlib import import_module
+from itertools import chain
 from typing import Any, NamedTuple
 
 from adapter.core import streams
@@ -34,8 +35,12 @@ def _index(device: str) -> int:
     return int(device.partition(":")[2])
 
 
+def _of_cupy(stream: Any) -> Stream:
+    return streams.from_handle(stream.ptr, stream)
+
+
 def _current() -> Stream:
-    return streams.as_stream(cupy().cuda.get_current_stream())
+    return _of_cupy(cupy().cuda.get_current_stream())
 
 
 def _in_cupy(stream: Stream) -> Any:
@@ -43,15 +48,16 @@ def _in_cupy(stream: Stream) -> Any:
     return stream.owner if isinstance(stream.owner, known) else known.from_external(stream)
 
 
-def _streams_of(tensors: Collection[Tensor]) -> list[Stream]:
-    """Where these tensors may have been written, and where their memory may be reused. Their frameworks' lead."""
-    found = [ask(engine) for ask, engine in {(each._stream, each._engine): 0 for each in tensors} if ask]
-    return found + [each._owner.stream for each in tensors if isinstance(each._owner, _Allocation)]
-
-
-def _wait(waiter: Any, others: Collection[Stream]) -> None:
-    for other in others:
-        waiter.wait_event(_in_cupy(other).record())
+def _streams_of(tensors: Collection[Tensor]) -> tuple[list[Stream], list[Stream]]:
+    """Of tensors on one device: their frameworks' streams, and those on which their memory may be reused."""
+    found, allocated, asked = [], [], None
+    for each in tensors:
+        if each._stream and (each._stream is not asked):
+            asked = each._stream
+            found.append(asked(each._engine))
+        if type(each._owner) is _Allocation:
+            allocated.append(each._owner.stream)
+    return found, allocated
 
 
 class Queue:
@@ -66,33 +72,30 @@ class Queue:
     def __init__(self, device: str, tensors: Collection[Tensor] = ()) -> None:
         self._device, self._tensors = device, tensors
         self._entered: list[Any] = []  # only what is not current already, since this is on the path of every call
-        self._others: Collection[Stream] = ()
+        self._others: dict[int, Stream] = {}
 
     def __enter__(self) -> Any:
         try:
-            return self._enter()
+            cuda, index = cupy().cuda, _index(self._device)
+            if cuda.runtime.getDevice() != index:
+                self._entered.append(cuda.Device(index).__enter__())
+            stream, (theirs, allocated) = cuda.get_current_stream(), _streams_of(self._tensors)
+            chosen, handle = streams.passed() or (theirs[0] if theirs else None), stream.ptr
+            if chosen and chosen.handle != handle:
+                stream, handle = _in_cupy(chosen).__enter__(), chosen.handle
+                self._entered.append(stream)
+            for each in theirs + allocated:
+                if each.handle != handle and each.handle not in self._others:
+                    stream.wait_event(_in_cupy(each).record())
+                    self._stream, self._others[each.handle] = stream, each
+            return stream
         except BaseException:
             self.__exit__()
             raise
 
-    def _enter(self) -> Any:
-        cuda, index = cupy().cuda, _index(self._device)
-        if cuda.runtime.getDevice() != index:
-            self._entered.append(cuda.Device(index).__enter__())
-        stream, own, chosen = cuda.get_current_stream(), _streams_of(self._tensors), streams.passed()
-        if chosen is None and own and any(each._stream for each in self._tensors):
-            chosen = own[0]
-        if chosen is not None and chosen.handle != stream.ptr:
-            stream = _in_cupy(chosen).__enter__()
-            self._entered.append(stream)
-        others = {each.handle: each for each in own if each.handle != stream.ptr}.values()
-        _wait(stream, others)
-        self._stream, self._others = stream, others
-        return stream
-
     def __exit__(self, *error: object) -> None:
         try:
-            for other in self._others:
+            for other in self._others.values():
                 _in_cupy(other).wait_event(self._stream.record())
         finally:
             while self._entered:
@@ -141,7 +144,7 @@ class CUDA(Engine):
             memory = cupy().cuda.alloc(max(nbytes, 1))
             if zeroed:
                 cupy().cuda.runtime.memsetAsync(memory.ptr, 0, nbytes, stream.ptr)
-            return memory.ptr, _Allocation(memory, streams.as_stream(stream))
+            return memory.ptr, _Allocation(memory, _of_cupy(stream))
 
     def copy(self, dst: Tensor, src: Tensor) -> None:
         nbytes, sides = src.desc.nbytes, [each for each in (src, dst) if each.engine != "cpu"]
@@ -175,13 +178,14 @@ class CUDA(Engine):
 
     def _stream(self, device: str) -> Stream:
         with Queue(device) as stream:
-            return streams.as_stream(stream)
+            return _of_cupy(stream)
 
     def _array_for(self, tensor: Tensor, consumer: Stream | None) -> Any:
         cuda, (low, high) = cupy().cuda, tensor.desc._span
         shape, strides = stored_layout(tensor.desc)
         with cuda.Device(_index(tensor.engine)):
-            if consumer:
-                _wait(_in_cupy(consumer), [each for each in _streams_of([tensor]) if each.handle != consumer.handle])
+            for each in chain(*_streams_of([tensor])):
+                if consumer and each.handle != consumer.handle:
+                    _in_cupy(consumer).wait_event(_in_cupy(each).record())
             memory = cuda.UnownedMemory(tensor.pointer + low, high - low, tensor._owner, _index(tensor.engine))
             return cupy().ndarray(shape, numpy_dtype(tensor.dtype), cuda.MemoryPointer(memory, -low), strides)

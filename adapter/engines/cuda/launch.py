@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from operator import or_
 from struct import Struct
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from adapter.core.problem import Descs, Direction, Problem
 from adapter.core.protocols import Implementation, Plan, require
 from adapter.core.tensor import Tensor
 from adapter.engines.cuda.engine import Queue, copy_bytes, cupy
-from adapter.engines.cuda.sources import FILES, OPTIONS, Variant, constant, packed, source
+from adapter.engines.cuda.sources import FILES, Variant, constant, options, packed, source
 from adapter.engines.cuda.threads import PACK_BYTES, THREADS
 from adapter.layout import MemoryDesc
 
@@ -41,8 +41,11 @@ def implements(
 class Call(dict[str, int]):
     """The addresses of one run, by name. Scratch comes from its stream's pool, so only later work reuses it."""
 
+    __slots__ = ("_scratch", "device", "is_large", "stream")
+
     def __init__(self, tensors: Mapping[str, Tensor], device: str, stream: Any, is_large: bool) -> None:
-        super().__init__({name: tensor._pointer for name, tensor in tensors.items()})
+        for name, tensor in tensors.items():
+            self[name] = tensor._pointer
         self.device, self.stream, self.is_large = device, stream, is_large
         self._scratch: dict[str, Any] = {}
 
@@ -100,7 +103,7 @@ def plan(descs: Descs, steps: Sequence[Step]) -> Plan:
 @cache
 def _raw_kernel(variant: Variant) -> Any:
     """CuPy compiles it on its first launch on each device, and keeps the result in memory and on disk."""
-    return cupy().RawKernel(source(variant), "kernel", OPTIONS)
+    return cupy().RawKernel(source(variant), "kernel", options(variant))
 
 
 class Launch:
@@ -117,28 +120,31 @@ class Launch:
         sum: str = "float",
         shared_bytes: int = 0,
         resident: int = 2,
+        architecture: str = "",
     ) -> None:
         file, name = kernel.split(".")
         require(blocks <= _MAX_BLOCKS, f"it needs {blocks} blocks of threads, past CUDA's limit of {_MAX_BLOCKS}")
         numbers = np.frombuffer(packed(f"{FILES[file]}_form", form), np.int32)
-        self._variant = Variant(file, name, tuple(np.trim_zeros(numbers, "b").tolist()), real, sum, resident)
-        plan = packed(f"{FILES[file]}_plan", fields)
-        self._plan = np.frombuffer(plan, f"V{len(plan)}")  # CuPy passes an array of one element by value
-        self._blocks, self._arguments, most = blocks, tuple(arguments), constant("max_arguments")
-        self._pack = Struct(f"{len(arguments)}Q{8 * (most - len(arguments))}x").pack
-        self._addresses = np.dtype(f"V{8 * most}")
+        self._variant = Variant(
+            file, name, tuple(np.trim_zeros(numbers, "b").tolist()), real, sum, resident, architecture
+        )
+        plan, most = packed(f"{FILES[file]}_plan", fields), constant("max_arguments")
+        slots = "".join("Q" if name else "8x" for name in arguments)
+        parameters = Struct(f"={len(plan)}s{slots}{8 * (most - len(arguments))}x")
+        self._pack, self._by_value = partial(parameters.pack, plan), np.dtype(f"V{parameters.size}")
+        self._grid, self._arguments, self._shared_bytes = (blocks,), tuple(filter(None, arguments)), shared_bytes
         self._kernels: dict[tuple[bool, bool, str], Any] = {}
-        self._shared_bytes = shared_bytes
+
+    def _kernel(self, is_large: bool, is_aligned: bool, device: str) -> Any:
+        kernel = _raw_kernel(self._variant._replace(is_large=is_large, is_aligned=is_aligned))
+        if self._shared_bytes > _USUAL_SHARED_BYTES:
+            kernel.max_dynamic_shared_size_bytes = self._shared_bytes  # on this device; a form has one size
+        return self._kernels.setdefault((is_large, is_aligned, device), kernel)
 
     def __call__(self, call: Call) -> None:
-        if not self._blocks:
-            return
-        addresses = [call[name] if name else 0 for name in self._arguments]
-        key = call.is_large, not reduce(or_, addresses) % PACK_BYTES, call.device
-        if key not in self._kernels:
-            kernel = _raw_kernel(self._variant._replace(is_large=key[0], is_aligned=key[1]))
-            if self._shared_bytes > _USUAL_SHARED_BYTES:
-                kernel.max_dynamic_shared_size_bytes = self._shared_bytes  # on this device; a form has one size
-            self._kernels[key] = kernel
-        by_value = np.frombuffer(self._pack(*addresses), self._addresses)
-        self._kernels[key]((self._blocks,), (THREADS,), (self._plan, by_value), shared_mem=self._shared_bytes)
+        if self._grid[0]:
+            addresses = tuple(map(call.__getitem__, self._arguments))
+            key = call.is_large, not reduce(or_, addresses) % PACK_BYTES, call.device
+            parameters = np.frombuffer(self._pack(*addresses), self._by_value)  # CuPy passes one element by value
+            kernel = self._kernels.get(key) or self._kernel(*key)
+            kernel(self._grid, (THREADS,), (parameters,), shared_mem=self._shared_bytes)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 # Each file takes the form and the plan of this name in plans.h.
 FILES = {
-    name: name for name in ("depthwise", "lrn", "pointwise", "pooling", "reorder", "rnn", "roi_pooling", "softmax")
+    name: name
+    for name in ("depthwise", "lrn", "pointwise", "pooling", "reorder", "rnn", "roi_pooling", "softmax")
 }
-FILES |= {"pooling_tiles": "pooling", "binary": "product", "convolution": "product", "narrow_groups": "product"}
-OPTIONS = ("--std=c++17",)
+FILES |= {"pooling_tiles": "pooling"}
+FILES |= {"binary": "product", "convolution": "product", "narrow_groups": "product"}
 Fields = dict[str, Any]  # of a struct in plans.h
 
 
@@ -25,6 +26,7 @@ class Variant(NamedTuple):
     real: str = "float"
     sum: str = "float"
     resident: int = 2  # the blocks that must fit in the registers of a multiprocessor
+    architecture: str = ""  # if its instructions are those of one alone
     is_large: bool = False
     is_aligned: bool = True
 
@@ -48,6 +50,10 @@ def _with_headers(name: str, seen: set[str]) -> str:
 def text(file: str) -> str:
     """With no #include, since CuPy's cache on disk would not see a header change."""
     return _with_headers(f"{file}.cu", set())
+
+
+def options(variant: Variant) -> tuple[str, ...]:
+    return ("--std=c++17", *[f"-arch={variant.architecture}"] * bool(variant.architecture))
 
 
 def source(variant: Variant) -> str:

@@ -60,7 +60,10 @@ def problems():
     for spec, window in [("f32:nchw", (3, 2, 1)), ("f16:nhwc", (3, 1, 1)), ("bf16:nhwc", (9,)), ("f32:nhwc", ())]:
         yield Pooling(desc(IMAGES, spec), "max", *window)
     yield Pooling(desc(IMAGES, "s32:nhwc"), "avg_exclude_padding", 2)
+    yield Pooling(desc(IMAGES, "f32:nchw"), "max", 9, 1, 4)
+    yield Pooling(desc(IMAGES, "f32:nhwc"), "max", 9, return_indices=True)
     yield LRN(desc(IMAGES, "f32:nchw"), 5)
+    yield LRN(desc(IMAGES, "bf16:nhwc"), 5)
     yield LRN(desc(IMAGES, "f16:nhwc"), 3, within_channel=True)
     yield BatchNorm(desc(IMAGES, "bf16:nhwc"), use_scale_shift=True)
     yield Eltwise(desc(IMAGES), "gelu")

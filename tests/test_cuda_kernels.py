@@ -60,8 +60,9 @@ def windows():
             check(Pooling(desc((2, 12, 30), f"{dtype}:{tag}"), "avg_include_padding", 3, 2, 1))
         if dtype != "s8":
             check(Pooling(desc((2, 12, 30), f"{dtype}:nwc"), "max", 9, 2, 1))
-            for size in (5, 12):
-                check(LRN(desc((2, 20, 33), f"{dtype}:nwc"), size, 2.0))
+            check(Pooling(desc((2, 12, 60), f"{dtype}:nwc"), "max", 9, 9, 1, return_indices=True))
+            for size, tag in itertools.product((5, 12, 19), ("nwc", "ncw")):
+                check(LRN(desc((2, 20, 33), f"{dtype}:{tag}"), size, 2.0))
 
 
 def products():
@@ -90,7 +91,7 @@ def chains():
     ("problems", "files"),
     [
         (transposes, ["reorder"]),
-        (windows, ["pooling", "pooling_tiles", "lrn"]),
+        (windows, ["pooling", "pooling_tiles", "pooling_bands", "lrn"]),
         (products, ["convolution", "narrow_groups", "depthwise", "binary"]),
         (chains, ["pointwise", "softmax", "rnn", "roi_pooling"]),
     ],

@@ -28,6 +28,17 @@ DEVICE unsigned short to_half(float value) {
     return bits;
 }
 
+DEVICE unsigned short to_bfloat(float value) {
+#if __CUDA_ARCH__ >= 800
+    unsigned short bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+#else
+    unsigned bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
 // NaN if either is.
 DEVICE float maximum(float a, float b) {
 #if __CUDA_ARCH__ >= 800
@@ -41,6 +52,13 @@ DEVICE float maximum(float a, float b) {
 DEVICE float quick_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
+}
+
+// An address in the GPU's memory, which the compiler must keep rather than work out again.
+template <class Byte> DEVICE Byte *in_registers(Byte *address) {
+    asm("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+    return address;
 }
 
 // As many bytes as the launch asked for.

@@ -29,9 +29,7 @@ DEVICE int round_to_integer(double x) { return x == x ? __double2int_rn(x) : 0; 
 DEVICE unsigned encode(real value, int type) {
     if (!is_float(type)) return saturate(round_to_integer(value), type);
     if (type == F16) return to_half((float)value);
-    unsigned bits = __float_as_uint((float)value);
-    if (type == F32) return bits;
-    return (bits & 0x7fffffff) > 0x7f800000 ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return type == F32 ? __float_as_uint((float)value) : to_bfloat((float)value);
 }
 
 // ---- Packs. One is taken apart only where it is used, so that a thread's loads are all in flight at once.
@@ -77,6 +75,11 @@ DEVICE void write_bytes(char *first, int bytes, const Pack &pack) {
     else *(unsigned char *)first = pack.words[0];
 }
 
+// For several accesses near one another. Otherwise, each that has a condition reads the argument again.
+template <class Byte> DEVICE Byte *address_of(Byte *base, int type, Index at) {
+    return in_registers(base + (i64)at * width_of(type));
+}
+
 // Where it is not wanted, nothing is read and every word is `fill`.
 DEVICE Pack fetch(const char *base, int type, Index at, int lanes = 1, bool is_wanted = true, unsigned fill = 0) {
     Pack pack = {{fill, fill, fill, fill}}, one;
@@ -97,10 +100,14 @@ DEVICE void put(char *base, int type, Index at, int lanes, const Pack &pack) {
 }
 
 // `bits` is a function of the lane.
-template <class Bits> DEVICE void store_bits(char *base, int type, Index at, int lanes, Bits bits) {
+template <class Bits> DEVICE Pack pack_of(int type, int lanes, Bits bits) {
     Pack pack = {};
     EACH (i, lanes) set_bits(pack, type, i, bits(i));
-    put(base, type, at, lanes, pack);
+    return pack;
+}
+
+template <class Bits> DEVICE void store_bits(char *base, int type, Index at, int lanes, Bits bits) {
+    put(base, type, at, lanes, pack_of(type, lanes, bits));
 }
 
 DEVICE void store(char *base, int type, Index at, int lanes, const real *values) {

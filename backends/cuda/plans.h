@@ -159,14 +159,14 @@ struct window_form {
 
 // ---- pooling.cu. A tensor is (outer, depth, height, width, inner). Arguments: source, target, winners.
 
-enum { PLANE_TURNS = 4 };
+enum { PLANE_TURNS = 4, MAX_BAND = 16 };
 
 enum pooling_kind { MAXIMUM, MEAN_OF_VALID, MEAN_OF_PADDED, MEAN_OF_KERNEL };
 
 struct pooling_form {
-    int type, kind, records, winner_type, is_adaptive, has_depth;
+    int type, kind, records, winner_type, is_adaptive, is_dilated, has_depth;
     int is_planar, channels; // of the inner axis, a thread takes `channels`
-    int rows_read;
+    int rows_read, held_columns;
     struct window_form down, across;
     struct strip_form source, target;
     struct team team;
@@ -175,7 +175,13 @@ struct pooling_form {
 struct pooling_axis {
     int size, out, kernel, dilation, before, after;
     unsigned code; // a winner is recorded as the dot product of its position with these
-    struct divisor stride;
+    struct divisor stride, by_size, by_out;
+};
+
+// What a block of pooling_bands.cu takes: some bands, and of each, some channels of some columns.
+struct pooling_part {
+    int bands;
+    struct divisor channels, read, written;
 };
 
 struct pooling_plan {
@@ -183,20 +189,22 @@ struct pooling_plan {
     i64 count, inner;
     struct divisor packs, extents[3], plane; // of the threads: the inner axis, and the spatial ones apart or together
     struct pooling_axis axes[3];
+    struct divisor row_code;
+    struct pooling_part part;
 };
 
 // ---- lrn.cu. A tensor is (outer, three axes that the window spans, inner). Arguments: src, diff_dst, target, scratch.
 
 struct lrn_form {
     int type, has_positive_base;
-    int is_innermost, pixels; // for a window across channels: whether they are innermost, and the pixels of a thread
-    int before, after;
+    int before, after; // along the middle axis
     struct strip_form source, gradient, target;
 };
 
 struct lrn_plan {
     float alpha, beta, k;
-    i64 count, channels, inner;
+    i64 count, inner;
+    i64 length, run;                  // of the middle axis, and of a thread's part of it
     struct divisor packs, extents[3]; // of the threads: the inner axis, and the window's
     int before[3], after[3];
 };

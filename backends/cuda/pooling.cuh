@@ -6,6 +6,12 @@ DEVICE bool wins(real x, real best) { return !(x <= best) && best == best; } // 
 
 DEVICE real larger(real best, real x) { return sizeof(real) == 4 ? maximum(best, x) : greater(best, x); }
 
+DEVICE void take(real x, unsigned code, real &best, unsigned &winner) {
+    if (form.kind != MAXIMUM) best += x;
+    else if (!form.records) best = larger(best, x);
+    else if (wins(x, best)) best = x, winner = code;
+}
+
 DEVICE unsigned lowest_bits() { return encode(minus_infinity(), form.type); }
 
 DEVICE bool is_winner(unsigned recorded, unsigned code) {
@@ -54,7 +60,7 @@ DEVICE int taps_in(int length, int dilation) {
 
 DEVICE Span span_of(const window_form &w, const pooling_axis &a, int out) {
     if (form.is_adaptive) {
-        int first = (i64)out * a.size / a.out, end = ((out + 1LL) * a.size + a.out - 1) / a.out;
+        int first = divide((i64)out * a.size, a.by_out), end = divide((out + 1LL) * a.size + a.out - 1, a.by_out);
         return {first, end, end - first, end - first};
     }
     int start = out * w.stride - w.before, stop = start + (w.kernel - 1) * w.dilation + 1;
@@ -69,22 +75,27 @@ DEVICE Span span_of(const window_form &w, const pooling_axis &a, int out) {
 
 DEVICE Span span_of(const Plan &p, int axis, int out) {
     const pooling_axis &a = p.axes[axis];
-    return axis || form.has_depth ? span_of({a.kernel, (int)a.stride.value, a.dilation, a.before}, a, out)
-                                  : Span{0, 1, 1, 1};
+    return axis || form.has_depth
+               ? span_of({a.kernel, (int)a.stride.value, form.is_dilated ? a.dilation : 1, a.before}, a, out)
+               : Span{0, 1, 1, 1};
 }
 
-// Visits the outputs whose windows have a tap on an input.
+// The outputs whose windows reach an input.
+DEVICE Span outputs_reaching(const Plan &p, int axis, int at) {
+    const pooling_axis &a = p.axes[axis];
+    if (!axis && !form.has_depth) return {0, 1};
+    if (form.is_adaptive)
+        return {(int)divide((i64)at * a.out, a.by_size), (int)divide((at + 1LL) * a.out + a.size - 1, a.by_size)};
+    int behind = at + a.before - (a.kernel - 1) * a.dilation;
+    return {behind > 0 ? divide(behind - 1, a.stride) + 1 : 0, lesser(divide(at + a.before, a.stride) + 1, a.out)};
+}
+
+// Visits those that have a tap on it.
 template <class Visit> DEVICE void outputs_over(const Plan &p, int axis, int at, Visit visit) {
     const pooling_axis &a = p.axes[axis];
-    int first = 0, end = 1, dilation = axis || form.has_depth ? a.dilation : 1;
-    if (form.is_adaptive) {
-        first = (i64)at * a.out / a.size, end = ((at + 1LL) * a.out + a.size - 1) / a.size;
-    } else if (axis || form.has_depth) {
-        int behind = at + a.before - (a.kernel - 1) * a.dilation;
-        first = behind > 0 ? divide(behind - 1, a.stride) + 1 : 0,
-        end = lesser(divide(at + a.before, a.stride) + 1, a.out);
-    }
+    Span outputs = outputs_reaching(p, axis, at);
+    int dilation = form.is_dilated && (axis || form.has_depth) ? a.dilation : 1;
     NO_UNROLL
-    for (int out = first; out < end; out++)
+    for (int out = outputs.first; out < outputs.end; out++)
         if (dilation == 1 || (at + a.before - out * (int)a.stride.value) % dilation == 0) visit(out);
 }

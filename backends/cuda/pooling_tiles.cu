@@ -9,12 +9,6 @@ DEVICE Line row_of(const Plan &p, const Pixel &pixel, bool is_output, int d, int
     return {row_start(p, pixel, is_output, d, h), inner_size(p), is_output ? p.axes[2].out : p.axes[2].size};
 }
 
-DEVICE void take(real x, unsigned code, real &best, unsigned &winner) {
-    if (form.kind != MAXIMUM) best += x;
-    else if (!form.records) best = larger(best, x);
-    else if (wins(x, best)) best = x, winner = code;
-}
-
 KERNEL(forward) {
     if (thread_index() >= (Index)p.count) return;
     const window_form &down = form.down, &across = form.across;
@@ -40,7 +34,7 @@ KERNEL(forward) {
         EACH (r, form.rows_read) {
             Strip row;
             load_strip(row, form.source, form.channels, form.type, args.at[0], row_of(p, pixel, false, d, top + r),
-                       left, top + r >= 0 && top + r < a[1].size, repeated(fill, form.type));
+                       left, (unsigned)(top + r) < a[1].size, repeated(fill, form.type));
             EACH (i, row_length()) {
                 int first = i / form.channels * across.stride, winner = first;
                 real best = value_at(row, form.source, form.channels, first, i % form.channels);
@@ -68,18 +62,6 @@ KERNEL(forward) {
     }
 }
 
-// The first output whose window may reach a tile of inputs, and how far into that window the tile begins.
-struct Approach {
-    int first, distance;
-};
-
-// The distance is a constant where the tile is a multiple of the stride, and with it which taps fall where.
-DEVICE Approach approach_of(const window_form &w, int start) {
-    int phase = w.tile % w.stride ? (unsigned)start % w.stride : 0, reach = reach_of(w);
-    int back = (reach - 1 - w.before - phase + w.stride) / w.stride - 1; // rounds down
-    return {(int)((unsigned)start / w.stride) - back, phase + w.before + back * w.stride};
-}
-
 KERNEL(backward) {
     if (thread_index() >= (Index)p.count) return;
     const window_form &down = form.down, &across = form.across;
@@ -92,7 +74,7 @@ KERNEL(backward) {
         EACH (r, form.rows_read) {
             Strip gradients, winners;
             Line line = row_of(p, pixel, true, d, y.first + r);
-            bool is_inside = y.first + r >= 0 && y.first + r < a[1].out;
+            bool is_inside = (unsigned)(y.first + r) < a[1].out;
             load_strip(gradients, form.source, form.channels, form.type, args.at[0], line, x.first, is_inside);
             if (form.records)
                 load_strip(winners, form.source, form.channels, form.winner_type, args.at[2], line, x.first, is_inside);

@@ -9,18 +9,19 @@ struct Line {
 };
 
 struct Strip {
-    Pack packs[MAX_HELD];
+    Pack packs[2 * MAX_HELD];
 };
 
-DEVICE bool has(const Line &line, Index position) { return position >= 0 && position < line.size; }
+DEVICE bool has(const Line &line, Index position) { return (Wrapping)position < (Wrapping)line.size; }
 
 // From position `start` on. What is outside the line, or not wanted, is `fill`.
 DEVICE void load_strip(Strip &strip, const strip_form &f, int depth, int type, const char *base, const Line &line,
                        Index start, bool is_wanted = true, unsigned fill = 0) {
     int positions = f.lanes / depth;
+    base = address_of(base, type, line.origin + (start - f.shift) * line.stride);
     EACH (j, ceil_div(f.shift + f.count, positions)) {
         Index at = start - f.shift + j * positions;
-        strip.packs[j] = fetch(base, type, line.origin + at * line.stride, f.lanes, is_wanted && has(line, at), fill);
+        strip.packs[j] = fetch(base, type, j * positions * line.stride, f.lanes, is_wanted & has(line, at), fill);
     }
 }
 
@@ -38,11 +39,10 @@ template <class Bits>
 DEVICE void store_strip(const strip_form &f, int depth, int type, char *base, const Line &line, Index start,
                         Bits bits) {
     int positions = f.lanes / depth;
+    base = address_of(base, type, line.origin + start * line.stride);
     EACH (j, f.count / positions) {
-        Index at = start + j * positions;
-        if (at < line.size)
-            store_bits(base, type, line.origin + at * line.stride, f.lanes,
-                       [&](int i) { return bits(j * f.lanes + i); });
+        Pack pack = pack_of(type, f.lanes, [&](int i) { return bits(j * f.lanes + i); });
+        if (!j || j * positions < line.size - start) put(base, type, j * positions * line.stride, f.lanes, pack);
     }
 }
 
@@ -54,4 +54,16 @@ DEVICE int inputs_of_tile(const window_form &w) { return (w.tile - 1) * w.stride
 // Whether a window has a tap this far from its start.
 DEVICE bool is_tap(const window_form &w, int distance) {
     return distance >= 0 && distance < reach_of(w) && distance % w.dilation == 0;
+}
+
+// The first output whose window may reach a tile of inputs, and how far into that window the tile begins.
+struct Approach {
+    int first, distance;
+};
+
+// The distance is a constant where the tile is a multiple of the stride, and with it which taps fall where.
+DEVICE Approach approach_of(const window_form &w, int start) {
+    int phase = w.tile % w.stride ? (unsigned)start % w.stride : 0, reach = reach_of(w);
+    int back = (reach - 1 - w.before - phase + w.stride) / w.stride - 1; // rounds down
+    return {(int)((unsigned)start / w.stride) - back, phase + w.before + back * w.stride};
 }

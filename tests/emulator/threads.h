@@ -12,7 +12,8 @@
 
 extern "C" {
 float expf(float), expm1f(float), log1pf(float), tanhf(float), erfcf(float), sqrtf(float), fabsf(float);
-float powf(float, float), exp2f(float), log2f(float), rintf(float), roundf(float), floorf(float), ceilf(float);
+float fmaf(float, float, float), powf(float, float), exp2f(float), log2f(float), rintf(float), roundf(float),
+    floorf(float), ceilf(float);
 double rint(double), floor(double), ceil(double);
 long long llrintf(float);
 void *malloc(unsigned long), free(void *);
@@ -33,6 +34,13 @@ static unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a 
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 static unsigned short to_half(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
+
+static unsigned short to_bfloat(float x) {
+    unsigned bits = __float_as_uint(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <class Byte> static Byte *in_registers(Byte *address) { return address; }
 
 static unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
     unsigned long long bytes = low | (unsigned long long)high << 32, word = 0;

@@ -6,6 +6,7 @@ from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.engines.cuda.chain import Chain, Operand, store, sums
 from adapter.engines.cuda.launch import Launch, Step, implements, plan
+from adapter.engines.cuda.pooling_bands import bands
 from adapter.engines.cuda.pooling_pass import Pass
 from adapter.engines.cuda.pooling_tiles import tiles
 from adapter.engines.cuda.sources import constant
@@ -35,8 +36,29 @@ def _plane_maxima(work: Pass) -> Launch:
     return work.launch("pooling.plane_", count * each.size, form, count=count, plane=divisor(work.plane))
 
 
+def _suits_bands(work: Pass) -> bool:
+    """Forward, they gain only where windows overlap. Going back, a caller's indices might not be a maximum's."""
+    problem = work.problem
+    if len(problem._axes) == 3 or work.real != "float" or not problem.src.size:
+        return False
+    if work.is_forward:
+        return problem.output_size is None and work.overlap > 1
+    return work.winners != "indices"
+
+
+def _bands_beat_tiles(work: Pass) -> bool:
+    """Tiles load each element for several threads, which costs most in odd planes, where a load is not a pack."""
+    if work.overlap >= 25 and work.winners and not work.is_forward:
+        return True
+    is_odd = work.axes[2].size % 2 == 1
+    return work.inner == 1 and (work.overlap > 25 or (is_odd and (work.overlap >= 9 or not work.is_forward)))
+
+
 def _windows(work: Pass) -> Plan:
-    if work.problem.output_size is None and is_small(work.axes[1:]):
+    has_tiles = work.problem.output_size is None and is_small(work.axes[1:])
+    if (not has_tiles or _bands_beat_tiles(work)) and _suits_bands(work) and (launch := bands(work)):
+        return plan(work.descs, [launch])
+    if has_tiles:
         return plan(work.descs, [tiles(work)])
     count, form = work.descs[work.names[1]].size // work.channels, {"down": {"tile": 1}, "across": {"tile": 1}}
     return plan(work.descs, [work.launch("pooling.", count, form, extents=list(map(divisor, work.written)))])

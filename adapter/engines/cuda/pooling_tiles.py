@@ -6,19 +6,10 @@ from math import gcd
 
 from adapter.engines.cuda.launch import Launch
 from adapter.engines.cuda.pooling_pass import Pass
-from adapter.engines.cuda.strips import inputs_of, strip, tile_height, window
+from adapter.engines.cuda.strips import inputs_of, strip, tile_height, window, windows_over
 from adapter.engines.cuda.threads import MAX_HELD, ceil_div, divisor, lanes_for, width_of
-from adapter.primitives.window import Axis
 
 _TILE_BYTES, _MOST_ROWS = 128, 8  # the bytes are those of the larger tensor
-
-
-def _windows_over(axis: Axis, tile: int) -> tuple[int, int]:
-    """How many outputs may reach a tile of inputs, and where the first is if the tile is whole strides."""
-    phases = range(0, axis.stride, gcd(tile, axis.stride))
-    firsts = [ceil_div(phase + axis.before - axis.reach + 1, axis.stride) for phase in phases]
-    lasts = [(phase + tile - 1 + axis.before) // axis.stride for phase in phases]
-    return max(1, *(last - first + 1 for first, last in zip(firsts, lasts, strict=True))), firsts[0]
 
 
 def _row_of_tile(work: Pass) -> tuple[int, int, int, int]:
@@ -48,7 +39,7 @@ def tiles(work: Pass) -> Launch:
     if work.is_forward:
         rows_read, source = inputs_of(down, height), (inputs_of(across, width), -across.before)
     else:
-        rows_read, source = _windows_over(down, height)[0], _windows_over(across, width)
+        rows_read, source = windows_over(down, height)[0], windows_over(across, width)
     form = {
         "channels": channels,
         "rows_read": rows_read,
@@ -58,4 +49,7 @@ def tiles(work: Pass) -> Launch:
         "target": strip(work.dtype, written, channels, width),
     }
     extents = depth, ceil_div(rows, height), ceil_div(columns, width)
-    return work.launch("pooling_tiles.", abreast * extents[1], form, extents=list(map(divisor, extents)))
+    resident = 4 if work.winners and not work.is_forward and work.overlap < 25 else 2  # to hide its many comparisons
+    return work.launch(
+        "pooling_tiles.", abreast * extents[1], form, resident=resident, extents=list(map(divisor, extents))
+    )

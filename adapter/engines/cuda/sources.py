@@ -12,7 +12,7 @@ FILES = {
     name: name
     for name in ("depthwise", "lrn", "pointwise", "pooling", "reorder", "rnn", "roi_pooling", "softmax")
 }
-FILES |= {"pooling_tiles": "pooling"}
+FILES |= {"pooling_tiles": "pooling", "pooling_bands": "pooling"}
 FILES |= {"binary": "product", "convolution": "product", "narrow_groups": "product"}
 Fields = dict[str, Any]  # of a struct in plans.h
 

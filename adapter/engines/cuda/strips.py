@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import gcd
 
 from adapter.engines.cuda.sources import constant
-from adapter.engines.cuda.threads import ceil_div, fills_gpu
+from adapter.engines.cuda.threads import ceil_div, even_part, fills_gpu
 from adapter.layout import DataType
 from adapter.primitives.window import Axis
 
@@ -31,8 +32,15 @@ def inputs_of(axis: Axis, tile: int) -> int:
     return (tile - 1) * axis.stride + axis.reach
 
 
+def windows_over(axis: Axis, tile: int) -> tuple[int, int]:
+    """How many outputs may reach a tile of inputs, and where the first is if the tile is whole strides."""
+    behind = axis.reach - 1 - axis.before
+    slack = behind % gcd(tile, axis.stride)  # the least that a tile's first window starts after the earliest that could
+    return max((tile + axis.reach - 2 - slack) // axis.stride + 1, 1), -(behind // axis.stride)
+
+
 def tile_height(rows: int, most: int, threads: int, unit: int = 1) -> int:
     """In multiples of `unit`: even parts of the rows, or fewer if `threads` for each would not fill the GPU."""
-    units, most = ceil_div(rows, unit), max(most // unit, 1)
-    height = ceil_div(units, ceil_div(units, most))
+    units = ceil_div(rows, unit)
+    height = even_part(units, max(most // unit, 1))
     return unit * (height if fills_gpu(threads * units // height) else 1)

@@ -18,6 +18,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def even_part(size: int, most: int) -> int:
+    """The length of the fewest equal parts that are no longer than `most`."""
+    return ceil_div(size, ceil_div(size, most)) if size else 1
+
+
 def blocks_for(threads: int) -> int:
     return ceil_div(threads, THREADS)
 
@@ -43,8 +48,13 @@ def lanes_for(dtypes: Iterable[DataType], *multiples: int) -> int:
     return gcd(PACK_BYTES // width_of(*dtypes), *multiples)
 
 
+def threads_to_fill(waves: int = 1) -> int:
+    """Those that give each multiprocessor this many blocks."""
+    return max(waves * THREADS * hardware.least().multiprocessors, 1)
+
+
 def fills_gpu(threads: int) -> bool:
-    return threads >= THREADS * hardware.least().multiprocessors
+    return threads >= threads_to_fill()
 
 
 def turns_for(packs: int, lanes: int, width: int, most: int = 8) -> int:

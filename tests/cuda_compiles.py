@@ -56,6 +56,7 @@ def compile_for(variant, architecture):
 def problems():
     for source_spec, target in [("f32:nchw", "bf16:nhwc"), ("u8:nhwc", "f16:nChw8c"), ("f32:nhwc", "bin:nhwc")]:
         yield Reorder(desc(IMAGES, source_spec), desc(IMAGES, target))
+    yield Reorder(desc((64, 96, 55, 55), "u8:nchw"), desc((64, 96, 55, 55), "u8:nhwc"))
     yield Reorder(desc((64, 3, 224, 224), "f32:nchw"), desc((64, 3, 224, 224), "u8:nhwc"), True)
     for spec, window in [("f32:nchw", (3, 2, 1)), ("f16:nhwc", (3, 1, 1)), ("bf16:nhwc", (9,)), ("f32:nhwc", ())]:
         yield Pooling(desc(IMAGES, spec), "max", *window)

@@ -9,7 +9,7 @@ typedef unsigned long long u64;
 enum { THREADS = 256, MAX_ARGUMENTS = 72, MAX_STEPS = 72, MAX_PATTERNS = 8, MAX_AXES = 6, MAX_LOOPS = 21 };
 
 // A pack is the `lanes` adjacent elements of one access, a power of two of them, at a multiple of that.
-enum { PACK_BYTES = 16, MAX_HELD = 32 };
+enum { PACK_BYTES = 16, SECTOR_BYTES = 32, MAX_HELD = 32 };
 
 enum type { F32, BF16, F16, S32, S16, S8, U8, BIN };
 
@@ -31,8 +31,9 @@ struct team {
 // ---- reorder.cu. Arguments: src, dst, scale, zero_point.
 
 // The source's or the target's. A tile's side is flat if its lines follow on, and is then taken as one line.
+// It is ragged if they begin anywhere in a pack.
 struct reorder_side {
-    int type, lanes, turns, line_turns, is_flat;
+    int type, lanes, turns, line_turns, is_flat, is_ragged;
 };
 
 struct reorder_form {

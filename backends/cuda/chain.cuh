@@ -21,15 +21,20 @@ DEVICE Index offset_of(const chain &c, const operand &of, const Place &place, in
     return offset;
 }
 
-DEVICE real apply(const step &s, real x, real y, float alpha, float beta) {
+// The true f32 quotient, by one correction of a product with the reciprocal, rounded to a whole number. NaN gives 0.
+DEVICE float rounded_quotient(float x, float divisor, float reciprocal) {
+    float near = x * reciprocal;
+    float exact = fabsf(near) < 1e30f ? fmaf(fmaf(-near, divisor, x), reciprocal, near) : near;
+    return exact == exact ? rintf(exact) : 0;
+}
+
+DEVICE real apply(const step &s, real x, real y, const step_numbers &numbers) {
+    float alpha = numbers.alpha, beta = numbers.beta;
     switch (s.kind) {
     case ELTWISE: // these two keep an s32 exact
         if (s.algorithm == RELU) return x < 0 ? gated<real>(x, alpha) : x;
         return s.algorithm == LINEAR ? alpha * x + beta : function(s.algorithm, x, alpha, beta);
-    case QUANTISE: {
-        float steps = (float)x / alpha;
-        return (steps == steps ? (real)rintf(steps) : 0) + beta;
-    }
+    case QUANTISE: return (real)rounded_quotient(x, alpha, numbers.reciprocal) + beta;
     case LOAD: return y;
     case ADD: return x + alpha * (y - beta);
     case MULTIPLY: return x * y;
@@ -55,7 +60,7 @@ DEVICE void evaluate(const chain &c, const arguments &args, const Place &place, 
             y.values[i] = s.kind < LOAD  ? 0
                           : of.is_packed ? value_of(pack, of.type, i)
                                          : load(base, of.type, offset_of(c, of, place, i));
-        EACH (i, lanes) x.values[i] = apply(s, x.values[i], y.values[i], c.numbers[number][0], c.numbers[number][1]);
+        EACH (i, lanes) x.values[i] = apply(s, x.values[i], y.values[i], c.numbers[number]);
     }
 }
 

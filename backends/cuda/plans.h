@@ -119,19 +119,28 @@ struct chain_form {
     struct step steps[MAX_STEPS];
 };
 
+struct step_numbers {
+    float alpha, beta;
+    float reciprocal; // of alpha, rounded to nearest
+};
+
 // An operand's strides are one of the patterns.
 struct chain {
     i64 patterns[MAX_PATTERNS][MAX_AXES];
-    float numbers[MAX_STEPS][2]; // alpha and beta
+    struct step_numbers numbers[MAX_STEPS];
 };
 
-// ---- pointwise.cu. For sums, the first two arguments are the partial sums and what rounding lost.
+// ---- pointwise.cu. For sums, the first three arguments are the partial sums, what rounding lost, and a second target.
+
+// What else is summed in the same pass, into the second target.
+enum second_sum { NO_SECOND, OTHER_TERM, VARIANCE };
 
 struct pointwise_form {
     int rank, turns;
-    int summed;     // a bit for each axis
-    int term_steps; // those of the chain that make a term; the rest are applied to the sum
-    int is_split, keeps_lost;
+    int summed;                  // a bit for each axis
+    int term_steps, other_steps; // where in the chain a term ends, and the other; the rest are applied to the sum
+    int second, is_split;
+    int joins_turns; // before they become f64, since the terms are far coarser than f32
     struct team team;
     struct chain_form chain;
 };

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from adapter.core.problem import FORWARD, Direction
 from adapter.core.protocols import Plan
-from adapter.engines.cuda.chain import Chain, Operand, by_channel, store, sums
+from adapter.engines.cuda.chain import Chain, Operand, Second, by_channel, store, sums
 from adapter.engines.cuda.formats import native_descs, plain
 from adapter.engines.cuda.launch import Step, implements, plan, scratch
 from adapter.engines.cuda.pointwise import channel_operands
@@ -34,8 +34,7 @@ def forward(problem: BatchNorm, direction: Direction) -> Plan:
     if not problem.use_global_stats:
         lost = _vector(problem, "lost", steps)  # matters where the mean is far larger than the deviation
         chain = chain.plus(lost, -1.0)
-        steps += sums(Chain.of(named["src"]), shape, named["mean"], _count(problem), lost.name)
-        steps += sums(chain.eltwise("square"), shape, named["variance"], _count(problem))
+        steps += sums(Chain.of(named["src"]), shape, named["mean"], _count(problem), Second("variance", lost=lost.name))
     chain = chain.then("normalise", named["variance"], problem.epsilon)
     if problem.use_scale_shift:
         chain = chain.times(named["scale"]).plus(named["shift"])
@@ -56,7 +55,7 @@ def backward(problem: BatchNorm, direction: Direction) -> Plan:
     chain = Chain.of(gradient)
     if problem.use_scale_shift or not problem.use_global_stats:
         total, products = (named.get(name) or _vector(problem, name, steps) for name in ("diff_shift", "diff_scale"))
-        steps += sums(chain, shape, total) + sums(normal.times(gradient), shape, products)
+        steps += sums(chain, shape, total, second=Second(products.name, normal.times(gradient)))
         if not problem.use_global_stats:
             chain = normal.times(products).plus(total).scaled(-1 / _count(problem)).plus(gradient)
     chain = chain.then("normalise", named["variance"], problem.epsilon)

@@ -7,24 +7,28 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from adapter.core.protocols import require
-from adapter.engines.cuda import hardware
 from adapter.engines.cuda.formats import strides_of
 from adapter.engines.cuda.launch import Launch, Step, scratch
 from adapter.engines.cuda.sources import constant
 from adapter.engines.cuda.threads import (
+    THREADS,
+    Team,
     blocks_for,
     ceil_div,
     divisor,
     lanes_for,
     power_of_two,
     team,
+    threads_to_fill,
     turns_for,
     width_of,
 )
 from adapter.layout import DataType, MemoryDesc
 
-_BLOCKS_OF_SUMS = 16  # for each multiprocessor
+_BLOCKS_OF_SUMS = 4  # for each multiprocessor
 _LONG_CHAIN = 6  # operands; one with more has enough loads in flight, and no registers to spare
 
 
@@ -52,6 +56,10 @@ class _Step(NamedTuple):
     alpha: float
     beta: float
     algorithm: str
+
+    @property
+    def numbers(self) -> tuple[float, float, float]:
+        return self.alpha, self.beta, 1 / float(np.float32(self.alpha)) if self.kind == "quantise" else 0.0
 
 
 @dataclass(frozen=True)
@@ -121,7 +129,7 @@ class Chain:
 
         steps = [(constant(s.kind), constant(s.algorithm), place(s.operand) if s.operand else ()) for s in self.steps]
         form = {"lanes": lanes, "count": len(steps), "target": place(target), "steps": steps}
-        return form, {"patterns": list(patterns), "numbers": [(step.alpha, step.beta) for step in self.steps]}
+        return form, {"patterns": list(patterns), "numbers": [step.numbers for step in self.steps]}
 
 
 def _merged(shape: Sequence[int], operands: list[Operand], lead: Operand) -> dict[int, int]:
@@ -166,16 +174,26 @@ def store(chain: Chain, shape: Sequence[int], target: Operand) -> list[Step]:
     return [work.launch("map", blocks_for(ceil_div(count, turns)), {"turns": turns}, count=count)]
 
 
+class Second(NamedTuple):
+    """Another sum of the same pass, into an argument that is laid out as the first target is."""
+
+    name: str
+    chain: Chain | None = None  # with none, it is the variance of the first's terms
+    lost: str | None = None  # beside a variance, gets what rounding took from the mean
+
+
 def sums(
     chain: Chain,
     shape: Sequence[int],
     target: Operand,
     denominator: int = 1,
-    lost: str | None = None,
+    second: Second | None = None,
     after: Chain | None = None,
 ) -> list[Step]:
-    """target = after(the sum along the axes where it repeats / denominator). `lost` gets what rounding took."""
-    work = _Pointwise(chain + (after or Chain()), shape, target, chain.operands[0], "partial sums", lost)
+    """target = after(the sum along the axes where it repeats / denominator)."""
+    lead, both = chain.operands[0], chain + (second.chain if second and second.chain else Chain())
+    others = (second.lost, second.name) if second else (None, None)
+    work = _Pointwise(both + (after or Chain()), shape, target, lead, "partial sums", *others)
     if target.dtype.is_integer:  # f32 could round a mean to a tie
         work.real = "double"
     summed = [not target.strides[axis] for axis in work.packs]
@@ -184,22 +202,27 @@ def sums(
         for side in (False, True)
     )
     turns = turns_for(count * terms, work.lanes, work.width, work.most_turns)
+    if turns > 1 and len(both.operands) == 1 and not second:  # nothing is written to keep the memory busy
+        turns = 8
     is_kept = bool(summed) and not summed[0]
-    threads = team(terms, next(iter(work.packs.values())) if is_kept else 1, work.lanes * work.width)
+    share = min(max(count * terms // threads_to_fill(_BLOCKS_OF_SUMS), 16), 64)
+    threads = team(terms, next(iter(work.packs.values())) if is_kept else 1, work.lanes * work.width, share)
     turns = min(turns, power_of_two(ceil_div(terms, threads.size)))
     blocks = blocks_for(count * threads.size)
-    splits = max(
-        1, min(_BLOCKS_OF_SUMS * hardware.least().multiprocessors // max(blocks, 1), terms // (16 * threads.size))
-    )
+    waves = _BLOCKS_OF_SUMS * (1 if second or work.lanes > 4 else 4)  # a block ends by joining each of its lanes
+    splits = max(1, min(threads_to_fill(waves) // THREADS // max(blocks, 1), terms // (16 * threads.size)))
+    kind = "no_second" if not second else "other_term" if second.chain else "variance"
     form: dict[str, Any] = {"summed": sum(is_summed << i for i, is_summed in enumerate(summed)), "turns": turns}
-    form |= {"term_steps": len(chain.steps), "is_split": splits > 1, "keeps_lost": bool(lost), "team": threads}
+    form |= {"term_steps": len(chain.steps), "other_steps": len(both.steps), "second": constant(kind)}
+    form |= {"is_split": splits > 1, "team": threads, "joins_turns": lead.dtype.bits == 16 and kind != "variance"}
     fields = {"count": count, "terms": terms, "splits": divisor(splits)}
     fields |= {"factor": 1 / denominator, "denominator": denominator}
     if splits == 1:
         work.arguments[0] = None
         return [work.launch("sum", blocks, form, **fields)]
+    joiners = Team(THREADS if splits > THREADS // 2 else 32, 1)
     return [
-        scratch("partial sums", 8 * count * work.lanes * splits),
+        scratch("partial sums", 8 * count * work.lanes * splits * (1 + bool(second))),
         work.launch("sum", blocks * splits, form, **fields),
-        work.launch("join_splits", blocks_for(32 * count), form, **fields),
+        work.launch("join_splits", blocks_for(joiners.size * count), form | {"team": joiners}, **fields),
     ]

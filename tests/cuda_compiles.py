@@ -76,6 +76,7 @@ def problems():
     yield InnerProduct(
         desc((256, 512), "u8"), desc((256, 512), "u8"), quant={"src": Quant(1, 3), "weights": Quant(1, 5)}
     )
+    yield convolution(IMAGES, 128, 3, "u8:nhwc", weights="s8:any", bias=None)
     yield InnerProduct(desc((2, 70000), "u8"), desc((3, 70000), "s8"), dtype="f32")
     yield BinaryConvolution(desc(IMAGES, "bin:any"), desc((64, 64, 3, 3), "bin:any"), padding=1)
     yield RNN(desc((2, 2, 3)), desc((1, 1, 3, 4, 2)), desc((1, 1, 2, 4, 2)))

@@ -34,8 +34,8 @@ FAULTS = {
     "divergence": (SOFTMAX, "Piece piece;", "if (threadIdx.x == 9) return; Piece piece;", "skipped a barrier"),
     "wait": (
         PRODUCT,
-        "await_copies(tile.stages - 2)",
-        "await_copies(tile.stages - 1)",
+        "await_copies(leading - 1)",
+        "await_copies(leading)",
         "depends on the order of the threads",
     ),
 }

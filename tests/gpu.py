@@ -34,11 +34,11 @@ if IS_EMULATED:
 def pretending(multiprocessors, major=None):
     """Plans made meanwhile are for another GPU. With one multiprocessor, small problems are cut as large ones are."""
     real = hardware.least()
-    has_tensor_cores = real.has_tensor_cores if major is None else major >= 8
+    other = real._replace(multiprocessors=multiprocessors)
+    if major is not None:
+        other = other._replace(has_tensor_cores=major >= 8, has_warp_groups=major == 9)
     registry._forget()
-    with mock.patch.object(
-        hardware, "least", lambda: real._replace(multiprocessors=multiprocessors, has_tensor_cores=has_tensor_cores)
-    ):
+    with mock.patch.object(hardware, "least", lambda: other):
         yield
     registry._forget()
 

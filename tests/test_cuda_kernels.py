@@ -28,8 +28,9 @@ from adapter import (
     post,
 )
 from adapter.core.memory import allocate
-from adapter.engines.cuda import gemm, launch, threads
+from adapter.engines.cuda import gemm, hardware, launch, pooling_bands, threads
 from adapter.engines.cuda.sources import text
+from adapter.engines.cuda.tiles import Multiplier
 
 pytestmark = pytest.mark.skipif(not gpu.IS_PRESENT, reason="there is neither a GPU nor an emulator")
 
@@ -71,6 +72,7 @@ def products():
             check_all(convolution(shape, 133, 3, spec, padding=1, bias=None))
         check_all(convolution((3, 6, 15, 15), 6, 3, spec, groups=6, padding=1, bias=None))
     check_all(convolution((3, 70, 15, 15), 67, 1))
+    check_all(convolution((1, 3, 5, 5), 2, 3, algorithm="winograd"))
     check_all(InnerProduct(desc((2, 34000), "u8"), desc((3, 34000), "u8"), dtype="f32"))
     check_all(convolution((1, 68000, 1), 2, 1, "u8:nwc", groups=2, bias=None))
     check_all(BinaryConvolution(desc((1, 64, 9, 9), "bin:any"), desc((9, 64, 3, 3), "bin:any"), padding=1))
@@ -92,7 +94,7 @@ def chains():
     [
         (transposes, ["reorder"]),
         (windows, ["pooling", "pooling_tiles", "pooling_bands", "lrn"]),
-        (products, ["convolution", "narrow_groups", "depthwise", "binary"]),
+        (products, ["convolution", "narrow_groups", "depthwise", "binary", "winograd"]),
         (chains, ["pointwise", "softmax", "rnn", "roi_pooling"]),
     ],
 )
@@ -114,6 +116,11 @@ FACTORS = {
     "f32 planes": (8, lambda: convolution((2, 12, 6, 6), 20, 3, "f32:nchw", padding=1)),
     "f32 channels": (8, lambda: convolution((2, 12, 6, 6), 20, 3, "f32:nhwc", padding=1)),
     "f16 channels": (8, lambda: convolution((2, 24, 6, 6), 24, 3, "f16:nhwc", padding=1)),
+    "f16 channels on sm_90": (9, lambda: convolution((2, 40, 6, 6), 72, 3, "f16:nhwc", padding=1)),
+    "bf16 planes on sm_90": (9, lambda: convolution((2, 330, 8, 12), 136, 1, "bf16:nchw")),
+    "bf16 odd on sm_90": (9, lambda: convolution((2, 15, 7, 5), 24, 3, "bf16:nchw")),
+    "f16 image on sm_90": (9, lambda: convolution((1, 3, 9, 9), 64, 7, "f16:nhwc", stride=2, padding=3)),
+    "u8 channels on sm_90": (9, lambda: convolution((2, 80, 6, 6), 20, 3, "u8:nhwc", padding=1, bias=None)),
     "f16 before sm_80": (7, lambda: convolution((2, 24, 6, 6), 24, 1, "f16:nhwc")),
     "bf16 planes": (8, lambda: convolution((2, 70, 4, 6), 24, 1, "bf16:nchw")),
     "bf16 odd": (8, lambda: convolution((2, 5, 7, 5), 19, 3, "bf16:nhwc")),
@@ -129,8 +136,11 @@ FACTORS = {
 @pytest.mark.parametrize("name", FACTORS)
 def test_every_tile_that_a_product_may_choose(name, monkeypatch):
     (major, problem), offered = FACTORS[name], []
+    if major == 9 and gpu.IS_REAL and not hardware.least().has_warp_groups:
+        pytest.skip("this GPU is not sm_90")
 
     def choose(size, candidates, may_split, *loaded):
+        candidates = [each for each in candidates if major != 9 or each.multiplier is Multiplier.warp_group]
         offered.append(len(candidates))
         return candidates[number % len(candidates)], 1 + may_split * (number % 3 == 2)
 
@@ -204,3 +214,72 @@ def test_weights_packed_for_the_cpu_are_refused_with_the_reason():
     packed = adapter.primitive(convolution((1, 8, 9, 9), 8, 3, algorithm="winograd")).descs["weights"]
     with pytest.raises(adapter.Unimplemented, match="for the CPU: pass plain"):
         planned(adapter.Convolution(desc((1, 8, 9, 9)), packed), "forward_inference", "gemm:cuda")
+
+
+@pytest.mark.parametrize("dtype", ["u8", "f16", "f32"])
+@pytest.mark.parametrize("shape", [(2, 40, 301), (3, 3, 1501), (2, 33, 49), (1, 300, 134)])
+def test_lines_that_begin_anywhere_in_a_pack(dtype, shape):
+    for source, target in itertools.permutations(["ncw", "nwc", "cwn"], 2):
+        compare(desc(shape, f"{dtype}:{source}"), desc(shape, f"{dtype}:{target}"))
+    compare(desc(shape, f"{dtype}:ncw"), desc(shape, "f32:nCw16c"))
+
+
+@pytest.mark.parametrize("spec", ["f32:nchw", "bf16:nhwc", "f32:nChw8c"])
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"kernel": 9, "stride": 1, "padding": 4},
+        {"kernel": (13, 8), "stride": (3, 2), "padding": ((5, 0), (2, 7)), "ceil_mode": True},
+        {"kernel": 5, "stride": 1, "padding": 3, "dilation": (2, 3)},
+        {"kernel": (17, 16), "stride": 2, "padding": 1},  # its workspace is s32
+        {"kernel": 8, "stride": 9},
+        {"output_size": (4, 7)},
+        {"output_size": (30, 50)},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("columns", [64, 1024])
+def test_bands_of_rows(spec, window, columns, monkeypatch):
+    """Few values make ties, which both passes of a maximum must settle as one pass would."""
+    monkeypatch.setattr(pooling_bands, "_COLUMNS", columns)
+    src = desc((1, 8 if "8c" in spec else 3, 19, 41), spec)
+    values = np.random.default_rng(0).choice([-np.inf, 0, 1, 2, np.nan], src.shape, p=[0.6, 0.2, 0.15, 0.04, 0.01])
+    values[:, 0] = -np.inf
+    check(Pooling(src, "max", **window), src=values)
+    check(Pooling(src, "avg_exclude_padding", **window))
+
+
+def test_the_gradient_follows_indices_that_no_maximum_would_choose():
+    problem = Pooling(desc((1, 1, 10, 9)), "max", 9, 1, return_indices=True)
+    check(problem, directions=["backward"], indices=[[[[5 * 9 + 2], [5 * 9 + 6]]]])
+
+
+@pytest.mark.parametrize("spec", ["f32:nchw", "f16:nchw", "f32:nhwc"])
+@pytest.mark.parametrize("size", [1, 2, 5, 8, 17, 18])
+def test_long_runs_of_channels(spec, size):
+    check(LRN(desc((1, 150, 2, 3), spec), size, 2.0))
+    with gpu.pretending(0):
+        check(LRN(desc((1, 150, 2, 3), spec), size, 2.0))
+        check(LRN(desc((1, 2, 37, 5), spec), size, 2.0, within_channel=True))
+
+
+@pytest.mark.parametrize("first", [1e4, 1e6 + 1])
+@pytest.mark.parametrize("layout", ["ncw", "nwc"])
+def test_a_variance_does_not_depend_on_its_first_value(first, layout):
+    values = np.full((1, 4, 9000), 1e6 if first > 1e6 else 0.3, np.float32)
+    values[..., 0] = first
+    step = adapter.primitive(BatchNorm(desc(values.shape, f"f32:{layout}")), engine="cuda")
+    results = step(src=adapter.reorder(values, layout))
+    np.testing.assert_allclose(results["mean"].numpy(), values.mean((0, 2), float), rtol=2e-7)
+    np.testing.assert_allclose(results["variance"].numpy(), values.var((0, 2), float), rtol=2e-7)
+
+
+def test_a_result_is_quantised_by_a_true_division():
+    """Each sum is as near a tie as f32 allows, where a product with the reciprocal often falls on the other side."""
+    scale = np.float32(0.3)
+    sums = np.float32((np.arange(-120, 120) + 0.5) * np.float64(scale)).reshape(-1, 1)
+    sums = np.concatenate([sums, np.nextafter(sums, 99), np.nextafter(sums, -99), [[np.inf], [-np.inf]]], dtype="f")
+    expected = np.rint(sums / scale).clip(-128, 127)
+    assert (expected != np.rint(sums * (1 / scale)).clip(-128, 127)).any()
+    result = ops.linear(sums, np.float32([[1]]), dtype="s8", quant={"dst": Quant(scale)}, engine="cuda")
+    np.testing.assert_array_equal(result, expected)

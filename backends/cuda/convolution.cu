@@ -13,16 +13,19 @@ struct alignas(16) Depth {
 };
 
 struct Table {
-    Depth entries[2 * HALF_TABLE];
-    unsigned third_position[2 * HALF_TABLE];
+    Depth entries[2 * HALF_TABLE * 9 / 8];
+    unsigned third_position[2 * HALF_TABLE * 9 / 8];
 };
+
+// Neighbouring threads read entries a pack apart, which a gap after every eight puts in different banks.
+DEVICE int slot_of(unsigned entry) { return entry + entry / 8; }
 
 DEVICE void enter(const Plan &p, Table &table, Index begin, Index length, Wrapping at) {
     Point point = depth_of(p, begin + lesser<Index>(at, length));
     const unsigned *position = point.reach.position;
-    table.entries[at % (2 * HALF_TABLE)] = {
+    table.entries[slot_of(at % (2 * HALF_TABLE))] = {
         point.reach.source, (Index)at < length ? point.other : -1, {position[1], position[2]}};
-    if (form.checked & 1) table.third_position[at % (2 * HALF_TABLE)] = position[0];
+    if (form.checked & 1) table.third_position[slot_of(at % (2 * HALF_TABLE))] = position[0];
 }
 
 // The packs that a thread loads from each slice of a factor: a few lines by a few depths.
@@ -39,11 +42,6 @@ DEVICE Share share_of(const factor_form &f, int size) {
     s.lines = ceil_div(size, s.line_step), s.depths = ceil_div(form.tile.depth, s.depth_step);
     s.is_any = apart <= limit || slow < limit;
     return s;
-}
-
-// Past the last line, a thread loads the last again, and its sums are dropped.
-DEVICE Index line_of(const factor_form &f, const Share &share, int i, Index first, Index count) {
-    return lesser<Index>(first + share.line + i * share.line_step, count - (f.along_depth ? 1 : f.lanes));
 }
 
 // Visits the pieces in which pack number `n` of a thread lies in a slice: their place, first lane and bytes.
@@ -81,14 +79,13 @@ DEVICE void stash(char *slice, const factor_form &f, int size, const Pack *held,
     if (is_copied(f) || !share.is_any) return;
     EACH (n, share.lines * share.depths) {
         Pack pack = held[n];
-        if (!form.tile.uses_tensor_cores)
+        if (!uses_tensor_cores())
             EACH (i, f.lanes) {
                 Term term = term_of(held[n], f, i, zero_point);
                 memcpy(pack.words + i, &term, sizeof term);
             }
         each_piece(slice, f, size, n, true, [&](char *place, int lane, int bytes) {
-            write_bytes(place, bytes,
-                        lane ? Pack{{bits_of(pack, form.tile.uses_tensor_cores ? f.type : S32, lane)}} : pack);
+            write_bytes(place, bytes, lane ? Pack{{bits_of(pack, uses_tensor_cores() ? f.type : S32, lane)}} : pack);
         });
     }
 }
@@ -102,31 +99,37 @@ DEVICE void finish_tile(const Plan &p, const arguments &args, Corner corner, con
                         Sum *shared) {
     const tile_form &tile = form.tile;
     int rows = tile.part_rows, lanes = form.chain.lanes;
-    int length = form.along_rows ? rows : tile.columns, turns = ceil_div(rows * tile.columns / lanes, THREADS);
-    int together = lesser(turns, 4);
-    auto at = [&](int row, int column) {
-        return form.along_rows ? column * (length + 4) + row : row * (length + 4) + column;
+    int length = form.along_rows ? rows : tile.columns, lines = rows * tile.columns / length;
+    int abreast = length / lanes, apart = THREADS / abreast, turns = ceil_div(lines, apart),
+        together = lesser(turns, 4);
+    // The pitch spreads a warp's writes over the banks, and the swap its reads, if each thread's are two chunks.
+    auto at = [&](unsigned line, unsigned along) {
+        int pitch = length + (uses_tensor_cores() && !form.along_rows ? 8 : 4);
+        return shared + line * pitch + (lanes == 8 ? along ^ (along >> 3 & 4) : along);
     };
     NO_UNROLL
     for (int top = 0; top < tile.rows; top += rows) {
         if (top) __syncthreads();
-        Sum *own = shared + at(first_cell().row % rows, first_cell().column);
         if (rows == tile.rows || warp_top() / rows == top / rows)
-            EACH (i, sum_count()) own[at(cell_of(i).row, cell_of(i).column)] = sum_of(p, sums, i, depth);
+            EACH (i, sum_count()) {
+                int row = first_cell().row % rows + cell_of(i).row, column = first_cell().column + cell_of(i).column;
+                int step = (form.along_rows ? cell_of(i).row : cell_of(i).column) % 4; // so that the writes are merged
+                (form.along_rows ? at(column, row - step) : at(row, column - step))[step] = sum_of(p, sums, i, depth);
+            }
         __syncthreads();
         NO_UNROLL
         for (int first = 0; first < turns; first += together)
             finish(p.chain, args, together, [&](int turn, Place &place, Lanes &x) {
-                unsigned number = ((first + turn) * THREADS + threadIdx.x) * lanes,
-                         wrapped = number % (rows * tile.columns);
-                int along = wrapped % length, line = wrapped / length;
-                Cell cell = form.along_rows ? Cell{along, line} : Cell{line, along};
-                EACH (i, lanes) x.values[i] = shared[at(cell.row, cell.column) + i];
-                Index row = corner.top + top + cell.row, column = corner.left + cell.column;
-                bool is_own = number == wrapped && row < (Index)p.rows.count && column < (Index)p.columns;
-                Point point = row_of(p, row < (Index)p.rows.count ? row : 0, corner.group);
-                place = place_of(point.lead, corner.group, column < (Index)p.columns ? column : 0, point.other,
-                                 corner.split);
+                int along = threadIdx.x % abreast * lanes, line = threadIdx.x / abreast + (first + turn) * apart;
+                bool is_own = apart <= lines || line < lines;
+                EACH (i, lanes) x.values[i] = at(is_own ? line : 0, along + i / 4 * 4)[i % 4];
+                Index row = corner.top + top + (form.along_rows ? along : line);
+                Index column = corner.left + (form.along_rows ? line : along);
+                is_own &= row < (Index)p.rows.count && column < (Index)p.columns;
+                row = lesser<Index>(row, p.rows.count - (form.along_rows ? lanes : 1));
+                column = lesser<Index>(column, p.columns - (form.along_rows ? 1 : lanes));
+                Point point = form.has_flat_rows ? Point{{}, 0, row} : row_of(p, row, corner.group);
+                place = place_of(point.lead, corner.group, column, point.other, corner.split);
                 return is_own;
             });
     }
@@ -149,48 +152,78 @@ KERNEL(tiles) {
     Share rows = share_of(x, tile.rows), columns = share_of(w, tile.columns);
     Reach reaches[8];
     Index first_weights[8];
-    EACH (i, rows.lines) reaches[i] = row_of(p, line_of(x, rows, i, corner.top, p.rows.count), corner.group).reach;
+    // Lines past the last are not read.
+    Index top = corner.top + rows.line, left = corner.left + columns.line;
+    int rows_left = lesser<Index>(p.rows.count - top, tile.rows),
+        columns_left = lesser<Index>(p.columns - left, tile.columns);
+    EACH (i, rows.lines)
+        reaches[i] = row_of(p, i * rows.line_step < rows_left ? top + i * rows.line_step : 0, corner.group).reach;
     EACH (i, columns.lines)
         first_weights[i] = p.first_weight + corner.group * p.group_weights +
-                           line_of(w, columns, i, corner.left, p.columns) * p.column_stride;
+                           (i * columns.line_step < columns_left ? left + i * columns.line_step : 0) * p.column_stride;
+    const char *bases[] = {in_registers(args.at[0]), in_registers(args.at[1])};
     Pack source[MAX_HELD], weights[MAX_HELD];
     auto bring_slice = [&](char *buffer, int entry) {
+        Reach depths[MAX_HELD]; // all read first, since no read may pass a copy
+        Index offsets[MAX_HELD];
+        bool is_term[MAX_HELD];
+        EACH (j, rows.depths) {
+            int at = slot_of(entry) + slot_of((rows.depth + j * rows.depth_step) * rows.is_any);
+            Depth depth = table.entries[at];
+            depths[j] = {depth.source,
+                         {form.checked & 1 ? table.third_position[at] : 0, depth.position[0], depth.position[1]}};
+            is_term[j] = depth.weights >= 0;
+        }
+        EACH (j, columns.depths)
+            offsets[j] =
+                table.entries[slot_of(entry) + slot_of((columns.depth + j * columns.depth_step) * columns.is_any)]
+                    .weights;
         if (rows.is_any)
-            EACH (j, rows.depths) {
-                int at = entry + rows.depth + j * rows.depth_step;
-                Depth depth = table.entries[at];
-                Reach reach = {depth.source,
-                               {form.checked & 1 ? table.third_position[at] : 0, depth.position[0], depth.position[1]}};
+            EACH (j, rows.depths)
                 EACH (i, rows.lines)
-                    bring(buffer, x, tile.rows, j * rows.lines + i, args.at[0], reaches[i].source + reach.source,
-                          depth.weights >= 0 && is_inside(p, reaches[i], reach), p.source_zero, source);
-            }
+                    bring(buffer, x, tile.rows, j * rows.lines + i, bases[0], reaches[i].source + depths[j].source,
+                          is_term[j] & (i * rows.line_step < rows_left) & is_inside(p, reaches[i], depths[j]),
+                          p.source_zero, source);
         if (columns.is_any)
-            EACH (j, columns.depths) {
-                Index offset = table.entries[entry + columns.depth + j * columns.depth_step].weights;
+            EACH (j, columns.depths)
                 EACH (i, columns.lines)
-                    bring(buffer + source_bytes, w, tile.columns, j * columns.lines + i, args.at[1],
-                          first_weights[i] + offset, offset >= 0, p.weights_zero, weights);
-            }
+                    bring(buffer + source_bytes, w, tile.columns, j * columns.lines + i, bases[1],
+                          first_weights[i] + offsets[j], (offsets[j] >= 0) & (i * columns.line_step < columns_left),
+                          p.weights_zero, weights);
     };
 
     Sums sums = {};
-    Index ahead = 0, lead = (tile.stages - 1) * tile.depth;
-    __syncthreads();
-    NO_UNROLL
-    for (int filled = 0; ahead < length + lead; ahead += tile.depth) {
-        int ready = filled + buffer_bytes == tile.stages * buffer_bytes ? 0 : filled + buffer_bytes;
+    int leading = tile.stages - 1 - tile.lingers, filled = 0, ready = 0; // the last two are offsets in `memory`
+    Index ahead = 0;
+    auto next = [&](int buffer) {
+        return buffer + buffer_bytes == tile.stages * buffer_bytes ? 0 : buffer + buffer_bytes;
+    };
+    // Brings the slice that is `ahead`, and meanwhile multiplies an earlier one, if there is one yet.
+    auto advance = [&](bool is_ready) {
+        char *slice = memory + ready;
+        // Letting one warp group bring first is a little faster, but the second copy of that is miscompiled by
+        // CUDA 13.0.
+        if (is_ready && uses_warp_groups()) start_products(sums, slice, slice + source_bytes);
         if (ahead < length) bring_slice(memory + filled, (unsigned)ahead % (2 * HALF_TABLE));
         if (ahead % HALF_TABLE == 0 && threadIdx.x < HALF_TABLE)
             enter(p, table, begin, length, ahead + HALF_TABLE + threadIdx.x);
-        if (ahead >= lead) multiply(p, sums, memory + ready, memory + ready + source_bytes);
+        if (is_ready) multiply(p, sums, slice, slice + source_bytes);
         if (ahead < length) {
             stash(memory + filled, x, tile.rows, source, p.source_zero);
             stash(memory + filled + source_bytes, w, tile.columns, weights, p.weights_zero);
         }
-        await_copies(tile.stages - 2);
+        await_copies(leading - 1);
+        if (uses_warp_groups()) publish_to_tensor_cores();
         __syncthreads();
-        filled = ready;
-    }
-    finish_tile(p, args, corner, sums, ahead - lead, (Sum *)memory);
+        filled = next(filled), ahead += tile.depth;
+    };
+    __syncthreads();
+    NO_UNROLL
+    for (int i = 0; i < leading; i++) advance(false);
+    NO_UNROLL
+    for (; ahead < length + leading * tile.depth; ready = next(ready)) advance(true);
+    if (tile.lingers) await_products(0), __syncthreads();
+    if (uses_warp_groups())
+        EACH (i, sum_count()) settle(sums.values[i]);
+    finish_tile(p, args, corner, sums, ahead - leading * tile.depth, (Sum *)memory);
 }

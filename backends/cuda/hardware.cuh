@@ -63,7 +63,7 @@ template <class Byte> DEVICE Byte *in_registers(Byte *address) {
 
 // As many bytes as the launch asked for.
 DEVICE char *shared_memory() {
-    extern __shared__ __align__(128) char memory[];
+    extern __shared__ __align__(1024) char memory[];
     return memory;
 }
 
@@ -89,7 +89,8 @@ DEVICE void await_copies(int groups_left) {
     asm volatile("cp.async.commit_group;" ::: "memory");
     if (groups_left == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
     else if (groups_left == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
-    else asm volatile("cp.async.wait_group 2;" ::: "memory");
+    else if (groups_left == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
+    else asm volatile("cp.async.wait_group 3;" ::: "memory");
 #endif
 }
 

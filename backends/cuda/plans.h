@@ -248,10 +248,14 @@ struct side_form {
     int lead_is_fastest, digits; // a bit for each of the four that is longer than 1
 };
 
+// What multiplies: each thread, or tensor cores for each warp, or for four warps together.
+enum multiplier { BY_THREAD, BY_WARP, BY_WARP_GROUP };
+
 // A warp sums `warp_rows` x `warp_columns` of a block's tile.
 struct tile_form {
-    int rows, columns, depth, warp_rows, warp_columns, uses_tensor_cores;
+    int rows, columns, depth, warp_rows, warp_columns, multiplier;
     int stages;    // the slices that shared memory holds
+    int lingers;   // a slice may still be multiplied while the next is
     int part_rows; // of the sums, which later cross it
 };
 
@@ -260,7 +264,8 @@ struct product_form {
     struct side_form rows, depth;
     int checked; // a bit for each spatial axis along which a window may leave the source
     int axes[5];
-    int along_rows; // the way that neighbouring threads write
+    int along_rows;    // the way that neighbouring threads write
+    int has_flat_rows; // in every operand, the pixels of one lead index go on into the next's
     struct tile_form tile;
     struct chain_form chain;
 };
@@ -306,6 +311,26 @@ struct depthwise_plan {
     i64 image_source, group_source, source[2];
     i64 first_weight, group_weights, weights[2];
     i64 first_pixel, pixels[2];
+    struct chain chain;
+};
+
+// ---- winograd.cu. Arguments: the tensor and its points, or coming back, the points. Pairs are (down, across).
+
+enum { TILE = 4, POINTS = 6 };
+
+struct winograd_form {
+    int side;      // of what a thread takes: a patch of the source, a tile of results, or a window
+    int is_planar; // among the points, tiles are adjacent, and not channels
+    int axes[5];
+    struct chain_form chain;
+};
+
+struct winograd_plan {
+    int sizes[2], before[2];
+    i64 count;
+    struct divisor fastest, tiles[2]; // of the threads
+    i64 point, pitch;                 // strides among the points
+    i64 first_lead, first, lead, channel, steps[2];
     struct chain chain;
 };
 

@@ -67,7 +67,16 @@ struct Copy {
     int read, bytes, group;
 };
 
+struct Product {
+    void *sums;
+    void (*run)(const Product &);
+    unsigned long long matrices[2];
+    int types[2], is_transposed[2], columns, group;
+};
+
 static struct {
+    Product products[MOST_COPIES];
+    unsigned started, done, product_groups;
     void *top;
     State state;
     const void *offered;
@@ -111,8 +120,8 @@ static bool run_block(int threads, bool reversed) {
 
 // Returns what went wrong, if anything did.
 template <auto kernel, class Plan, class Arguments>
-const char *launch(void (*)(const Plan &, const Arguments &), const void *const *values, const long *sizes, long blocks, int threads,
-                   bool reversed) {
+const char *launch(void (*)(const Plan &, const Arguments &), const void *const *values, const long *sizes, long blocks,
+                   int threads, bool reversed) {
     static Plan plan;
     static Arguments arguments;
     if (sizes[0] != sizeof plan || sizes[1] != sizeof arguments) return "the arguments have the wrong sizes";
@@ -121,7 +130,7 @@ const char *launch(void (*)(const Plan &, const Arguments &), const void *const 
     body = [] { kernel(plan, arguments); };
     __builtin_memset(shared = (char *)malloc(sizes[3]), 0xff, sizes[3]);
     for (auto &each : fibers) {
-        each.ended = each.begun;
+        each.ended = each.begun, each.done = each.started;
         each.stack[STACK_WORDS - 2] = (void *)fiber; // above the six registers that the first switch pops
         each.top = each.stack + STACK_WORDS - 8;
     }
@@ -163,7 +172,9 @@ static void await_copies(int groups_left) {
 template <class T, class Take> static void exchange(const T *offer, Take take) {
     emulator::fibers[threadIdx.x].offered = offer;
     emulator::stop(emulator::AT_SHUFFLE);
-    take([](int lane) { return (const T *)emulator::fibers[threadIdx.x / emulator::WARP * emulator::WARP + lane].offered; });
+    take([](int lane) {
+        return (const T *)emulator::fibers[threadIdx.x / emulator::WARP * emulator::WARP + lane].offered;
+    });
     emulator::stop(emulator::AT_SHUFFLE);
 }
 
@@ -180,31 +191,104 @@ static void load_matrices(unsigned *words, const void *line, bool transposed) {
     int group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
     exchange((const Line *)line, [&](auto offer) {
         for (int i = 0; i < 4; i++) {
-            auto half = [&](int k) -> unsigned { return offer(8 * i + (transposed ? k : group))->halves[transposed ? group : k]; };
+            auto half = [&](int k) -> unsigned {
+                return offer(8 * i + (transposed ? k : group))->halves[transposed ? group : k];
+            };
             words[i] = half(pair) | half(pair + 1) << 16;
         }
     });
 }
 
 // The types are those of plans.h: 1 is bf16, 2 f16, 5 s8 and 6 u8.
-template <class Sum> static void multiply_matrices(Sum *sums, const unsigned *a, int a_type, const unsigned *b, int b_type) {
+static float factor_value(unsigned bits, int type) {
+    return type == 1   ? __uint_as_float(bits << 16)
+           : type == 2 ? from_half(bits)
+           : type == 5 ? (signed char)bits
+                       : (unsigned char)bits;
+}
+
+template <class Sum>
+static void multiply_matrices(Sum *sums, const unsigned *a, int a_type, const unsigned *b, int b_type) {
     int count = a_type < 5 ? 2 : 4, group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
     float mine[6][4];
     for (int i = 0; i < 6; i++)
         for (int k = 0; k < count; k++) {
             unsigned bits = (i < 4 ? a[i] : b[i - 4]) >> 32 / count * k, type = i < 4 ? a_type : b_type;
-            mine[i][k] = type == 1 ? __uint_as_float(bits << 16) : type == 2 ? from_half(bits) : type == 5 ? (signed char)bits : (unsigned char)bits;
+            mine[i][k] = factor_value(bits, type);
         }
     exchange(mine, [&](auto offer) {
         for (int i = 0; i < 4; i++) {
             float sum = 0; // exact for integers
             for (int part = 0; part < 8; part++) {
-                auto row = offer(4 * group + part % 4)[i / 2 + part / 4 * 2], column = offer(4 * (pair + i % 2) + part % 4)[4 + part / 4];
+                auto row = offer(4 * group + part % 4)[i / 2 + part / 4 * 2],
+                     column = offer(4 * (pair + i % 2) + part % 4)[4 + part / 4];
                 for (int k = 0; k < count; k++) sum += row[k] * column[k];
             }
             sums[i] = count == 2 ? (Sum)(sums[i] + sum) : (Sum)(int)((unsigned)sums[i] + (int)sum);
         }
     });
+}
+
+// ---- Warp groups. A product reads shared memory only when it is waited for, so a slice replaced too soon shows.
+
+static unsigned shared_address(const char *place) { return place - emulator::shared; }
+static unsigned same_in_warp(unsigned value) { return value; }
+static void publish_to_tensor_cores() {}
+static void open_products() {}
+static void close_products() { emulator::fibers[threadIdx.x].product_groups++; }
+template <class Sum> static void settle(Sum &) {}
+
+// The 32 bytes of depth of one line of a factor, by PTX's layouts for a matrix descriptor.
+static void read_line(float *values, const emulator::Product &product, int side, int line) {
+    unsigned long long matrix = product.matrices[side];
+    unsigned start = (matrix & 0x3fff) * 16, leading = (matrix >> 16 & 0x3fff) * 16,
+             stride = (matrix >> 32 & 0x3fff) * 16;
+    unsigned swizzle = 256 >> (matrix >> 62), width = product.types[side] < 5 ? 2 : 1;
+    for (unsigned k = 0; k < 32 / width; k++) {
+        unsigned at = start + (product.is_transposed[side] ? line * width / swizzle * leading + line * width % swizzle +
+                                                                 k / 8 * stride + k % 8 * swizzle
+                                                           : line / 8 * stride + line % 8 * swizzle + k * width);
+        const char *place = emulator::shared + (at ^ (at >> 3 & (swizzle - 16)));
+        values[k] = factor_value(width == 2 ? *(const unsigned short *)place : *(const unsigned char *)place,
+                                 product.types[side]);
+    }
+}
+
+template <class Sum> static void run_product(const emulator::Product &product) {
+    float rows[2][32], column[32];
+    bool is_float = product.types[0] < 5;
+    for (int i = 0; i < 2; i++)
+        read_line(rows[i], product, 0, threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * i);
+    for (int j = 0; j < product.columns / 4; j++) {
+        read_line(column, product, 1, j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2);
+        for (int i = 0; i < 2; i++) {
+            float sum = 0; // exact for integers
+            for (int k = 0; k < (is_float ? 16 : 32); k++) sum += rows[i][k] * column[k];
+            Sum &total = ((Sum *)product.sums)[j / 2 * 4 + 2 * i + j % 2];
+            total = is_float ? (Sum)(total + sum) : (Sum)(int)((unsigned)total + (int)sum);
+        }
+    }
+}
+
+template <class Sum, class Factor>
+static void start_product(Sum *sums, int columns, unsigned long long a, const Factor &x, unsigned long long b,
+                          const Factor &w) {
+    auto &own = emulator::fibers[threadIdx.x];
+    own.products[own.started++ % emulator::MOST_COPIES] = {sums,
+                                                           run_product<Sum>,
+                                                           {a, b},
+                                                           {x.type, w.type},
+                                                           {x.type < 5 && !x.along_depth, w.type < 5 && !w.along_depth},
+                                                           columns,
+                                                           (int)own.product_groups};
+}
+
+static void await_products(int groups_left) {
+    for (auto &own = emulator::fibers[threadIdx.x]; own.done != own.started; own.done++) {
+        auto &product = own.products[own.done % emulator::MOST_COPIES];
+        if (own.product_groups - product.group <= groups_left) return;
+        product.run(product);
+    }
 }
 
 #define ENTRY(kernel) \

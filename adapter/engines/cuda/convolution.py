@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from math import gcd, prod
 from typing import NamedTuple
 
 from adapter.core.problem import FORWARD, Descs, Direction
-from adapter.core.protocols import Plan, require
+from adapter.core.protocols import Outranked, Plan, require
+from adapter.engines.cuda import gemm
 from adapter.engines.cuda.chain import Chain, Operand, by_channel, operand, sums
 from adapter.engines.cuda.formats import native, native_descs, strides_of
-from adapter.engines.cuda.gemm import multiply
-from adapter.engines.cuda.launch import implements, plan
+from adapter.engines.cuda.launch import Step, implements, plan
 from adapter.engines.cuda.product import Factor, Product, Run, Walk
 from adapter.engines.cuda.weighted import Results, as_signs, epilogue, pixel_strides, walks
-from adapter.layout import MemoryDesc
-from adapter.layout.tag import plain_tag, spell
+from adapter.engines.cuda.winograd import Winograd
+from adapter.layout import DataType, MemoryDesc
+from adapter.layout.tag import channels_last_tag, plain_tag, spell
 from adapter.primitives.convolution import Convolution, Deconvolution
 from adapter.primitives.inner_product import InnerProduct
 from adapter.primitives.weighted import Weighted
 from adapter.primitives.window import Axis
+
+_Multiply = Callable[[Product, Chain, Operand], list[Step]]
 
 
 def _weights_desc(problem: Weighted, widen: bool) -> MemoryDesc:
@@ -61,6 +64,8 @@ class _Pass:
         self.weights = "diff_weights" if direction is Direction.backward_weights else "weights"
         self.wanted = {name: as_signs(desc) for name, desc in native_descs(problem, direction).items()}
         self.wanted[self.weights] = _weights_desc(problem, self.widen and self.weights == "weights")
+        read = self.wanted.keys() & problem.arguments(direction)[0].keys() & {"src", "diff_dst"}
+        self.wanted |= {name: self._for_tensor_cores(self.wanted[name]) for name in read}
         self.descs: Descs = dict(self.wanted)
         if isinstance(problem, InnerProduct) and problem.src.ndim > 2:
             depth = problem.weights.size // problem.weights.shape[0]
@@ -74,6 +79,12 @@ class _Pass:
             pixels = prod(axis.size for axis in self.axes)
             self.axes = [Axis(pixels, pixels, 1)]  # so that a pack may span rows
         self.strides = _Strides(group, strides[lead - 2], strides[lead - 1], self.spatial(strides))
+
+    def _for_tensor_cores(self, desc: MemoryDesc) -> MemoryDesc:
+        """Planes under a window come an element at a time, which takes longer than putting their channels last."""
+        channels, overlap = desc.shape[1] // self.problem.groups, prod(a.kernel / a.stride for a in self.axes)
+        is_slow = desc.dtype.bits < 32 and overlap > 1 and channels * desc.dtype.bits % 64 == 0 and channels >= 16
+        return desc.replace(format=channels_last_tag(desc.ndim)) if is_slow else desc
 
     def spatial(self, strides: Sequence[int]) -> tuple[int, ...]:
         return tuple(strides[len(strides) - len(self.axes) :])
@@ -129,10 +140,8 @@ def _phases(axis: Axis, source: int, weights: int, pixels: int) -> Iterator[tupl
         yield walk, first * weights, phase * pixels
 
 
-def _through_weights(problem: Weighted, direction: Direction) -> Plan:
-    require(problem.weights.format != "wino_fmt", "wino_fmt is for the CPU: pass plain weights")
-    require(problem.algorithm != "winograd" or not problem._winograd_refusal, str(problem._winograd_refusal))
-    work = _Pass(problem, direction)
+def _through_weights(work: _Pass, direction: Direction, multiply: _Multiply) -> Plan:
+    problem = work.problem
     if direction.is_forward:
         before, chain, target, after = epilogue(problem, work.descs)
     else:
@@ -142,9 +151,9 @@ def _through_weights(problem: Weighted, direction: Direction) -> Plan:
     return plan(work.wanted, [*before, *(step for each in products for step in multiply(each, chain, target)), *after])
 
 
-def _weight_gradient(problem: Weighted, direction: Direction) -> Plan:
+def _weight_gradient(work: _Pass, multiply: _Multiply) -> Plan:
     """A convolution of the wide side by the narrow one, in which the batch and the channels change places."""
-    work = _Pass(problem, direction)
+    problem = work.problem
     names = ("diff_dst", "src") if problem._transposed else ("src", "diff_dst")
     wide, narrow = (strides_of(work.descs[name]) for name in names)
     swapped = [a._replace(out=a.kernel, kernel=a.out, stride=a.dilation, dilation=a.stride) for a in work.axes]
@@ -167,6 +176,38 @@ def _weight_gradient(problem: Weighted, direction: Direction) -> Plan:
     return plan(work.wanted, steps)
 
 
+def _planned(problem: Weighted, direction: Direction, multiply: _Multiply) -> Plan:
+    if direction is Direction.backward_weights:
+        return _weight_gradient(_Pass(problem, direction), multiply)
+    require(problem.weights.format != "wino_fmt", "wino_fmt is for the CPU: pass plain weights")
+    require(problem.algorithm != "winograd" or not problem._winograd_refusal, str(problem._winograd_refusal))
+    return _through_weights(_Pass(problem, direction), direction, multiply)
+
+
+def by_gemm(problem: Weighted, direction: Direction) -> Plan:
+    return _planned(problem, direction, gemm.multiply)
+
+
+def by_winograd(problem: Weighted, direction: Direction) -> Plan:
+    require(problem.algorithm != "direct", "the algorithm is direct")
+    require(not problem._winograd_refusal, str(problem._winograd_refusal))
+    require(problem.src.dtype is problem.weights.dtype is DataType.f32, "the source and the weights are not both f32")
+    require(problem.src.size and problem._dst.size, "a tensor is empty")
+    is_faster = []
+
+    def multiply(product: Product, chain: Chain, target: Operand) -> list[Step]:
+        method = Winograd(product, direction is Direction.backward_weights)
+        is_faster.append(method.is_faster())
+        return method.steps(chain, target)
+
+    planned = _planned(problem, direction, multiply)
+    if problem.algorithm == "auto" and not all(is_faster):
+        raise Outranked("the direct product is faster", lambda: planned)
+    return planned
+
+
+_EVERY_WAY = (*FORWARD, Direction.backward_data, Direction.backward_weights)
 for _problem in (Convolution, Deconvolution, InnerProduct):
-    implements(_problem, "gemm", 50, (*FORWARD, Direction.backward_data))(_through_weights)
-    implements(_problem, "gemm", 50, [Direction.backward_weights])(_weight_gradient)
+    if _problem is not InnerProduct:
+        implements(_problem, "winograd", 60, _EVERY_WAY)(by_winograd)
+    implements(_problem, "gemm", 50, _EVERY_WAY)(by_gemm)

@@ -59,7 +59,7 @@ def launch(product: Product, chain: Chain, target: Operand) -> Launch:
         "strip": strip(product.source.dtype, read, channels, inputs_of(across, width), -across.before),
     }
     count = abreast * ceil_div(down.out, height)
-    fields = {
+    fields = product.factor_fields() | {
         "count": count,
         "groups": divisor(packs),
         "tiles": [divisor(ceil_div(down.out, height)), divisor(ceil_div(across.out, width))],

@@ -10,7 +10,7 @@ from adapter.engines.cuda.chain import Chain, Operand, sums
 from adapter.engines.cuda.launch import Launch, Step, scratch
 from adapter.engines.cuda.product import COLUMN, GROUP, LEAD, NO_STRIDE, PIXEL, SPLIT, Ending, Product
 from adapter.engines.cuda.threads import THREADS, blocks_for, ceil_div, divisor, lanes_for, width_of
-from adapter.engines.cuda.tiles import Loaded, Sizes, choose, tiles
+from adapter.engines.cuda.tiles import Loaded, Multiplier, Sizes, choose, tiles
 from adapter.layout import DataType
 
 _NARROW_GROUP = 8  # columns
@@ -57,6 +57,11 @@ def _result_lanes(product: Product, chain: Chain, target: Operand) -> tuple[int,
     return axis, chain.lanes(target, axis, extent, 8) if target.strides[axis] == 1 else 1
 
 
+def _has_flat_rows(product: Product, operands: list[Operand]) -> bool:
+    follow_on = all(each.strides[LEAD] == each.strides[PIXEL] * product.pixels for each in operands)
+    return follow_on and product.pixels > 1 and product.has_every_pixel and not product.sides[0].lead_is_fastest
+
+
 def _in_tiles(product: Product) -> tuple[int, Launcher]:
     size = Sizes(product.sides[0].count, product.columns.extent, product.groups.extent, product.sides[1].count)
     on_tensor_cores, (form, fields), loaded = _uses_tensor_cores(product), product.matrix_structs(), []
@@ -66,22 +71,40 @@ def _in_tiles(product: Product) -> tuple[int, Launcher]:
     ]:
         is_whole = on_tensor_cores and (along_depth or factor.dtype.bits == 16)  # as it goes into shared memory
         lanes, width = lanes if is_whole else min(lanes, 4), width_of(factor.dtype)
+        # Copied lane by lane, packs meet in the banks of shared memory. That pays only if it spares many checks.
+        is_checked = name == "source" and form["checked"] and size.columns >= 64
+        if factor.dtype is DataType.f32 and along_depth and not is_checked:
+            lanes = 1
         # Past the end of the depth, it is enough that the weights hold their zero point.
         needs_fill = factor.zero_point and (name == "weights" or any(walk.may_leave for walk in product.walks))
         is_copied = not needs_fill and (factor.dtype is DataType.f32 or (is_whole and lanes * width >= 4))
         loaded.append(Loaded(lanes, width, is_copied))
         form[name] = factor.form(lanes, along_depth, is_copied)
     source, weights = loaded
-    candidates = list(tiles(source, weights, on_tensor_cores, 8 if product.overflows else 4))
+    multipliers = [Multiplier.warp if on_tensor_cores else Multiplier.thread]
+    if (
+        on_tensor_cores
+        and hardware.least().has_warp_groups
+        and not (product.source.zero_point or product.weights.zero_point)
+    ):
+        multipliers.append(Multiplier.warp_group)
+    candidates = [tile for each in multipliers for tile in tiles(source, weights, each, 8 if product.overflows else 4)]
     tile, splits = choose(size, candidates, _may_split(product), source, weights)
     extents = ceil_div(size.columns, tile.columns), ceil_div(size.rows, tile.rows), size.groups
     fields |= {"extents": list(map(divisor, extents)), "split_depth": _split_depth(size.depth, splits, tile.depth)}
     options = {"shared_bytes": tile.shared_bytes, "resident": tile.resident}
+    architecture = hardware.WARP_GROUPS if tile.multiplier is Multiplier.warp_group else ""
 
     def launch(chain: Chain, target: Operand) -> Launch:
         end = Ending(chain, target, *_result_lanes(product, chain, target), splits)
-        own = {"tile": tile[: -len(options)], "along_rows": end.axis != COLUMN}
-        return product.launch("convolution.tiles", prod(extents) * splits, end, form | own, fields, **options)
+        own = {
+            "has_flat_rows": _has_flat_rows(product, [*chain.operands, target]),
+            "tile": tile[: -len(options)],
+            "along_rows": end.axis != COLUMN,
+        }
+        return product.launch(
+            "convolution.tiles", prod(extents) * splits, end, form | own, fields, architecture=architecture, **options
+        )
 
     return splits, launch
 

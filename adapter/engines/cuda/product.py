@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from adapter.core.protocols import require
 from adapter.engines.cuda.chain import Chain, Operand
@@ -150,18 +150,21 @@ class Product:
             w.rows == 1 or w.pixels == d for w, d in zip(self.walks, dense, strict=True)
         )
 
-    def launch(self, kernel: str, blocks: int, end: Ending, form: Fields, fields: Fields, **options: int) -> Launch:
-        """With what every product's kernel has in its form and plan, unless these say otherwise."""
+    def launch(self, kernel: str, blocks: int, end: Ending, form: Fields, fields: Fields, **options: Any) -> Launch:
+        """Adds the ending to its form and plan."""
         arguments: list[str | None] = [self.source.name, self.weights.name]
         extents = self.rows.extent, self.groups.extent, self.columns.extent, self.pixels + self.first_pixel, end.splits
         ordered = {end.axis: extents[end.axis]} | dict(enumerate(extents))
         chain, numbers = end.chain.structs(end.target, ordered, end.lanes, arguments)
-        shared = {"chain": numbers, "source_zero": self.source.zero_point, "weights_zero": self.weights.zero_point}
-        shared |= {"first_pixel": self.first_pixel, "first_weight": self.first_weight}
-        shared |= {"group_source": self.groups.source, "group_weights": self.groups.weights}
-        form, fields = form | {"chain": chain, "axes": list(ordered)}, shared | fields
+        form, fields = form | {"chain": chain, "axes": list(ordered)}, fields | {"chain": numbers}
         sums = "float" if self.source.dtype.is_float else "double" if self.overflows else "int"
         return Launch(kernel, blocks, arguments, form, fields, end.chain.real(end.target), sums, **options)
+
+    def factor_fields(self) -> Fields:
+        """What the plan of every kernel that multiplies has."""
+        fields = {"source_zero": self.source.zero_point, "weights_zero": self.weights.zero_point}
+        fields |= {"first_pixel": self.first_pixel, "first_weight": self.first_weight}
+        return fields | {"group_source": self.groups.source, "group_weights": self.groups.weights}
 
     def matrix_structs(self) -> tuple[Fields, Fields]:
         """What `product_form` and `product_plan` say of the two matrices."""
@@ -171,7 +174,7 @@ class Product:
             "depth": depth.form(),
             "checked": sum(w.may_leave << i for i, w in enumerate(walks)),
         }
-        return form, {
+        return form, self.factor_fields() | {
             "sizes": [each.size for each in walks],
             "before": [each.before % 2**32 for each in walks],
             "first_source": self.first_source % 2**64,

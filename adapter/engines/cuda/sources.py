@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 # Each file takes the form and the plan of this name in plans.h.
 FILES = {
     name: name
-    for name in ("depthwise", "lrn", "pointwise", "pooling", "reorder", "rnn", "roi_pooling", "softmax")
+    for name in ("depthwise", "lrn", "pointwise", "pooling", "reorder", "rnn", "roi_pooling", "softmax", "winograd")
 }
 FILES |= {"pooling_tiles": "pooling", "pooling_bands": "pooling"}
 FILES |= {"binary": "product", "convolution": "product", "narrow_groups": "product"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from enum import IntEnum
 from typing import NamedTuple
 
 from adapter.engines.cuda import hardware
@@ -20,13 +21,25 @@ _SHAPES = [
     (256, 16, (32, 16), (32, 16)),
     (16, 256, (16, 32), (16, 32)),
 ]
-# By the width of what tensor cores multiply, or 4 without them: a multiprocessor's products in a cycle, and the cycles
-# that it takes to bring an element into shared memory.
-_RATES = {4: (120, 0.12), 2: (1200, 0.04), 1: (2400, 0.02)}
-_SLICE_LATENCY, _BLOCK_LATENCY, _LAUNCH = 700, 2500, 5000  # cycles
-_RESULT_CYCLES, _SUMS_PER_CYCLE = 0.15, 200  # to store one; and how many the whole GPU writes and reads back
-_SHORTEST_SPLIT = 128
-_TABLE_BYTES = 10 * 1024  # the most shared memory that the kernel declares and the driver keeps, for a block
+_GROUP_SHAPES = [(256, 128), (128, 256), (128, 128), (256, 64), (128, 64)]
+_RESIDENTS = {128: (1,), 64: (2,), 32: (2, 3), 16: (2, 4)}  # blocks of a multiprocessor, by a thread's sums
+_MOST_STAGES = 4
+# A multiprocessor's products in a cycle: in f32, and on tensor cores, times the bytes of an element.
+_PRODUCTS, _TENSOR_PRODUCTS = 130, 4000
+# Its cycles, fitted to the times of every tile on an H100: to bring a byte, or a pack; for a slice; to store a result.
+_BYTE, _PACK, _SLICE, _RESULT = 0.021, 0.23, 120, 0.13
+_SLICE_LATENCY, _BLOCK_LATENCY, _LAUNCH = 250, 1400, 4700
+_SUMS_PER_CYCLE = 420  # that the whole GPU writes and reads back
+_SHORTEST_SPLIT = 64
+_TABLE_BYTES = 7 * 1024  # the most shared memory that the kernel declares and the driver keeps, for a block
+
+
+class Multiplier(IntEnum):
+    """As in plans.h."""
+
+    thread = 0
+    warp = 1
+    warp_group = 2
 
 
 class Loaded(NamedTuple):
@@ -49,30 +62,43 @@ class Tile(NamedTuple):
     depth: int
     warp_rows: int
     warp_columns: int
-    uses_tensor_cores: bool
+    multiplier: Multiplier
     stages: int
+    lingers: bool
     part_rows: int
     shared_bytes: int
     resident: int
 
 
-def tiles(source: Loaded, weights: Loaded, uses_tensor_cores: bool, sum_bytes: int) -> Iterator[Tile]:
+def _shapes(multiplier: Multiplier) -> Iterator[tuple[int, int, tuple[int, int]]]:
+    """Rows and columns, and a warp's share of them."""
+    if multiplier is Multiplier.warp_group:
+        return ((rows, columns, (rows // 8, columns)) for rows, columns in _GROUP_SHAPES)
+    return ((rows, columns, warps[multiplier]) for rows, columns, *warps in _SHAPES)
+
+
+def tiles(source: Loaded, weights: Loaded, multiplier: Multiplier, sum_bytes: int) -> Iterator[Tile]:
     """Those that fit in a thread's registers and a block's shared memory."""
-    width, skew = (source.width, 0) if uses_tensor_cores else (4, 4)
-    for rows, columns, *warps in _SHAPES:
-        sums, warp = rows * columns // THREADS * sum_bytes // 4, warps[uses_tensor_cores]
-        resident = 1 if sums > 64 else 2
-        room, spare = max(hardware.least().shared_bytes // resident - _TABLE_BYTES, 38 * 1024), 16 if sums == 64 else 40
-        part = rows
-        while (part + 4) * (columns + 4) * sum_bytes > room:
-            part //= 2
-        for depth in (128 // width, 64 // width, 32 // width)[not uses_tensor_cores :]:
-            slice_bytes = depth * width * (rows + columns + 2 * skew)
-            stages = min(room // slice_bytes, 3) if source.is_copied or weights.is_copied else 2
-            held = source.registers(rows, depth) + weights.registers(columns, depth)
-            if held <= spare and 2 * slice_bytes <= room and part >= warp[0] and sums <= 128:
-                shared = max(stages * slice_bytes, (part + 4) * (columns + 4) * sum_bytes)
-                yield Tile(rows, columns, depth, *warp, uses_tensor_cores, stages, part, shared, resident)
+    width, skew = (source.width, 0) if multiplier else (4, 4)
+    in_groups, most_stages = (
+        multiplier is Multiplier.warp_group,
+        _MOST_STAGES if source.is_copied or weights.is_copied else 2,
+    )
+    for rows, columns, warp in _shapes(multiplier):
+        sums = rows * columns // THREADS * sum_bytes // 4
+        for resident in _RESIDENTS.get(sums, ()):
+            room = max(hardware.least().shared_bytes // resident - _TABLE_BYTES, 38 * 1024 * (resident <= 2))
+            part, spare = rows, 16 if sums == 64 or resident > 2 else 40
+            while part and (part + 4) * (columns + 8) * sum_bytes > room:
+                part //= 2
+            for depth in (128 // width, 64 // width, 32 // width)[not multiplier :]:
+                slice_bytes = depth * width * (rows + columns + 2 * skew)
+                stages = min(room // slice_bytes, most_stages)
+                held = source.registers(rows, depth) + weights.registers(columns, depth)
+                if held <= spare and stages >= 2 and part >= (rows // 2 if in_groups else warp[0]):
+                    shared = max(stages * slice_bytes, (part + 4) * (columns + 8) * sum_bytes)
+                    lingers = in_groups and stages == _MOST_STAGES
+                    yield Tile(rows, columns, depth, *warp, multiplier, stages, lingers, part, shared, resident)
 
 
 class Sizes(NamedTuple):
@@ -82,16 +108,22 @@ class Sizes(NamedTuple):
     depth: int
 
 
+def _longer(a: float, b: float) -> float:
+    """Of two things that overlap, but not perfectly."""
+    return float((a**4 + b**4) ** 0.25)
+
+
 def _cycles(size: Sizes, tile: Tile, splits: int, source: Loaded, weights: Loaded) -> float:
-    products, load = _RATES[source.width if tile.uses_tensor_cores else 4]
     blocks = ceil_div(size.rows, tile.rows) * ceil_div(size.columns, tile.columns) * size.groups * splits
     each, slices = ceil_div(blocks, hardware.least().multiprocessors), ceil_div(size.depth, splits * tile.depth)
-    area = tile.rows * tile.columns
-    loads = sum(lines * max(load, 0.2 / side.lanes) for lines, side in ((tile.rows, source), (tile.columns, weights)))
-    busy = each * (slices * tile.depth * (area / products + loads) + area * _RESULT_CYCLES)
-    waiting = ceil_div(each, tile.resident) * (slices * _SLICE_LATENCY + _BLOCK_LATENCY)
+    area, sides = tile.rows * tile.columns, ((tile.rows, source), (tile.columns, weights))
+    products = area / (_TENSOR_PRODUCTS / source.width if tile.multiplier else _PRODUCTS)
+    loads = sum(lines * max(side.width * _BYTE, _PACK / side.lanes) for lines, side in sides)
+    term = _longer(products, loads) if tile.multiplier is Multiplier.warp_group else products + loads
+    busy = slices * (tile.depth * term + _SLICE) + area * _RESULT
+    alone = busy + slices * _SLICE_LATENCY / (tile.stages - 1) + _BLOCK_LATENCY
     joining = _LAUNCH + splits * size.rows * size.columns * size.groups / _SUMS_PER_CYCLE
-    return float((busy**2 + waiting**2) ** 0.5 + joining * (splits > 1))
+    return _longer(each * busy, ceil_div(each, tile.resident) * alone) + joining * (splits > 1)
 
 
 def choose(size: Sizes, candidates: list[Tile], may_split: bool, source: Loaded, weights: Loaded) -> tuple[Tile, int]:
@@ -99,7 +131,8 @@ def choose(size: Sizes, candidates: list[Tile], may_split: bool, source: Loaded,
         """Those that give each multiprocessor a whole number of blocks."""
         blocks = max(ceil_div(size.rows, tile.rows) * ceil_div(size.columns, tile.columns) * size.groups, 1)
         most = size.depth // _SHORTEST_SPLIT * may_split
-        return {max(min(each * hardware.least().multiprocessors // blocks, most), 1) for each in (0, 1, 2, 3, 4, 6)}
+        counts = (0, 1, tile.resident, 2 * tile.resident)
+        return {max(min(each * hardware.least().multiprocessors // blocks, most), 1) for each in counts}
 
     options = [(tile, count) for tile in candidates for count in sorted(splits(tile))]
     return min(options, key=lambda option: _cycles(size, option[0], option[1], source, weights))

@@ -303,3 +303,42 @@ def test_what_is_missing_is_said_everywhere(setup, reason):
     output = subprocess.check_output([sys.executable, "-c", WITHOUT.format(setup=setup)], text=True)
     starts = [line.split()[0] for line in output.splitlines() if reason in line]
     assert starts == ["engine", "global:cuda", "channels:cuda", "general:cuda", "cuda"]
+
+
+def torch_on_the_gpu():
+    torch = pytest.importorskip("torch")
+    if not (gpu.IS_REAL and torch.cuda.is_available()):
+        pytest.skip("it needs a GPU, and PyTorch built with CUDA")
+    return torch
+
+
+def test_gradients_of_pytorchs_gpu_tensors():
+    torch, gradients = torch_on_the_gpu(), []
+    for device in ("cpu", "cuda"):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x, w = (torch.tensor(each, device=device, requires_grad=True) for each in (X, W))
+            y = ops.lrn(ops.max_pool(ops.batch_norm(ops.conv(x, w, [1, 2, 3])), 2), 3)
+            gradients.append([each.cpu() for each in torch.autograd.grad(y.square().sum(), (x, w))])
+    for expected, actual in zip(*gradients, strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("layout", ["contiguous_format", "channels_last"])
+def test_a_tensor_past_two_to_the_31_elements(layout):
+    torch = torch_on_the_gpu()
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("it needs 24 GiB of the GPU's memory")
+    x = torch.empty((11100, 64, 55, 55), dtype=torch.float16, device="cuda", memory_format=getattr(torch, layout))
+    x.normal_()
+    w = torch.randn((64, 64, 3, 3), dtype=torch.float16, device="cuda")
+    for call in [
+        lambda x: adapter.convert(x, "NCHW", "NHWC"),
+        lambda x: ops.max_pool(x, 3, 1, 1),
+        lambda x: ops.avg_pool(x, 9, 1, 4),
+        lambda x: ops.lrn(x, 5),
+        lambda x: ops.softmax(x),
+        lambda x: ops.conv(x, w.to(x.device), padding=1),
+    ]:
+        assert_close(call(x)[-2:].cpu(), call(x[-2:].cpu()), "f16", 2**-9)
+    torch.cuda.empty_cache()
+    cupy.get_default_memory_pool().free_all_blocks()

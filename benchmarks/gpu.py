@@ -6,6 +6,7 @@ It needs CuPy, a build of PyTorch with CUDA, and an otherwise idle GPU.
 import argparse
 import statistics
 import sys
+import timeit
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -16,7 +17,7 @@ import adapter
 from adapter import MemoryDesc, Tensor
 
 Call = Callable[[], object]
-AGAINST_COPY = ("reorder", "pooling", "lrn", "pointwise")
+AGAINST_COPY = ("reorder", "pooling", "lrn", "unusual", "pointwise")
 HEAD_START = 3_000_000  # the GPU's cycles
 
 
@@ -115,9 +116,29 @@ def run(suite: str, pattern: str, with_cupy: bool) -> int:
     return wrong
 
 
+def host_seconds(call: Call, repeats: int = 2000) -> float:
+    call()
+    seconds = timeit.timeit(call, number=repeats) / repeats
+    torch.cuda.synchronize()
+    return seconds
+
+
+def run_calls() -> None:
+    """The host's time for a call whose kernel takes next to none."""
+    x = torch.randn(1, 8, 16, 16, device="cuda")
+    pool = adapter.primitive(adapter.Pooling(MemoryDesc(x.shape, "f32"), "max", 2), engine="cuda")
+    tensors = bound(pool, {"src": x})
+    for name, call in [
+        ("PyTorch's max_pool2d", lambda: torch.max_pool2d(x, 2)),
+        ("ops.max_pool", lambda: adapter.ops.max_pool(x, 2)),
+        ("a primitive, called again", lambda: pool(**tensors)),
+    ]:
+        print(f"{name:58}{host_seconds(call) * 1e6:8.1f} us on the host")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", choices=["all", *SUITES], nargs="?", default="all")
+    parser.add_argument("suite", choices=["all", "calls", *SUITES], nargs="?", default="all")
     parser.add_argument("--only", default="", metavar="TEXT", help="the cases whose names hold this text")
     parser.add_argument("--no-cupy", action="store_true", help="leave out CuPy's own functions, which compile slowly")
     parser.add_argument("--tf32", action="store_true", help="let cuDNN round f32 to TF32 for its tensor cores")
@@ -130,7 +151,9 @@ def main() -> None:
         sys.exit("this PyTorch is built without CUDA")
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, options.tf32
     print(torch.cuda.get_device_name())
-    suites = SUITES if options.suite == "all" else [options.suite]
+    if options.suite in ("all", "calls"):
+        run_calls()
+    suites = [suite for suite in SUITES if options.suite in ("all", suite)]
     sys.exit(sum(run(suite, options.only, not options.no_cupy) for suite in suites) > 0)
 
 

@@ -104,6 +104,24 @@ def lrn() -> Iterator[Case]:
                 yield Case(f"{_label(src)} size {size}", LRN(src, size, 0.1, beta), in_torch, direction, in_cupy)
 
 
+def unusual() -> Iterator[Case]:
+    """Large windows, for which the kernels differ."""
+    for spec in PLAIN[:3]:
+        for direction in ("forward_inference", "backward"):
+            for shape, kind, size in [((256, 512, 20, 20), "max", 9), ((64, 96, 111, 111), "avg", 13)]:
+                src, window = desc(shape, spec), (size, 1, size // 2)
+                problem = Pooling(src, kind.replace("avg", "avg_include_padding"), *window)
+                pool = partial(getattr(F, f"{kind}_pool2d"), kernel_size=size, stride=1, padding=size // 2)
+                yield Case(f"{_label(src)} {kind} k{size}s1", problem, pool, direction)
+            src = desc(ODD, spec)
+            for kind, algorithm in [("max", "max"), ("avg", "avg_exclude_padding")]:
+                pool = partial(getattr(F, f"adaptive_{kind}_pool2d"), output_size=6)
+                yield Case(f"{_label(src)} adaptive {kind}", Pooling(src, algorithm, output_size=6), pool, direction)
+            in_torch = partial(F.local_response_norm, size=15, alpha=0.1)
+            yield Case(f"{_label(src)} lrn size 15", LRN(src, 15, 0.1), in_torch, direction)
+            yield Case(f"{_label(src)} lrn within 5", LRN(src, 5, 0.1, within_channel=True), None, direction)
+
+
 def pointwise() -> Iterator[Case]:
     def normalised(x: torch.Tensor, *statistics: torch.Tensor) -> torch.Tensor:
         return F.batch_norm(x, *(statistics or (None, None)), training=not statistics)
@@ -160,6 +178,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "reorder": reorder,
     "pooling": pooling,
     "lrn": lrn,
+    "unusual": unusual,
     "pointwise": pointwise,
     "convolution": partial(_convolutions, ("f32:nchw", "f32:nhwc"), ("forward_inference",)),
     "gradients": partial(_convolutions, ("f32:nhwc",), ("backward_data", "backward_weights")),

@@ -28,7 +28,7 @@ COPY = "adapter.Reorder(desc((1, 16, 8), 's32:nCw8c'), desc((1, 16, 8), 's32:nwc
 SOFTMAX = "adapter.Softmax(desc((3, 700)))"
 PRODUCT = "adapter.InnerProduct(desc((16, 64), 'f16'), desc((16, 64), 'f16'))"
 FAULTS = {
-    "barrier": (TRANSPOSE, "__syncthreads();\n    each_pack", "each_pack", "depends on the order of the threads"),
+    "barrier": (TRANSPOSE, "__syncthreads();\n    char *dst", "char *dst", "depends on the order of the threads"),
     "bound": (TRANSPOSE, "line < lines ? length - along : -PACK_BYTES", "length - along", "heap-buffer-overflow"),
     "alignment": (COPY, "*(const Pack *)first", "*(const Pack *)(first + 4)", "misaligned address"),
     "divergence": (SOFTMAX, "Piece piece;", "if (threadIdx.x == 9) return; Piece piece;", "skipped a barrier"),

@@ -89,8 +89,7 @@ DEVICE void await_copies(int groups_left) {
     asm volatile("cp.async.commit_group;" ::: "memory");
     if (groups_left == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
     else if (groups_left == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
-    else if (groups_left == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
-    else asm volatile("cp.async.wait_group 3;" ::: "memory");
+    else asm volatile("cp.async.wait_group 2;" ::: "memory");
 #endif
 }
 

@@ -47,7 +47,7 @@ def taken_apart(code):
 def compiled(code):
     """The path of a library. SANITIZE=1 needs the sanitizer's runtime in LD_PRELOAD to load it."""
     flags = [*_FLAGS, *(_SANITIZERS if "SANITIZE" in os.environ else ["-O1"])]
-    text = Path(__file__).with_name("threads.h").read_text() + code
+    text = "".join(Path(__file__).with_name(name).read_text() for name in ("threads.h", "tensor_cores.h")) + code
     text += "".join(f"ENTRY({name})\n" for name in kernel_names(code))
     path = _CACHE / f"{hashlib.sha256(f'{flags}{text}'.encode()).hexdigest()[:20]}.so"
     _CACHE.mkdir(parents=True, exist_ok=True)

@@ -132,11 +132,7 @@ KERNEL(transpose) {
     Quant only = quant_at(args, corner.scale);
     each_pack(source, p.source, values, rows, [&](int n, int line, int along, int remaining) {
         bool is_inside = remaining > 0 && !source.is_ragged;
-        int piece =
-            target.is_ragged ? lesser(source.lanes * bytes, 4) : source.lanes * bytes; // lines are an odd number apart
-        if (is_inside && !target.is_flat)
-            EACH (i, source.lanes * bytes / piece)
-                write_bytes(in_tile(line, along) + i * piece, piece, i ? Pack{{held[n].words[i]}} : held[n]);
+        if (is_inside && !target.is_flat) write_bytes(in_tile(line, along), source.lanes * bytes, held[n]);
         if (is_inside && target.is_flat)
             EACH (i, source.lanes)
                 write_bytes(in_tile(along, line) + i * p.pitch, bytes,

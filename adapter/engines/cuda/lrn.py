@@ -11,7 +11,16 @@ from adapter.engines.cuda.formats import around, native, native_descs
 from adapter.engines.cuda.launch import Launch, Step, implements, plan, scratch
 from adapter.engines.cuda.sources import Fields, constant
 from adapter.engines.cuda.strips import strip, tile_height
-from adapter.engines.cuda.threads import blocks_for, ceil_div, divisor, even_part, fills_gpu, lanes_for, width_of
+from adapter.engines.cuda.threads import (
+    blocks_for,
+    ceil_div,
+    divisor,
+    even_part,
+    fills_gpu,
+    lanes_for,
+    power_of_two,
+    width_of,
+)
 from adapter.primitives.lrn import LRN
 
 _LONGEST_WINDOW = 17  # that a kernel is compiled for
@@ -60,7 +69,7 @@ def _through_planes(problem: LRN, direction: Direction) -> Launch:
     reach = before + after
     if direction.is_forward:
         pixels = lanes_for([src.dtype], inner, 4 if reach <= 8 else 2)
-        count = run = 32 // width_of(src.dtype)
+        count = run = min(32 // width_of(src.dtype), power_of_two(channels))
     else:  # short runs keep neighbouring threads' writes close in time, and long ones repeat fewer windows
         pixels = lanes_for([src.dtype], inner, 4 // width_of(src.dtype))
         count = 4 if pixels * reach > 16 else 8

@@ -145,7 +145,7 @@ def _transpose(nest: Nest, down: Loop, src: DataType, dst: DataType, elements: i
     if slack and not source.is_flat:
         pitch += slack + (across.src * width_of(src) - pitch - slack) % PACK_BYTES
     # Neighbouring threads of the target are then an odd number of the source's packs or of words apart.
-    unit = 4 if target.is_ragged and not slack else max(source.lanes * width_of(src), 4)
+    unit = max(source.lanes * width_of(src), 4)
     has_skew = not (source.is_flat or target.is_flat or (slack and target.lanes * pitch % unit))
     skew = (unit - target.lanes * pitch) % (2 * unit) * has_skew
     sides = {"source": source, "target": target}

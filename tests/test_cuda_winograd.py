@@ -56,5 +56,16 @@ def test_it_is_chosen_where_it_saves_time_or_is_asked_for(direction):
 
     large, small = (64, 256, 28, 28), (1, 256, 7, 7)
     assert chosen(large) == chosen(small, algorithm="winograd") == "winograd:cuda"
-    assert chosen(small) == chosen((64, 3, 28, 28)) == "gemm:cuda"
+    assert chosen(small) == chosen((64, 3, 28, 28)) == chosen((1, 64, 4000, 4000)) == "gemm:cuda"
     assert chosen(large, algorithm="direct") == chosen(large, stride=2) == chosen(large, "f16:nhwc") == "gemm:cuda"
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_a_narrow_result_is_written_but_its_gradient_is_refused(dtype):
+    problem = convolution((1, 2, 5, 5), 3, 3, "f32:nchw", algorithm="winograd", dtype=dtype)
+    check(problem, directions=WAYS[:1])
+    for direction in WAYS[1:]:
+        assert adapter.explain(problem, direction, "cuda") == [
+            ("winograd:cuda", "what it multiplies is not all f32"),
+            ("gemm:cuda", None),
+        ]

@@ -191,18 +191,20 @@ def by_gemm(problem: Weighted, direction: Direction) -> Plan:
 def by_winograd(problem: Weighted, direction: Direction) -> Plan:
     require(problem.algorithm != "direct", "the algorithm is direct")
     require(not problem._winograd_refusal, str(problem._winograd_refusal))
-    require(problem.src.dtype is problem.weights.dtype is DataType.f32, "the source and the weights are not both f32")
     require(problem.src.size and problem._dst.size, "a tensor is empty")
-    is_faster = []
+    pays = []
 
     def multiply(product: Product, chain: Chain, target: Operand) -> list[Step]:
+        require(product.source.dtype is product.weights.dtype is DataType.f32, "what it multiplies is not all f32")
         method = Winograd(product, direction is Direction.backward_weights)
-        is_faster.append(method.is_faster())
+        pays.append(method.pays())
         return method.steps(chain, target)
 
     planned = _planned(problem, direction, multiply)
-    if problem.algorithm == "auto" and not all(is_faster):
-        raise Outranked("the direct product is faster", lambda: planned)
+    if problem.algorithm == "auto" and not all(pays):
+        raise Outranked(
+            "the direct product is estimated to be faster, or one image would need too much scratch", lambda: planned
+        )
     return planned
 
 

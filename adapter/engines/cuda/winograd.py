@@ -63,13 +63,14 @@ class Winograd:
         self.tiles = tuple(ceil_div(walk.taps if self.cuts_depth else walk.rows, _TILE) for walk in product.walks)
         self.image_bytes = 4 * _POINTS**2 * prod(self.tiles) * (self.inputs.extent + product.columns.extent)
 
-    def is_faster(self) -> bool:
-        """Than the direct product. Each point's matrices are written, and then read."""
+    def pays(self) -> bool:
+        """Whether it beats the direct product within its scratch. Each point's matrices are written, and then read."""
         product, images = self.product, self.images.extent
         pairs = self.inputs.extent * ceil_div(product.columns.extent, 32) * 32
         saved = images * pairs * (prod(w.rows * w.taps for w in product.walks) - _POINTS**2 * prod(self.tiles))
         moved = 2 * (images * self.image_bytes + 4 * _POINTS**2 * pairs)
-        return saved / _PRODUCTS > moved / _BYTES + _LAUNCHES * hardware.least().multiprocessors
+        fits = self.image_bytes <= _SCRATCH_BYTES
+        return fits and saved / _PRODUCTS > moved / _BYTES + _LAUNCHES * hardware.least().multiprocessors
 
     def _sources(self, points: _Points, first_image: int) -> Launch:
         walks = self.product.walks

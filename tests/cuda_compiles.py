@@ -28,6 +28,7 @@ from adapter import (
 )
 from adapter.engines.cuda import launch
 from adapter.engines.cuda.sources import FILES, Variant, options, source, text
+from adapter.engines.cuda.threads import DECLARED_BYTES
 
 MOST_SPILLED = 128  # bytes for each thread; more means that a tile has fallen out of registers
 IMAGES = (64, 64, 56, 56)
@@ -102,6 +103,7 @@ def test_every_kernel_compiles(file, architecture, is_usual):
     for variant in chosen if is_usual else {each.kernel: each for each in chosen[::-1]}.values():
         compiled, log = compile_for(variant._replace(is_aligned=is_usual, is_large=not is_usual), architecture)
         assert compiled and "warning" not in log, (variant, log)
+        assert max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0) <= DECLARED_BYTES, (variant, log)
         assert not is_usual or max(map(int, re.findall(r"(\d+) bytes stack frame", log))) <= MOST_SPILLED, (
             variant,
             log,

@@ -10,6 +10,7 @@ import numpy as np
 
 from adapter.core import dlpack
 from adapter.engines.cuda.sources import constant
+from adapter.engines.cuda.threads import DECLARED_BYTES
 from emulator import build, cuda
 
 __version__ = "14.0.0"
@@ -30,7 +31,7 @@ class RawKernel:
     def __call__(self, grid, block, args, shared_mem=0):
         (blocks,), (threads,) = grid, block
         assert 0 < blocks < 2**31
-        assert shared_mem <= self._most_shared.get(cuda.state.device, 40 * 1024) <= 220 * 1024
+        assert shared_mem <= self._most_shared.get(cuda.state.device, 48 * 1024 - DECLARED_BYTES) <= 220 * 1024
         assert all(type(each) is np.ndarray and each.size == 1 for each in args), "only those are passed by value"
         assert sum(each.nbytes for each in args) <= 4096, "CUDA's limit on a kernel's parameters"
         (parameters,) = args

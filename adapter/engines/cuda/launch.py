@@ -16,13 +16,13 @@ from adapter.core.protocols import Implementation, Plan, require
 from adapter.core.tensor import Tensor
 from adapter.engines.cuda.engine import Queue, copy_bytes, cupy
 from adapter.engines.cuda.sources import FILES, Variant, constant, options, packed, source
-from adapter.engines.cuda.threads import PACK_BYTES, THREADS
+from adapter.engines.cuda.threads import DECLARED_BYTES, PACK_BYTES, THREADS
 from adapter.layout import MemoryDesc
 
 IMPLEMENTATIONS: list[Implementation] = []
 _MAX_BLOCKS = 2**31 - 1  # along x; the other axes of a grid stop at 65,535, so none is used
 _LARGE = 2**30  # elements. Below it, indices are ints, with room for a tile to run past the end.
-_USUAL_SHARED_BYTES = 40 * 1024  # with what a kernel declares, a block gets 48 KiB without asking
+_USUAL_SHARED_BYTES = 48 * 1024 - DECLARED_BYTES  # a block gets no more without asking
 _Planner = TypeVar("_Planner", bound=Callable[..., Plan])
 
 

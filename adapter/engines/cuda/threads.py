@@ -10,6 +10,7 @@ from adapter.engines.cuda import hardware
 from adapter.layout import DataType
 
 THREADS, PACK_BYTES, MAX_HELD = 256, 16, 32  # as in plans.h
+DECLARED_BYTES = 11 * 1024  # of shared memory, by any kernel; the 64-bit build of a product declares most
 _LINE_BYTES = 128
 _BYTES_IN_FLIGHT = 64  # for each thread, which keeps the memory busy
 

@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from adapter.engines.cuda import hardware
-from adapter.engines.cuda.threads import THREADS, ceil_div
+from adapter.engines.cuda.threads import DECLARED_BYTES, THREADS, ceil_div
 
 # Rows and columns, and a warp's share of them without tensor cores and with them.
 _SHAPES = [
@@ -31,7 +31,7 @@ _BYTE, _PACK, _SLICE, _RESULT = 0.021, 0.23, 120, 0.13
 _SLICE_LATENCY, _BLOCK_LATENCY, _LAUNCH = 250, 1400, 4700
 _SUMS_PER_CYCLE = 420  # that the whole GPU writes and reads back
 _SHORTEST_SPLIT = 64
-_TABLE_BYTES = 7 * 1024  # the most shared memory that the kernel declares and the driver keeps, for a block
+_TABLE_BYTES = 7 * 1024  # of shared memory, that the usual build declares and the driver keeps, for a block
 
 
 class Multiplier(IntEnum):
@@ -77,6 +77,12 @@ def _shapes(multiplier: Multiplier) -> Iterator[tuple[int, int, tuple[int, int]]
     return ((rows, columns, warps[multiplier]) for rows, columns, *warps in _SHAPES)
 
 
+def _room(resident: int) -> int:
+    """A block's shared memory. Where two would have too little for any tile, only one is resident."""
+    whole = hardware.least().shared_bytes
+    return min(max(whole // resident - _TABLE_BYTES, 38 * 1024 * (resident == 2)), whole - DECLARED_BYTES - 1024)
+
+
 def tiles(source: Loaded, weights: Loaded, multiplier: Multiplier, sum_bytes: int) -> Iterator[Tile]:
     """Those that fit in a thread's registers and a block's shared memory."""
     width, skew = (source.width, 0) if multiplier else (4, 4)
@@ -87,7 +93,7 @@ def tiles(source: Loaded, weights: Loaded, multiplier: Multiplier, sum_bytes: in
     for rows, columns, warp in _shapes(multiplier):
         sums = rows * columns // THREADS * sum_bytes // 4
         for resident in _RESIDENTS.get(sums, ()):
-            room = max(hardware.least().shared_bytes // resident - _TABLE_BYTES, 38 * 1024 * (resident <= 2))
+            room = _room(resident)
             part, spare = rows, 16 if sums == 64 or resident > 2 else 40
             while part and (part + 4) * (columns + 8) * sum_bytes > room:
                 part //= 2

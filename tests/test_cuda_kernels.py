@@ -1,6 +1,7 @@
 """Problems that span the CUDA kernels' own tiles, splits and forms. The other tables run on the GPU too."""
 
 import itertools
+from unittest import mock
 
 import gpu
 import harness
@@ -283,3 +284,16 @@ def test_a_result_is_quantised_by_a_true_division():
     assert (expected != np.rint(sums * (1 / scale)).clip(-128, 127)).any()
     result = ops.linear(sums, np.float32([[1]]), dtype="s8", quant={"dst": Quant(scale)}, engine="cuda")
     np.testing.assert_array_equal(result, expected)
+
+
+def test_a_window_whose_rows_span_more_than_two_to_the_31_elements():
+    """The tensor is small enough for 32-bit indices. Only its first block runs, which reads the first columns."""
+    src, corner = desc((1, 1, 2, 450_000_000), "u8:nchw"), np.arange(40, dtype=np.uint8).reshape(1, 1, 2, 20)
+    step, real = Pooling(src, "max", 9, 1, 4), launch.Launch.__init__
+    with mock.patch.object(launch.Launch, "__init__", lambda self, name, _, *a, **k: real(self, name, 1, *a, **k)):
+        step = adapter.primitive(step, engine="cuda")
+    x, near = allocate(src, "cuda:0"), adapter.MemoryDesc(corner.shape, "u8", strides=src.strides)
+    adapter.reorder(corner, out=x._as(near))
+    np.testing.assert_array_equal(
+        step(src=x)["dst"]._as(near).numpy()[..., :16], ops.max_pool(corner, 9, 1, 4)[..., :16]
+    )

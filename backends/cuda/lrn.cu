@@ -92,7 +92,7 @@ template <bool BACKWARD> DEVICE void through_planes(const Plan &p, const argumen
                 float owed = window_sum(i, [&](int k) { return shares[j][k]; });
                 return encode(less_shares(p, scaled[j][form.after + i], x[j][i], owed), form.type);
             });
-            char *target = address_of(args.at[2], form.type, line.origin + (at + i - lag) * line.stride);
+            char *target = address_of(args.at[2], form.type, line.origin + (i64)(at + i - lag) * line.stride);
             if (has({0, 0, end - start}, at + i - lag - start)) put(target, form.type, 0, pixels, results);
         }
         EACH (j, pixels)

@@ -76,8 +76,8 @@ DEVICE void write_bytes(char *first, int bytes, const Pack &pack) {
 }
 
 // For several accesses near one another. Otherwise, each that has a condition reads the argument again.
-template <class Byte> DEVICE Byte *address_of(Byte *base, int type, Index at) {
-    return in_registers(base + (i64)at * width_of(type));
+template <class Byte> DEVICE Byte *address_of(Byte *base, int type, i64 at) {
+    return in_registers(base + at * width_of(type));
 }
 
 // Where it is not wanted, nothing is read and every word is `fill`.

@@ -14,14 +14,20 @@ struct Strip {
 
 DEVICE bool has(const Line &line, Index position) { return (Wrapping)position < (Wrapping)line.size; }
 
+// In 64 bits, since a strip that begins in the padding may be longer than the tensor.
+DEVICE i64 bytes_in(const Line &line, int type, int positions) {
+    return (i64)line.stride * (positions * width_of(type));
+}
+
 // From position `start` on. What is outside the line, or not wanted, is `fill`.
 DEVICE void load_strip(Strip &strip, const strip_form &f, int depth, int type, const char *base, const Line &line,
                        Index start, bool is_wanted = true, unsigned fill = 0) {
     int positions = f.lanes / depth;
-    base = address_of(base, type, line.origin + (start - f.shift) * line.stride);
+    base = address_of(base, type, line.origin + (i64)(start - f.shift) * line.stride);
     EACH (j, ceil_div(f.shift + f.count, positions)) {
         Index at = start - f.shift + j * positions;
-        strip.packs[j] = fetch(base, type, j * positions * line.stride, f.lanes, is_wanted & has(line, at), fill);
+        strip.packs[j] =
+            fetch(base + bytes_in(line, type, j * positions), type, 0, f.lanes, is_wanted & has(line, at), fill);
     }
 }
 
@@ -39,10 +45,11 @@ template <class Bits>
 DEVICE void store_strip(const strip_form &f, int depth, int type, char *base, const Line &line, Index start,
                         Bits bits) {
     int positions = f.lanes / depth;
-    base = address_of(base, type, line.origin + start * line.stride);
+    base = address_of(base, type, line.origin + (i64)start * line.stride);
     EACH (j, f.count / positions) {
         Pack pack = pack_of(type, f.lanes, [&](int i) { return bits(j * f.lanes + i); });
-        if (!j || j * positions < line.size - start) put(base, type, j * positions * line.stride, f.lanes, pack);
+        if (!j || j * positions < line.size - start)
+            put(base + bytes_in(line, type, j * positions), type, 0, f.lanes, pack);
     }
 }
 

@@ -50,8 +50,7 @@ KERNEL(to_points) {
     EACH (y, form.side)
         EACH (x, form.side) {
             bool is_inside = ((unsigned)(top + y) < p.sizes[0]) & ((unsigned)(left + x) < p.sizes[1]);
-            patch[y][x] =
-                value_of(fetch(source, F32, y * (Index)p.steps[0] + x * (Index)p.steps[1], 1, is_inside), F32, 0);
+            patch[y][x] = value_of(fetch(source + 4 * (y * p.steps[0] + x * p.steps[1]), F32, 0, 1, is_inside), F32, 0);
         }
     float *points = (float *)args.at[1] + tile.among_points;
     EACH (i, POINTS) {

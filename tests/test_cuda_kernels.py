@@ -264,10 +264,10 @@ def test_long_runs_of_channels(spec, size):
         check(LRN(desc((1, 2, 37, 5), spec), size, 2.0, within_channel=True))
 
 
-@pytest.mark.parametrize("first", [1e4, 1e6 + 1])
+@pytest.mark.parametrize(("first", "rest"), [(1e4, 0.3), (1e6 + 1, 1e6), (3.3e33, 3.3e33)])
 @pytest.mark.parametrize("layout", ["ncw", "nwc"])
-def test_a_variance_does_not_depend_on_its_first_value(first, layout):
-    values = np.full((1, 4, 9000), 1e6 if first > 1e6 else 0.3, np.float32)
+def test_a_variance_does_not_depend_on_its_first_value(first, rest, layout):
+    values = np.full((1, 4, 9000), rest, np.float32)
     values[..., 0] = first
     step = adapter.primitive(BatchNorm(desc(values.shape, f"f32:{layout}")), engine="cuda")
     results = step(src=adapter.reorder(values, layout))
@@ -275,13 +275,16 @@ def test_a_variance_does_not_depend_on_its_first_value(first, layout):
     np.testing.assert_allclose(results["variance"].numpy(), values.var((0, 2), float), rtol=2e-7)
 
 
-def test_a_result_is_quantised_by_a_true_division():
+@pytest.mark.parametrize("scale", np.float32([0.3, 0.3 * 2.0**-120, 0.3 * 2.0**129]))
+def test_a_result_is_quantised_by_a_true_division(scale):
     """Each sum is as near a tie as f32 allows, where a product with the reciprocal often falls on the other side."""
-    scale = np.float32(0.3)
-    sums = np.float32((np.arange(-120, 120) + 0.5) * np.float64(scale)).reshape(-1, 1)
-    sums = np.concatenate([sums, np.nextafter(sums, 99), np.nextafter(sums, -99), [[np.inf], [-np.inf]]], dtype="f")
+    steps = np.arange(-120, 120) + 0.5
+    sums = np.float32(steps[np.abs(steps * np.float64(scale)) < 3e38] * np.float64(scale)).reshape(-1, 1)
+    sums = np.concatenate(
+        [sums, np.nextafter(sums, np.inf), np.nextafter(sums, -np.inf), [[np.inf], [-np.inf]]], dtype="f"
+    )
     expected = np.rint(sums / scale).clip(-128, 127)
-    assert (expected != np.rint(sums * (1 / scale)).clip(-128, 127)).any()
+    assert scale > 1 or (expected != np.rint(sums * (1 / scale)).clip(-128, 127)).any()
     result = ops.linear(sums, np.float32([[1]]), dtype="s8", quant={"dst": Quant(scale)}, engine="cuda")
     np.testing.assert_array_equal(result, expected)
 

@@ -57,7 +57,6 @@ def view_array(array: np.ndarray, layout: FormatTag | None = None) -> Tensor:
 
 
 @lru_cache(maxsize=1024)
-@lru_cache(maxsize=1024)
 def in_elements(
     dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[DataType, tuple[int, ...]]:

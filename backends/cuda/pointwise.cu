@@ -28,7 +28,7 @@ DEVICE Lanes pivots_of(const Plan &p, const arguments &args, Place place) {
     if (form.second != VARIANCE || !p.terms) return x;
     locate(p, true, 0, place);
     evaluate(p.chain, args, place, x, 0, form.term_steps, sum_lanes());
-    EACH (i, sum_lanes()) x.values[i] = fabsf(x.values[i]) < 1e30f ? x.values[i] : 0;
+    EACH (i, sum_lanes()) x.values[i] = fabsf(x.values[i]) <= 3.4028235e38f ? x.values[i] : 0;
     return x;
 }
 

@@ -82,7 +82,11 @@ def _real_values(problem: Weighted, results: Results, steps: list[Step]) -> Chai
 
 def _quantised(problem: Weighted, chain: Chain) -> Chain:
     quant: Any = problem._quants.dst
-    return chain if quant == UNIT else chain.then("quantise", None, quant.scale, quant.zero_point)
+    if quant == UNIT:
+        return chain
+    # The division takes the scale's reciprocal and a remainder, and the GPU would flush either if it were subnormal.
+    factor = 2.0**-64 if abs(quant.scale) > 2**64 else 2.0**64 if abs(quant.scale) < 2**-64 else 1
+    return chain.scaled(factor).then("quantise", None, quant.scale * factor, quant.zero_point)
 
 
 def epilogue(problem: Weighted, descs: Descs) -> tuple[list[Step], Chain, Operand, list[Step]]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from adapter.core.problem import FORWARD, Direction
 from adapter.core.protocols import Plan
-from adapter.engines.cuda.chain import Chain, Operand, Second, by_channel, store, sums
+from adapter.engines.cuda.chain import Chain, Operand, by_channel
+from adapter.engines.cuda.chain_launch import Second, store, sums
 from adapter.engines.cuda.formats import native_descs, plain
 from adapter.engines.cuda.launch import Step, implements, plan, scratch
 from adapter.engines.cuda.pointwise import channel_operands

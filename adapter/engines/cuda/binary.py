@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from adapter.core.problem import FORWARD, Direction
 from adapter.core.protocols import Plan
-from adapter.engines.cuda.chain import Chain, store
+from adapter.engines.cuda.chain import Chain
+from adapter.engines.cuda.chain_launch import store
 from adapter.engines.cuda.formats import native_descs, strides_of
 from adapter.engines.cuda.launch import implements, plan
 from adapter.engines.cuda.pointwise import channel_operands

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from adapter.core.problem import FORWARD, Descs, Direction
 from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cuda import gemm
-from adapter.engines.cuda.chain import Chain, Operand, by_channel, operand, sums
+from adapter.engines.cuda.chain import Chain, Operand, by_channel, operand
+from adapter.engines.cuda.chain_launch import sums
 from adapter.engines.cuda.formats import native, native_descs, strides_of
 from adapter.engines.cuda.launch import Step, implements, plan
 from adapter.engines.cuda.product import Factor, Product, Run, Walk

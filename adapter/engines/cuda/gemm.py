@@ -6,7 +6,8 @@ from collections.abc import Callable
 from math import prod
 
 from adapter.engines.cuda import depthwise, hardware
-from adapter.engines.cuda.chain import Chain, Operand, sums
+from adapter.engines.cuda.chain import Chain, Operand
+from adapter.engines.cuda.chain_launch import sums
 from adapter.engines.cuda.launch import Launch, Step, scratch
 from adapter.engines.cuda.product import COLUMN, GROUP, LEAD, NO_STRIDE, PIXEL, SPLIT, Ending, Product
 from adapter.engines.cuda.threads import THREADS, blocks_for, ceil_div, divisor, lanes_for, width_of
@@ -40,10 +41,15 @@ def _weights_lanes(product: Product) -> tuple[int, bool]:
     return lanes_for([product.weights.dtype], extent, product.first_weight, *strides) if stride == 1 else 1, deep < wide
 
 
-def _uses_tensor_cores(product: Product) -> bool:
-    source, weights = product.source.dtype, product.weights.dtype
+def _multipliers(product: Product) -> list[Multiplier]:
+    source, weights, gpu = product.source.dtype, product.weights.dtype, hardware.least()
     is_taken = source.bits == weights.bits == 8 or (source is weights and source.bits == 16)
-    return is_taken and not product.overflows and hardware.least().has_tensor_cores
+    if not is_taken or product.overflows or not gpu.has_tensor_cores:
+        return [Multiplier.thread]
+    has_zero_points = product.source.zero_point or product.weights.zero_point  # multiplied from a warp's registers
+    return (
+        [Multiplier.warp, Multiplier.warp_group] if gpu.has_warp_groups and not has_zero_points else [Multiplier.warp]
+    )
 
 
 def _result_lanes(product: Product, chain: Chain, target: Operand) -> tuple[int, int]:
@@ -64,7 +70,8 @@ def _has_flat_rows(product: Product, operands: list[Operand]) -> bool:
 
 def _in_tiles(product: Product) -> tuple[int, Launcher]:
     size = Sizes(product.sides[0].count, product.columns.extent, product.groups.extent, product.sides[1].count)
-    on_tensor_cores, (form, fields), loaded = _uses_tensor_cores(product), product.matrix_structs(), []
+    multipliers, (form, fields), loaded = _multipliers(product), product.matrix_structs(), []
+    on_tensor_cores = Multiplier.thread not in multipliers
     for name, factor, (lanes, along_depth) in [
         ("source", product.source, _source_lanes(product)),
         ("weights", product.weights, _weights_lanes(product)),
@@ -81,13 +88,6 @@ def _in_tiles(product: Product) -> tuple[int, Launcher]:
         loaded.append(Loaded(lanes, width, is_copied))
         form[name] = factor.form(lanes, along_depth, is_copied)
     source, weights = loaded
-    multipliers = [Multiplier.warp if on_tensor_cores else Multiplier.thread]
-    if (
-        on_tensor_cores
-        and hardware.least().has_warp_groups
-        and not (product.source.zero_point or product.weights.zero_point)
-    ):
-        multipliers.append(Multiplier.warp_group)
     candidates = [tile for each in multipliers for tile in tiles(source, weights, each, 8 if product.overflows else 4)]
     tile, splits = choose(size, candidates, _may_split(product), source, weights)
     extents = ceil_div(size.columns, tile.columns), ceil_div(size.rows, tile.rows), size.groups

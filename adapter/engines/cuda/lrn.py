@@ -48,9 +48,8 @@ def _arguments(direction: Direction) -> tuple[str, tuple[str | None, ...]]:
 def _in_pixels(problem: LRN, direction: Direction) -> Launch:
     dtype, channels, (before, after) = problem.src.dtype, problem.src.shape[1], problem._reach(1)
     lanes = lanes_for([dtype], channels)
-    count = max(
-        lanes, 8 if before + after > 8 and not direction.is_forward else 4
-    )  # few, so that a warp's stores are adjacent
+    least = 8 if before + after > 8 and not direction.is_forward else 4  # few, so that a warp's stores are adjacent
+    count = max(lanes, least)
     lead, windows = (0, count) if direction.is_forward else (after, count + before + after)
     form = {
         "before": before,

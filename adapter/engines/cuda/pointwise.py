@@ -6,7 +6,8 @@ from math import inf
 
 from adapter.core.problem import Descs, Direction, Problem, is_activation
 from adapter.core.protocols import Plan, require
-from adapter.engines.cuda.chain import Chain, Operand, by_channel, operand, store, sums
+from adapter.engines.cuda.chain import Chain, Operand, by_channel, operand
+from adapter.engines.cuda.chain_launch import store, sums
 from adapter.engines.cuda.formats import native_descs
 from adapter.engines.cuda.launch import Step, implements, plan, scratch
 from adapter.layout import DataType

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
-from adapter.engines.cuda.chain import Chain, Operand, store, sums
+from adapter.engines.cuda.chain import Chain, Operand
+from adapter.engines.cuda.chain_launch import store, sums
 from adapter.engines.cuda.launch import Launch, Step, implements, plan
 from adapter.engines.cuda.pooling_bands import bands
 from adapter.engines.cuda.pooling_pass import Pass

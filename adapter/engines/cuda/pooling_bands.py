@@ -25,19 +25,24 @@ def _channels(inner: int, columns: int, held: int) -> int:
     return inner if inner * columns <= held or inner < 2 * most else most
 
 
+def _height(work: Pass) -> int:
+    down, (_, rows, columns) = work.axes[1], work.written
+    most = _HEIGHT * (2 if work.is_forward and not work.winners else 1)
+    height = tile_height(rows, most, work.outer * work.inner * columns)
+    if not work.is_forward and down.stride <= height:  # which taps fall where is then a constant
+        height -= height % down.stride
+    while height > 1 and _read(work, down, height) > MAX_HELD:
+        height -= 1
+    return height
+
+
 def bands(work: Pass) -> Launch | None:
     """None if a column or a row of the window is more than a block can hold."""
     (_, down, across), (_, rows, columns) = work.axes, work.written
     held = _COLUMNS // 2 if work.inner == 1 and is_small([across]) else _COLUMNS
     source_columns = across.size if work.is_forward else across.out
     channels = _channels(work.inner, source_columns, held)
-    height = tile_height(
-        rows, _HEIGHT * (2 if work.is_forward and not work.winners else 1), work.outer * work.inner * columns
-    )
-    if not work.is_forward and down.stride <= height:
-        height -= height % down.stride
-    while height > 1 and _read(work, down, height) > MAX_HELD:
-        height -= 1
+    height = _height(work)
     width = min(columns, held // channels)
     while width > 1 and min(_read(work, across, width), source_columns) * channels > held:
         width = width * 7 // 8

@@ -5,7 +5,8 @@ from __future__ import annotations
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.core.reorder import Reorder
-from adapter.engines.cuda.chain import Chain, operand, sums
+from adapter.engines.cuda.chain import Chain, operand
+from adapter.engines.cuda.chain_launch import sums
 from adapter.engines.cuda.launch import Call, Launch, Step, implements, plan, scratch
 from adapter.engines.cuda.reorder_cuts import cut_of
 from adapter.engines.cuda.sources import constant

@@ -9,7 +9,8 @@ import numpy as np
 
 from adapter.core.problem import FORWARD, Descs, Direction
 from adapter.core.protocols import Plan, require
-from adapter.engines.cuda.chain import Chain, Operand, store
+from adapter.engines.cuda.chain import Chain, Operand
+from adapter.engines.cuda.chain_launch import store
 from adapter.engines.cuda.gemm import multiply
 from adapter.engines.cuda.launch import Call, Launch, Step, implements, plan, scratch, upload
 from adapter.engines.cuda.product import Factor, Product, Run, matrix

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan
-from adapter.engines.cuda.chain import Chain, store, sums
+from adapter.engines.cuda.chain import Chain
+from adapter.engines.cuda.chain_launch import store, sums
 from adapter.engines.cuda.gemm import multiply
 from adapter.engines.cuda.launch import Call, Step, implements, plan, scratch
 from adapter.engines.cuda.product import Factor, Product, Run, matrix

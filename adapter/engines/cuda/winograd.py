@@ -90,15 +90,12 @@ class Winograd:
         return Launch("winograd.to_points", blocks, [product.weights.name, points.name], form, fields)
 
     def _results(self, points: _Points, first_lead: int, chain: Chain, target: Operand) -> Launch:
-        product, side = (
-            replace(self.product, source=Factor(points.name, DataType.f32)),
-            _WINDOW if self.cuts_depth else _TILE,
-        )
+        product = replace(self.product, source=Factor(points.name, DataType.f32))
+        side = _WINDOW if self.cuts_depth else _TILE
         blocks, form, fields = points.structs(side, first_lead)
         sizes = [walk.rows for walk in product.walks]
-        end = Ending(
-            chain, target, PIXEL, chain.lanes(target, PIXEL, sizes[1], side) if target.strides[PIXEL] == 1 else 1
-        )
+        lanes = chain.lanes(target, PIXEL, sizes[1], side) if target.strides[PIXEL] == 1 else 1
+        end = Ending(chain, target, PIXEL, lanes)
         return product.launch("winograd.from_points", blocks, end, form, fields | {"sizes": sizes})
 
     def _at_points(self, sources: _Points, weights: _Points, sums: _Points, adds: bool) -> list[Step]:
@@ -123,20 +120,15 @@ class Winograd:
         for first in range(0, images, part):
             tiled = (min(part, images - first), self.tiles)
             sources = _Points("sources at points", *tiled, self.inputs.extent, self.inputs.source != 1)
-            weights = _Points(
-                "weights at points", *(tiled if self.cuts_depth else window), columns.extent, columns.weights != 1
-            )
-            sums = _Points(
-                "sums at points", *(window if self.cuts_depth else tiled), columns.extent, target.strides[COLUMN] != 1
-            )
+            of_weights, of_sums = (tiled, window) if self.cuts_depth else (window, tiled)
+            weights = _Points("weights at points", *of_weights, columns.extent, columns.weights != 1)
+            sums = _Points("sums at points", *of_sums, columns.extent, target.strides[COLUMN] != 1)
             if not first:
                 steps += [each.allocation for each in (sources, weights, sums)]
             if self.cuts_depth or not first:
                 steps.append(self._weights(weights, first))
-            steps += [
-                self._sources(sources, first),
-                *self._at_points(sources, weights, sums, self.cuts_depth and first > 0),
-            ]
+            steps.append(self._sources(sources, first))
+            steps += self._at_points(sources, weights, sums, adds=self.cuts_depth and first > 0)
             if not self.cuts_depth or first + part >= images:
                 steps.append(self._results(sums, 0 if self.cuts_depth else first, chain, target))
         return steps

@@ -83,10 +83,11 @@ def measure(case: Case, against_copy: bool, with_cupy: bool) -> tuple[float, dic
         primitive = adapter.primitive(case.problem, case.direction, "cuda")
         gradient = random_values("diff_dst", forward.descs["dst"], like)
         tensors = bound(primitive, tensors | given | {"diff_dst": gradient})
-        rivals["PyTorch"] = gradient_in_torch(case, given, primitive.outputs[0], gradient)
-        # With its channels last, PyTorch 2.11 gets the gradient of a padded average wrong.
-        planar = {name: each.detach().contiguous() for name, each in given.items()}
-        expected = gradient_in_torch(case, planar, primitive.outputs[0], gradient.contiguous())
+        if case.in_torch:
+            rivals["PyTorch"] = gradient_in_torch(case, given, primitive.outputs[0], gradient)
+            # With its channels last, PyTorch 2.11 gets the gradient of a padded average wrong.
+            planar = {name: each.detach().contiguous() for name, each in given.items()}
+            expected = gradient_in_torch(case, planar, primitive.outputs[0], gradient.contiguous())
     elif case.in_cupy and with_cupy:
         there = adapter.as_tensor(given["src"]).to("cupy")
         rivals["CuPy"] = lambda: case.in_cupy(there)

@@ -83,6 +83,7 @@ template <bool BACKWARD> DEVICE void through_planes(const Plan &p, const argumen
                     BACKWARD ? value_at(gradient, form.target, pixels, i, j) : x[j][form.before + i];
             }
         if (BACKWARD) load(at + count);
+        char *target = address_of(args.at[2], form.type, line.origin + (i64)(at - lag) * line.stride);
         EACH (i, count) {
             Pack results = pack_of(form.type, pixels, [&](int j) {
                 float base = base_of(p, x[j], i), &own = scaled[j][reach() + i] *= factor_of(p, base);
@@ -92,8 +93,8 @@ template <bool BACKWARD> DEVICE void through_planes(const Plan &p, const argumen
                 float owed = window_sum(i, [&](int k) { return shares[j][k]; });
                 return encode(less_shares(p, scaled[j][form.after + i], x[j][i], owed), form.type);
             });
-            char *target = address_of(args.at[2], form.type, line.origin + (i64)(at + i - lag) * line.stride);
-            if (has({0, 0, end - start}, at + i - lag - start)) put(target, form.type, 0, pixels, results);
+            if (has({0, 0, end - start}, at + i - lag - start))
+                put(target + bytes_in(line, form.type, i), form.type, 0, pixels, results);
         }
         EACH (j, pixels)
             EACH (i, reach())

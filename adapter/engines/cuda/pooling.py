@@ -49,10 +49,9 @@ def _suits_bands(work: Pass) -> bool:
 
 def _bands_beat_tiles(work: Pass) -> bool:
     """Tiles load each element for several threads, which costs most in odd planes, where a load is not a pack."""
-    if work.overlap >= 25 and work.winners and not work.is_forward:
-        return True
-    is_odd = work.axes[2].size % 2 == 1
-    return work.inner == 1 and (work.overlap > 25 or (is_odd and (work.overlap >= 9 or not work.is_forward)))
+    if work.inner > 1:  # the gradient of a maximum compares every tap, and its tiles outgrow the registers
+        return bool(work.winners) and not work.is_forward and work.overlap * width_of(work.dtype) > 64
+    return work.overlap > 25 or (work.axes[2].size % 2 == 1 and (work.overlap >= 9 or not work.is_forward))
 
 
 def _windows(work: Pass) -> Plan:

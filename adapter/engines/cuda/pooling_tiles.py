@@ -49,7 +49,7 @@ def tiles(work: Pass) -> Launch:
         "target": strip(work.dtype, written, channels, width),
     }
     extents = depth, ceil_div(rows, height), ceil_div(columns, width)
-    compares_much = work.winners and not work.is_forward and 9 <= work.overlap < 25 and depth == 1
+    compares_much = work.winners and not work.is_forward and 9 <= work.overlap <= 25 and depth == 1
     resident = 4 if compares_much else 2
     return work.launch(
         "pooling_tiles.", abreast * extents[1], form, resident=resident, extents=list(map(divisor, extents))

@@ -68,9 +68,9 @@ DEVICE void bring(char *slice, const factor_form &f, int size, int n, const char
     }
     each_piece(slice, f, size, n, is_aligned, [&](char *place, int lane, int bytes) {
         const char *source = base + ((i64)at + lane) * width_of(f.type);
-        if (bytes == 16) begin_copy<16>(place, source, is_wanted * bytes);
-        else if (bytes == 8) begin_copy<8>(place, source, is_wanted * bytes);
-        else begin_copy<4>(place, source, is_wanted * bytes);
+        if (bytes == 16) begin_copy<16>(place, source, is_wanted);
+        else if (bytes == 8) begin_copy<8>(place, source, is_wanted);
+        else begin_copy<4>(place, source, is_wanted);
     });
 }
 

@@ -69,17 +69,16 @@ DEVICE char *shared_memory() {
 
 // ---- Copies of 4, 8 or 16 bytes into shared memory, which pass no register. Before sm_80 they are ordinary ones.
 
-// Only the first `read` bytes are read. The rest are written as zeros.
-template <int BYTES> DEVICE void begin_copy(char *shared, const char *source, int read) {
+// Where it is not wanted, nothing is read and zeros are written.
+template <int BYTES> DEVICE void begin_copy(char *shared, const char *source, bool is_wanted) {
 #if __CUDA_ARCH__ >= 800
-    unsigned target = __cvta_generic_to_shared(shared);
+    unsigned target = __cvta_generic_to_shared(shared), read = is_wanted ? BYTES : 0;
     if (BYTES == 16)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(read));
     else
         asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(target), "l"(source), "r"(read), "n"(BYTES));
 #else
-    for (int i = 0; i < BYTES / 4; i++) ((unsigned *)shared)[i] = 4 * i + 4 <= read ? ((const unsigned *)source)[i] : 0;
-    for (int i = read / 4 * 4; i < read; i++) shared[i] = source[i];
+    for (int i = 0; i < BYTES / 4; i++) ((unsigned *)shared)[i] = is_wanted ? ((const unsigned *)source)[i] : 0;
 #endif
 }
 

@@ -59,6 +59,7 @@ struct reorder_plan {
     i64 values, columns; // the first loop has `columns` steps, of which those past `values` write zeros
     i64 rows;            // the steps of the second
     i64 src, dst, scale;
+    i64 src_end;       // past the last element that it reads
     int width, height; // of a tile
     int pitch, skew;   // in shared memory: the bytes of a line, and those skipped after each pack's worth of lines
     struct tile_threads source, target;

@@ -92,13 +92,13 @@ DEVICE void each_pack(const reorder_side &side, const tile_threads &threads, int
     }
 }
 
-// Up to a pack's worth, from the start of a pack.
-DEVICE void copy_to_tile(char *place, const char *source, int bytes) {
-    int width = width_of(form.source.type);
-    if (is_aligned) begin_copy<PACK_BYTES>(place, source, lesser<int>(bytes, PACK_BYTES));
-    else
-        EACH (i, PACK_BYTES / width)
-            write_bytes(place + i * width, width, fetch(source, form.source.type, i, 1, i * width < bytes));
+// A whole pack, but for the last of the source, of which only `elements` are there.
+DEVICE void copy_to_tile(char *place, const char *source, Index elements) {
+    int width = width_of(form.source.type), lanes = form.source.lanes;
+    if (is_aligned && elements >= lanes) return begin_copy<PACK_BYTES>(place, source, true);
+    NO_UNROLL
+    for (int i = 0; i < lesser<Index>(elements, lanes); i++)
+        write_bytes(place + i * width, width, fetch(source, form.source.type, i));
 }
 
 // A block reads a tile down its columns, which are runs of the source, and writes it along its rows.
@@ -127,7 +127,8 @@ KERNEL(transpose) {
         int early = (corner.src + at) & (source.lanes - 1);
         if (!source.is_ragged) held[n] = read(src, at + (source.type == BIN ? corner.src : 0), remaining > 0);
         else if (remaining + early > 0)
-            copy_to_tile(in_tile(line, along - early), src + (i64)(at - early) * bytes, (remaining + early) * bytes);
+            copy_to_tile(in_tile(line, along - early), src + (i64)(at - early) * bytes,
+                         (Index)p.src_end - (corner.src + at - early));
     });
     Quant only = quant_at(args, corner.scale);
     each_pack(source, p.source, values, rows, [&](int n, int line, int along, int remaining) {

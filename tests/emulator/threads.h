@@ -63,8 +63,8 @@ constexpr int MOST_THREADS = 256, WARP = 32, STACK_WORDS = 4096, MOST_COPIES = 2
 
 struct Copy {
     char *target;
-    const char *source;
-    int read, bytes, group;
+    const char *source; // null for zeros
+    int bytes, group;
 };
 
 struct Product {
@@ -151,12 +151,11 @@ static void __syncthreads() { emulator::stop(emulator::AT_BARRIER); }
 static char *shared_memory() { return emulator::shared; }
 
 // The target is spoilt at once, and written only when the copy is waited for.
-template <int BYTES> static void begin_copy(char *target, const char *source, int read) {
+template <int BYTES> static void begin_copy(char *target, const char *source, bool is_wanted) {
     auto &own = emulator::fibers[threadIdx.x];
-    if (((unsigned long)target | (unsigned long)source * (read > 0)) % BYTES || read < 0 || read > BYTES)
-        __builtin_trap();
+    if (((unsigned long)target | (unsigned long)source * is_wanted) % BYTES) __builtin_trap();
     __builtin_memset(target, 0xff, BYTES);
-    own.copies[own.begun++ % emulator::MOST_COPIES] = {target, source, read, BYTES, (int)own.groups};
+    own.copies[own.begun++ % emulator::MOST_COPIES] = {target, is_wanted ? source : nullptr, BYTES, (int)own.groups};
 }
 
 static void await_copies(int groups_left) {
@@ -164,7 +163,7 @@ static void await_copies(int groups_left) {
     for (own.groups++; own.ended != own.begun; own.ended++) {
         auto &copy = own.copies[own.ended % emulator::MOST_COPIES];
         if (own.groups - copy.group <= groups_left) return;
-        for (int i = 0; i < copy.bytes; i++) copy.target[i] = i < copy.read ? copy.source[i] : 0;
+        for (int i = 0; i < copy.bytes; i++) copy.target[i] = copy.source ? copy.source[i] : 0;
     }
 }
 

@@ -150,6 +150,7 @@ def _transpose(nest: Nest, down: Loop, src: DataType, dst: DataType, elements: i
     skew = (unit - target.lanes * pitch) % (2 * unit) * has_skew
     sides = {"source": source, "target": target}
     fields: dict[str, Any] = {"rows": rows, "width": width, "height": height, "pitch": pitch, "skew": skew}
+    fields["src_end"] = nest.src + 1 + sum((loop.extent - 1) * loop.src for loop in nest.loops)
     fields |= {name: (divisor(side.abreast), THREADS // side.abreast) for name, side in sides.items()}
     loops = [across._replace(extent=ceil_div(columns, width)), down._replace(extent=ceil_div(rows, height)), *rest]
     form, blocks = {name: side[:-1] for name, side in sides.items()}, prod(loop.extent for loop in loops)

@@ -25,6 +25,7 @@ from adapter import MemoryDesc
 from adapter.core.arrays import host_array, raw_bytes
 from adapter.core.exchange import on_host
 from adapter.engines.cpu.library import supported_isas
+from adapter.engines.cpu.reorder import _tiles, same_bits
 from adapter.engines.cpu.reorder_tiles import Move, Tile
 from adapter.layout.loops import plan_loops
 from adapter.layout.tag import plain_tag, spell
@@ -673,3 +674,21 @@ def test_runs_of_half_a_line_go_two_rows_at_a_time(specs, shape, stream, stores)
 def test_rows_whole_pages_apart(shape, tags, source):
     for target in {source, "f32"}:
         compare(desc(shape, f"{source}:{tags[0]}"), desc(shape, f"{target}:{tags[1]}"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "source", "target"),
+    [
+        ((64, 24, 7, 7), "f32:nChw16c", "f32:nhwc"),
+        ((64, 21, 7, 7), "f32:nhwc", "f32:nChw8c"),
+        ((130, 21, 7, 7), "u8:nChw8c", "f32:nChw16c"),
+        ((500, 20, 3, 3), "f32:nChw8c", "f32:nchw"),
+    ],
+)
+def test_a_cut_block_is_shared_out_as_the_whole_ones_are(shape, source, target):
+    src, dst = desc(shape, source), desc(shape, target)
+    compare(src, dst)
+    types = (same_bits(src.dtype),) * 2 if src.dtype is dst.dtype else (src.dtype, dst.dtype)
+    whole, cut = _tiles(plan_loops(src, dst), Move(*types, False, False, 8))
+    image = dst.nbytes // 4 // shape[0]
+    assert 1 < cut._pieces[image] == whole._pieces[image] < shape[0]

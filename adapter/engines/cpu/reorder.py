@@ -73,6 +73,11 @@ def _is_in_order(tile: Tile) -> bool:
     return min(tile.rows.size, tile.columns.size) <= 16 or tile.run.size > 1
 
 
+def _tiles(nests: list[Nest], move: Move) -> list[Tile]:
+    leaders = [Tile(nest, move) for nest in nests[:1]]  # the whole blocks come first
+    return leaders + [Tile(nest, move, leaders[0]) for nest in nests[1:]]
+
+
 def copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantized: bool = False) -> Kernel:
     """The kernel that runs these nests."""
     return _copier(isa, nests, src, dst, quantized)[0]
@@ -88,7 +93,7 @@ def _copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantiz
     if any(streams) and nests and _cuts_most_lines(nests[sizes.index(max(sizes))], dst.dtype):
         streams = [False]
     moves = [Move(source, target, quantized, stream, isa.lanes) for stream in streams]
-    ways = [[Tile(nest, move) for nest in fitting] for move in moves]
+    ways = [_tiles(fitting, move) for move in moves]
     both_orders = not any(streams) and moved >= _SHARED
     choices = [
         each for move, cuts in zip(moves, ways, strict=True) for each in nest_choices(kernel, move, cuts, both_orders)

@@ -18,6 +18,7 @@ class Side:
     name: str
     loops: list[Loop] = field(default_factory=list)
     steps: list[dict[str, Any]] = field(default_factory=list)  # the loop from tile to tile, if the last one is cut
+    pieces: dict[int, int] = field(default_factory=dict)  # to follow, by a loop's stride in the destination
 
     @property
     def size(self) -> int:
@@ -32,6 +33,11 @@ class Side:
             self.steps.append({"step": step, "cuts": constant(self.name), "last": last})
         self.loops.append(loop._replace(extent=piece))
 
+    def follow(self, loop: Loop, most: int) -> None:
+        """Sharing out a loop as the leader does is worth a tile of several times the usual size."""
+        followed = self.pieces.get(loop.dst, 0) * self.size
+        self.take(loop, followed if 0 < followed <= 4 * most else most)
+
     def grow(self, free: list[Loop], most: int, stride: str = "", unit: int = 1) -> None:
         """Take loops from `free`: those that keep one `stride` contiguous, or without one, any."""
         while not self.steps and self.size * 2 <= most:
@@ -39,7 +45,7 @@ class Side:
             if loop is None:
                 return
             free.remove(loop)
-            self.take(loop, most)
+            (self.take if stride else self.follow)(loop, most)
 
     def step(self, stride: str) -> int:
         """From each offset to the next, or 0 if that varies."""

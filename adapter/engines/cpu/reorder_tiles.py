@@ -51,11 +51,13 @@ def _in_source_order(loops: list[Loop]) -> list[Loop]:
 class Tile:
     """Each way to cut one takes loops from `free` into its sides and names its `enum gather`, or takes none."""
 
-    def __init__(self, nest: Nest, move: Move) -> None:
+    def __init__(self, nest: Nest, move: Move, leader: Tile | None = None) -> None:
+        """The rows follow a `leader`'s where they can, so that one thread writes the lines that both nests share."""
         self.nest, self.move = nest, move
+        pieces = leader._pieces if leader else {}
         self.first, self.free = nest.loops[0], _in_source_order(list(nest.loops[1:]))
-        self.run, self.columns, self.rows = Side("run"), Side("columns"), Side("rows")
-        self.repeats = Side("repeats")
+        self.run, self.columns, self.rows = Side("run"), Side("columns"), Side("rows", pieces=pieces)
+        self.repeats = Side("repeats", pieces=pieces)
         only_moves = not (move.quantized or move.stream or nest.padding or nest.zeros) and self.first.dst == 1
         in_registers = only_moves and (
             self._cut_words() or self._cut_windows() or self._cut_slabs() or self._cut_unpacked_windows()
@@ -66,6 +68,12 @@ class Tile:
         else:
             self.gather = in_registers or self._cut_singles() or self._cut_transpose() or self._cut_runs()
         self.shuffles = self._recut_for_shuffles()
+
+    @property
+    def _pieces(self) -> dict[int, int]:
+        """How much of each loop that it cuts is in a tile, by the loop's stride in the destination."""
+        cut = (side.loops[-1] for side in (self.run, self.columns, self.rows, self.repeats) if side.steps)
+        return {loop.dst: 1 for loop in self.free} | {loop.dst: loop.extent for loop in cut}
 
     @property
     def _starts_with_words(self) -> bool:
@@ -118,7 +126,9 @@ class Tile:
                 across.take(channels, step)
                 along.take(pixels, TILE // step)
                 if self.free and not along.steps:
-                    self.run.take(self.free.pop(0), TILE // (step * along.size))
+                    most = TILE // (step * along.size)
+                    is_short = self.free[0].extent * 16 <= min(most, self.free[-1].extent)  # too little for a task
+                    self.run.take(self.free.pop(-1 if is_short else 0), most)
                 return gather
         return None
 
@@ -203,7 +213,7 @@ class Tile:
             tile *= 32 // dst.bits
         rows.grow(self.free, max(tile // max(row, 4), 16), "src")
         if self.free and not (rows.steps or columns.steps) and row * rows.size <= TILE // 4:
-            self.repeats.take(self.free.pop(0), TILE // (row * rows.size))
+            self.repeats.follow(self.free.pop(0), TILE // (row * rows.size))
         if 2 <= row <= 4 and not padding and not columns.steps:
             return "interleave"
         is_few = rows.size <= 4 and not padding and not rows.steps and columns.step("src") == rows.size
@@ -265,7 +275,7 @@ class Tile:
         if not run.steps:
             row = self.columns.size * pitch
             if self.free and row < self.free[0].dst <= 128 and self.free[0].extent >= 64 and not stream:
-                self.rows.take(self.free.pop(0), tile // row)  # evenly spaced, short rows can go a column at a time
+                self.rows.follow(self.free.pop(0), tile // row)  # evenly spaced, short rows can go a column at a time
             else:
                 self.rows.grow(self.free, tile // row)
         return gather
@@ -305,7 +315,7 @@ class Tile:
         if shuffles.steps > most:
             return None
         self.gather, self.free, self.columns = "runs", free, columns
-        self.run, self.rows, self.repeats = Side("run", [first]), Side("rows"), Side("repeats")
+        self.run, self.rows, self.repeats = Side("run", [first]), Side("rows", pieces=self.rows.pieces), Side("repeats")
         self.rows.grow(free, TILE // (columns.size * pitch))
         return shuffles
 

@@ -28,6 +28,7 @@ struct loop {
 enum tile_side { RUN, COLUMNS, ROWS, REPEATS, WHOLE };
 enum gather {
     WORDS,
+    SPLIT_WORDS,
     WINDOWS,
     TO_BLOCKS,
     FROM_BLOCKS,

@@ -692,3 +692,16 @@ def test_a_cut_block_is_shared_out_as_the_whole_ones_are(shape, source, target):
     whole, cut = _tiles(plan_loops(src, dst), Move(*types, False, False, 8))
     image = dst.nbytes // 4 // shape[0]
     assert 1 < cut._pieces[image] == whole._pieces[image] < shape[0]
+
+
+@pytest.mark.parametrize(
+    ("packed", "shape"),
+    cases(
+        ["s8:OIhw4i16o4i", "u8:OIhw2i32o4i", "bf16:OIhw8i16o2i"],
+        [(64, 16, 1, 1), (80, 32, 3, 3), (75, 21, 2, 1), (2416, 16, 1, 1)],
+        emulated=lambda packed, shape: shape[0] == 64,
+    ),
+)
+def test_packed_weights_are_split_into_rows_of_outputs(packed, shape):
+    src = desc(shape, packed)
+    compare(src, src.replace(format="hwio"))

@@ -67,9 +67,10 @@ static void reorder_tile(const struct job *job, void *memory, int64_t task) {
     const struct reorder_nest *nest = job->nest;
     struct tile tile = locate(nest, task);
     if (nest->gather <= FROM_BLOCKS) {
-        (nest->gather == WORDS     ? join_words_of
-         : nest->gather == WINDOWS ? split_windows_of
-                                   : transpose_slabs_of)(job, &tile);
+        (nest->gather == WORDS         ? join_words_of
+         : nest->gather == SPLIT_WORDS ? split_words
+         : nest->gather == WINDOWS     ? split_windows_of
+                                       : transpose_slabs_of)(job, &tile);
         return;
     }
     const struct scratch scratch = carve(job, &(struct arena){memory, 0});

@@ -7,6 +7,7 @@
 #define transpose_directly PER_ISA(transpose_directly)
 #define move_runs_directly PER_ISA(move_runs_directly)
 #define pack_windows PER_ISA(pack_windows)
+#define split_words PER_ISA(split_words)
 #define unpack_windows PER_ISA(unpack_windows)
 #define shuffle_tile PER_ISA(shuffle_tile)
 #define shuffle_directly PER_ISA(shuffle_directly)
@@ -97,6 +98,7 @@ bool move_runs_directly(const struct job *job, const struct tile *tile, char *sc
 
 /* For a nest that has row_words. False, with nothing written, if there is no loop for its types or so short a tile. */
 bool pack_windows(const struct job *job, const struct tile *tile);
+void split_words(const struct job *job, const struct tile *tile);
 void unpack_windows(const struct job *job, const struct tile *tile, int32_t *scratch);
 
 void reorder_in_scratch(const struct job *job, const struct tile *tile, const struct scratch *scratch);

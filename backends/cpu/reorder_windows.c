@@ -96,3 +96,27 @@ void unpack_windows(const struct job *job, const struct tile *tile, int32_t *scr
             .base = element(job->dst, tile->dst, type), .offsets = nest->row_words, .width = words, .is_cached = true},
         &(struct runs){.base = scratch, .stride = outputs, .count = words, .length = outputs, .type = S32});
 }
+
+/* A column is as many words as give each of their elements 16 bytes of a row of its own. */
+INLINE void split_words_of(int size, const struct job *job, const struct tile *tile) {
+    const struct reorder_nest *nest = job->nest;
+    const int ways = 4 / size;
+    const int64_t apart = nest->run.dst * size, columns = tile->size[COLUMNS], *const offsets = nest->column_src;
+    for (int64_t row = 0; row < tile->size[ROWS]; row++) {
+        const char *from = (const char *)job->src + (tile->src + nest->row_src[row]) * size;
+        char *to = (char *)job->dst + (tile->dst + nest->row_dst[row]) * size;
+        for (int64_t column = 0; column < columns; column++, to += 16) {
+            vi v[4], in[4];
+            UNROLLED (int k = 0; k < ways; k++) v[k] = load_bytes(from + offsets[column] * size + 16 * k, 16);
+            UNROLLED (int round = size; round < 16; round *= 2) {
+                UNROLLED (int k = 0; k < ways; k++) in[k] = v[k];
+                UNROLLED (int k = 0; k < ways; k++) v[k] = zip(in[k / 2], in[k / 2 + ways / 2], size, k % 2);
+            }
+            UNROLLED (int k = 0; k < ways; k++) store_bytes(to + k * apart, v[k], 16);
+        }
+    }
+}
+
+void split_words(const struct job *job, const struct tile *tile) {
+    size_of(job->plan->dst_type) == 1 ? split_words_of(1, job, tile) : split_words_of(2, job, tile);
+}

@@ -60,7 +60,11 @@ class Tile:
         self.repeats = Side("repeats", pieces=pieces)
         only_moves = not (move.quantized or move.stream or nest.padding or nest.zeros) and self.first.dst == 1
         in_registers = only_moves and (
-            self._cut_words() or self._cut_windows() or self._cut_slabs() or self._cut_unpacked_windows()
+            self._cut_words()
+            or self._cut_split_words()
+            or self._cut_windows()
+            or self._cut_slabs()
+            or self._cut_unpacked_windows()
         )
         self.packs_windows = not in_registers and self._cut_packed_windows()
         if self.packs_windows:
@@ -95,6 +99,20 @@ class Tile:
         self.run.take(run, run.extent)
         self.rows.grow(self.free, 2 * TILE // (word.extent * run.extent))
         return "words"
+
+    def _cut_split_words(self) -> str | None:
+        """The reverse, within one narrow type. Runs too long for a block are the few channels of an image."""
+        first, ways = self.first, 32 // self.move.dst.bits
+        word, unit = next((loop for loop in self.free if (loop.extent, loop.src) == (ways, 1)), None), 4 * ways
+        is_narrow = self.move.src is self.move.dst and ways in (2, 4)
+        if not (word and is_narrow) or first.src != ways or first.extent % unit or first.extent > 64:
+            return None
+        self.free.remove(word)
+        self.run.take(word, ways)
+        self.columns.take(Loop(first.extent // unit, unit * ways, unit), first.extent)
+        self.columns.grow(self.free, 32, "dst", unit)
+        self.rows.grow(self.free, TILE // (16 * self.columns.size))
+        return "split_words"
 
     def _cut_windows(self) -> str | None:
         """Adjacent 3x3 windows of 32-bit weights that go to whole vectors, tap by tap."""

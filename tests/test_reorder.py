@@ -705,3 +705,16 @@ def test_a_cut_block_is_shared_out_as_the_whole_ones_are(shape, source, target):
 def test_packed_weights_are_split_into_rows_of_outputs(packed, shape):
     src = desc(shape, packed)
     compare(src, src.replace(format="hwio"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "source", "target"),
+    [
+        ((300, 12, 6, 6), "u8:nChw8c", "f32:nhwc"),
+        ((48, 80, 3, 3), "f32:OIhw16o16i", "f32:OIhw8i8o"),
+        ((40, 48, 2, 2), "s8:OIhw4i16o4i", "f32:Ohwi8o"),
+        ((24, 100, 3, 3), "s8:OIhw4i16o4i", "f32:hwio"),
+    ],
+)
+def test_small_matrices_repeat_along_a_long_loop(shape, source, target):
+    compare(desc(shape, source), desc(shape, target))

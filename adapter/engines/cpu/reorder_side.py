@@ -49,7 +49,9 @@ class Side:
 
     def step(self, stride: str) -> int:
         """From each offset to the next, or 0 if that varies."""
-        return getattr(self.loops[0], stride) if len(self.loops) == 1 else 0
+        steps = [getattr(loop, stride) for loop in self.loops]
+        follow_on = all(steps[i + 1] == steps[i] * loop.extent for i, loop in enumerate(self.loops[:-1]))
+        return steps[0] if steps and follow_on else 0
 
     def offsets(self, stride: str) -> list[int]:
         offsets = [0]

@@ -14,6 +14,7 @@ from adapter.layout.loops import Loop, Nest
 TILE = 8192  # elements; as 32-bit lanes they fill a first-level cache
 _ROW = 128  # elements in a row of a transpose
 _TINY_COPY, _TINY_CONVERSION = 96, 27  # elements in a matrix
+_LEAST_TASK = 512  # elements, which take about as long to move as a tile takes to find
 _SHUFFLED_ROW = 256  # elements, whose table shares the first-level cache
 
 
@@ -75,9 +76,9 @@ class Tile:
 
     @property
     def _pieces(self) -> dict[int, int]:
-        """How much of each loop that it cuts is in a tile, by the loop's stride in the destination."""
+        """How much of its outermost loop and of each that it cuts is in a tile, by their strides in the destination."""
         cut = (side.loops[-1] for side in (self.run, self.columns, self.rows, self.repeats) if side.steps)
-        return {loop.dst: 1 for loop in self.free} | {loop.dst: loop.extent for loop in cut}
+        return {loop.dst: 1 for loop in self.free[-1:]} | {loop.dst: loop.extent for loop in cut}
 
     @property
     def _starts_with_words(self) -> bool:
@@ -128,6 +129,12 @@ class Tile:
         self.rows.grow(self.free, TILE // (9 * lanes))
         return "windows"
 
+    def _loop_to_repeat(self, elements: int) -> Loop:
+        """The nearest free one that makes a small matrix worth a task, or else the longest."""
+        loop = max(self.free, key=lambda loop: min(loop.extent * elements, _LEAST_TASK))
+        self.free.remove(loop)
+        return loop
+
     def _cut_slabs(self) -> str | None:
         """Planes of 32-bit elements, to or from blocks of 8 or 16."""
         first, other = self.first, next((loop for loop in self.free if loop.src == 1), None)
@@ -144,9 +151,7 @@ class Tile:
                 across.take(channels, step)
                 along.take(pixels, TILE // step)
                 if self.free and not along.steps:
-                    most = TILE // (step * along.size)
-                    is_short = self.free[0].extent * 16 <= min(most, self.free[-1].extent)  # too little for a task
-                    self.run.take(self.free.pop(-1 if is_short else 0), most)
+                    self.run.take(self._loop_to_repeat(step * along.size), TILE // (step * along.size))
                 return gather
         return None
 
@@ -231,7 +236,7 @@ class Tile:
             tile *= 32 // dst.bits
         rows.grow(self.free, max(tile // max(row, 4), 16), "src")
         if self.free and not (rows.steps or columns.steps) and row * rows.size <= TILE // 4:
-            self.repeats.follow(self.free.pop(0), TILE // (row * rows.size))
+            self.repeats.follow(self._loop_to_repeat(row * rows.size), TILE // (row * rows.size))
         if 2 <= row <= 4 and not padding and not columns.steps:
             return "interleave"
         is_few = rows.size <= 4 and not padding and not rows.steps and columns.step("src") == rows.size
@@ -314,7 +319,7 @@ class Tile:
             start = 80 if min(sides) >= 8 and max(sides) >= lanes else 160  # a thinner matrix goes through masks
         elif self.gather in ("interleave", "deinterleave"):
             is_staged = (src is not dst or quantized) and dst is not DataType.f32
-            start = 128 if is_staged or max(sides) < lanes or prod(sides) < 32 else 0
+            start = 128 if is_staged or max(sides) < lanes or prod(sides) <= 32 else 0
         else:
             return 0
         is_masked = self.gather == "transpose" and self.rows.size <= 4 and not self.columns.step("src")

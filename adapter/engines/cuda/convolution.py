@@ -193,20 +193,19 @@ def by_winograd(problem: Weighted, direction: Direction) -> Plan:
     require(problem.algorithm != "direct", "the algorithm is direct")
     require(not problem._winograd_refusal, str(problem._winograd_refusal))
     require(problem.src.size and problem._dst.size, "a tensor is empty")
-    pays = []
 
-    def multiply(product: Product, chain: Chain, target: Operand) -> list[Step]:
-        require(product.source.dtype is product.weights.dtype is DataType.f32, "what it multiplies is not all f32")
-        method = Winograd(product, direction is Direction.backward_weights)
-        pays.append(method.pays())
-        return method.steps(chain, target)
+    def planned(must_pay: bool) -> Plan:
+        def multiply(product: Product, chain: Chain, target: Operand) -> list[Step]:
+            require(product.source.dtype is product.weights.dtype is DataType.f32, "what it multiplies is not all f32")
+            method = Winograd(product, direction is Direction.backward_weights)
+            if must_pay and not method.pays():
+                reason = "the direct product is estimated to be faster, or one image would need too much scratch"
+                raise Outranked(reason, lambda: planned(must_pay=False))
+            return method.steps(chain, target)
 
-    planned = _planned(problem, direction, multiply)
-    if problem.algorithm == "auto" and not all(pays):
-        raise Outranked(
-            "the direct product is estimated to be faster, or one image would need too much scratch", lambda: planned
-        )
-    return planned
+        return _planned(problem, direction, multiply)
+
+    return planned(must_pay=problem.algorithm == "auto")
 
 
 _EVERY_WAY = (*FORWARD, Direction.backward_data, Direction.backward_weights)

@@ -10,7 +10,7 @@ from adapter.engines.cuda.chain import Chain, Operand
 from adapter.engines.cuda.chain_launch import sums
 from adapter.engines.cuda.launch import Launch, Step, scratch
 from adapter.engines.cuda.product import COLUMN, GROUP, LEAD, NO_STRIDE, PIXEL, SPLIT, Ending, Product
-from adapter.engines.cuda.threads import THREADS, blocks_for, ceil_div, divisor, lanes_for, width_of
+from adapter.engines.cuda.threads import blocks_for, ceil_div, divisor, lanes_for, threads_to_fill, width_of
 from adapter.engines.cuda.tiles import Loaded, Multiplier, Sizes, choose, tiles
 from adapter.layout import DataType
 
@@ -112,7 +112,7 @@ def _in_tiles(product: Product) -> tuple[int, Launcher]:
 def _in_narrow_groups(product: Product) -> tuple[int, Launcher]:
     (rows, depth), columns, groups = product.sides, product.columns, product.groups
     threads = max(rows.count * columns.extent * groups.extent // 4, 1)
-    busy = _NARROW_BLOCKS * THREADS * hardware.least().multiprocessors
+    busy = threads_to_fill(_NARROW_BLOCKS)
     splits = max(min(busy // threads, depth.count // _SHORTEST_NARROW_SPLIT * _may_split(product)), 1)
     source_strides = [product.first_source, *(digit.source for digit in rows.moving + depth.moving)]
     weights_strides = [product.first_weight, columns.weights * (columns.extent > 1), *(d.other for d in depth.moving)]

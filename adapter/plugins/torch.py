@@ -74,7 +74,7 @@ class Torch(Framework):
             raise InvalidArgument("the tensor is sparse, mkldnn, nested or quantised: make it a plain one first")
         if obj.is_neg():
             raise InvalidArgument("the tensor is a lazily negated view: call resolve_neg() first")
-        if not (obj.is_cuda or obj.is_cpu):
+        if not (obj.is_cpu or obj.is_cuda):
             raise InvalidArgument(f"device {obj.device} has no engine: move the tensor to the CPU")
         engine = "cpu" if obj.is_cpu else f"cuda:{obj.get_device()}"
         tensor = view_memory(obj.data_ptr(), tuple(obj.shape), obj.stride(), obj.dtype, layout, obj, True, engine)

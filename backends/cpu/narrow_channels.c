@@ -24,17 +24,13 @@ INLINE vi load_parts(const char *from, int step) { return load_two(from, from + 
 INLINE vi load_parts(const char *from, int step) { return (void)step, vi_load(from); }
 #endif
 
-/* Each round of zips turns the bits of an element's number by one, until its pixel's are the lowest. */
 INLINE void split_blocks_of(int ways, int size, const struct narrow_blocks b) {
     const int64_t bytes = b.count * size;
     for (int64_t next = 0; next < bytes; next += 4 * VL) {
         const int64_t i = min(next, bytes - 4 * VL);
-        vi v[LINE], in[LINE];
+        vi v[LINE];
         UNROLLED (int k = 0; k < ways; k++) v[k] = load_parts(b.pixels + i * ways + k * PART, ways * PART);
-        UNROLLED (int round = size; round < PART; round *= 2) {
-            UNROLLED (int k = 0; k < ways; k++) in[k] = v[k];
-            UNROLLED (int k = 0; k < ways; k++) v[k] = zip(in[k / 2], in[k / 2 + ways / 2], size, k % 2);
-        }
+        zip_to_planes(v, ways, size);
         const char *to = b.planes + i;
         UNROLLED (int k = 0; k < ways; k++, to = opaque(to + b.plane)) vi_store((void *)to, v[k]);
     }

@@ -98,7 +98,8 @@ bool move_runs_directly(const struct job *job, const struct tile *tile, char *sc
 
 /* For a nest that has row_words. False, with nothing written, if there is no loop for its types or so short a tile. */
 bool pack_windows(const struct job *job, const struct tile *tile);
-void split_words(const struct job *job, const struct tile *tile);
 void unpack_windows(const struct job *job, const struct tile *tile, int32_t *scratch);
+
+void split_words(const struct job *job, const struct tile *tile);
 
 void reorder_in_scratch(const struct job *job, const struct tile *tile, const struct scratch *scratch);

@@ -106,12 +106,9 @@ INLINE void split_words_of(int size, const struct job *job, const struct tile *t
         const char *from = (const char *)job->src + (tile->src + nest->row_src[row]) * size;
         char *to = (char *)job->dst + (tile->dst + nest->row_dst[row]) * size;
         for (int64_t column = 0; column < columns; column++, to += 16) {
-            vi v[4], in[4];
+            vi v[4];
             UNROLLED (int k = 0; k < ways; k++) v[k] = load_bytes(from + offsets[column] * size + 16 * k, 16);
-            UNROLLED (int round = size; round < 16; round *= 2) {
-                UNROLLED (int k = 0; k < ways; k++) in[k] = v[k];
-                UNROLLED (int k = 0; k < ways; k++) v[k] = zip(in[k / 2], in[k / 2 + ways / 2], size, k % 2);
-            }
+            zip_to_planes(v, ways, size);
             UNROLLED (int k = 0; k < ways; k++) store_bytes(to + k * apart, v[k], 16);
         }
     }

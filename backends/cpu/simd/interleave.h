@@ -96,3 +96,13 @@ INLINE vi zip(vi a, vi b, int size, bool high) {
     return size == 2 ? high ? UNPACK(hi_epi16) : UNPACK(lo_epi16) : high ? UNPACK(hi_epi8) : UNPACK(lo_epi8);
 #endif
 }
+
+/* From pixels of `ways` narrow channels to a vector for each channel, within each 16 bytes. Each round of zips turns
+ * the bits of an element's number by one, until its pixel's are the lowest. */
+INLINE void zip_to_planes(vi *v, int ways, int size) {
+    vi in[16];
+    UNROLLED (int round = size; round < 16; round *= 2) {
+        UNROLLED (int k = 0; k < ways; k++) in[k] = v[k];
+        UNROLLED (int k = 0; k < ways; k++) v[k] = zip(in[k / 2], in[k / 2 + ways / 2], size, k % 2);
+    }
+}

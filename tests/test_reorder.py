@@ -136,9 +136,7 @@ def test_more_than_one_tile(shape, source, target, axis, stream, stores):
     compare(desc(shape, source), desc(shape, target), axis, axis is not None)
 
 
-@pytest.mark.skipif(ONLY_ISA == "cuda", reason="only the CPU engine streams")
-@pytest.mark.parametrize("stream", [True])
-@pytest.mark.parametrize(
+simple_reorders = pytest.mark.parametrize(
     ("channels", "source", "target"),
     [
         (32, "f32:ncw", "f32:nCw16c"),
@@ -147,6 +145,11 @@ def test_more_than_one_tile(shape, source, target, axis, stream, stores):
         (24, "f32:nCw8c", "f32:nwc"),
     ],
 )
+
+
+@pytest.mark.skipif(ONLY_ISA == "cuda", reason="only the CPU engine streams")
+@pytest.mark.parametrize("stream", [True])
+@simple_reorders
 def test_half_of_a_result_is_streamed_and_half_kept(channels, source, target, stores):
     shape, halved = (20, channels, 300_007 // channels // 8), []
 

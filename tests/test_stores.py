@@ -9,6 +9,7 @@ import pytest
 from harness import activation_tags, assert_close, desc, implementations, random_values, run
 from hypothesis import given
 from test_pooling import LARGER, problems
+from test_reorder import simple_reorders
 
 import adapter
 from adapter import LRN, Eltwise, Pooling, Reorder, Shuffle, Softmax
@@ -42,15 +43,7 @@ def assert_same_bits(problem, cache=1):
     return most
 
 
-@pytest.mark.parametrize(
-    ("channels", "source", "target"),
-    [
-        (32, "f32:ncw", "f32:nCw16c"),
-        (32, "f32:nCw16c", "f32:ncw"),
-        (3, "u8:nwc", "f32:ncw"),
-        (24, "f32:nCw8c", "f32:nwc"),
-    ],
-)
+@simple_reorders
 def test_a_simple_reorder_also_tries_streaming_half(channels, source, target):
     shape = (20, channels, 300_007 // channels // 8)
     assert assert_same_bits(Reorder(desc(shape, source), desc(shape, target))) == 3

@@ -42,7 +42,7 @@ struct requantiser requantiser(const struct chain *chain, const uintptr_t *args,
                             .high = clamps ? first[1].parameters[1].value : INFINITY,
                             .scale = last->parameters[0].value,
                             .gain = STEP / last->parameters[0].value,
-                            .origin = (float)(zero_point * STEP + STEP / 2 + MARGIN),
+                            .origin = (float)((zero_point - 128) * STEP + STEP / 2 + MARGIN),
                             .zero_point = zero_point};
     const vi ends = in_steps(&q, (vf){-INFINITY, INFINITY}); /* the scale may be negative */
     q.lowest = in_each_byte(min(ends[0], ends[1])), q.highest = in_each_byte(max(ends[0], ends[1]));
@@ -111,10 +111,28 @@ INLINE void move_on(struct rest *rest, int64_t pixels) {
 #define INTRINSIC(name, ...) ((vi)_mm256_##name(__VA_ARGS__))
 #endif
 
-INLINE void estimate(int vectors, const struct factors f[], const int32_t *sums, int64_t pitch, vi v[4]) {
+/* Both halves of each lane saturate to a byte: the whole steps as s8, and the fraction, which stays if it is small. */
+INLINE void estimate(int vectors, const struct factors f[], const int32_t *sums, int64_t pitch, vw pairs[2]) {
+    vi v[4];
     EACH (u)
         v[u] =
             INTRINSIC(cvtps_epi32, sum_at(vectors, sums, pitch, u) * f[u % vectors].slope + f[u % vectors].intercept);
+    UNROLLED (int i = 0; i < 2; i++) pairs[i] = (vw)INTRINSIC(packs_epi16, M(v[2 * i]), M(v[2 * i + 1]));
+}
+
+INLINE bool is_near_tie(const vw pairs[2]) {
+    const vi least = INTRINSIC(min_epu8, M(pairs[0]), M(pairs[1]));
+#ifdef ISA_avx512
+    return _mm512_testn_epi16_mask(M(least), _mm512_set1_epi16(256 - 2 * MARGIN));
+#else
+    return ~_mm256_movemask_epi8(_mm256_adds_epu8(M(least), _mm256_set1_epi16(128 - 2 * MARGIN - 256)));
+#endif
+}
+
+/* As u8. */
+INLINE vi whole_steps(const vw pairs[2]) {
+    const vi bytes = INTRINSIC(packus_epi16, M(pairs[0] >> 8), M(pairs[1] >> 8)) ^ in_each_byte(128);
+    return vi_permute(bytes, lane_numbers() % (VL / 4) * 4 + lane_numbers() / (VL / 4));
 }
 
 /* Stops at four vectors that it cannot tell. The next four are estimated meanwhile, since each step waits on the last.
@@ -122,15 +140,12 @@ INLINE void estimate(int vectors, const struct factors f[], const int32_t *sums,
 INLINE void store_estimates(struct strip strip, const struct requantiser *q, const struct factors f[], struct rest *r) {
     const int pixels = 4 / strip.vectors;
     const vi lowest = q->lowest, highest = q->highest, sign = q->sign;
-    vi v[4];
-    for (estimate(strip.vectors, f, r->sums, r->pitch, v); r->pixels >= pixels; move_on(r, pixels)) {
-        const vi least =
-            INTRINSIC(min_epu16, M(INTRINSIC(min_epu16, M(v[0]), M(v[1]))), M(INTRINSIC(min_epu16, M(v[2]), M(v[3]))));
-        if (__builtin_expect(mask_bits(vi_equal(least & (STEP - 2 * MARGIN), (vi){0})), false)) return;
-        EACH (u) v[u] >>= FRACTION_BITS;
-        vi bytes = narrow_four((const int32_t *)v, false, false, 0);
+    vw pairs[2];
+    for (estimate(strip.vectors, f, r->sums, r->pitch, pairs); r->pixels >= pixels; move_on(r, pixels)) {
+        if (__builtin_expect(is_near_tie(pairs), false)) return;
+        vi bytes = whole_steps(pairs);
         estimate(strip.vectors, f, (const int32_t *)opaque(r->sums + (r->pixels >= 2 * pixels) * pixels * r->pitch),
-                 r->pitch, v);
+                 r->pitch, pairs);
         if (strip.adjusts) bytes = INTRINSIC(min_epu8, M(max_bytes(bytes, lowest)), M(highest)) ^ sign;
         store_pixels(strip, r->to, r->step, r->lanes, bytes);
     }

@@ -174,9 +174,15 @@ struct lrn_axis {
     int64_t extent, stride, tile;
 };
 
-/* What lrn_direct.c takes for a line, if it takes the problem. Each must be at least four vectors long.
+/* What is a line, in the usual problem: f32 across channels with beta 3/4. Each must be at least four vectors long.
  * A packed line is several pixels, `pitch` floats in all, and a band is all the small planes of a tile. */
 enum direct_lines { STAGED, PLANE_LINES, BAND_LINES, BLOCK_LINES, PIXEL_LINES, PACKED_LINES };
+
+/* Two adjacent vectors of a line of lrn_pixels.c: how many bytes in they start, and each one's place in scratch. */
+struct lrn_pair {
+    int64_t at, places[2];
+};
+enum { MOST_SPACED = 8704 }; /* floats that those places span */
 
 struct lrn_plan {
     int32_t type, backward, three_quarters, stream, direct;
@@ -186,6 +192,8 @@ struct lrn_plan {
     int64_t image_blocks, tail;  /* the last of this many images has `tail` real lanes */
     int64_t pitch, step;         /* in scratch: from segment to segment, and from tap to tap along a line */
     int64_t across[2], along[2]; /* taps before and after the centre */
+    const struct lrn_pair *pairs;
+    int64_t pair_count, line_pixels;
 };
 
 /* ---- chains of pointwise steps, which are also the post-ops ---- */

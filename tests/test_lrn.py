@@ -75,7 +75,7 @@ def test_what_the_kernels_refuse_still_has_an_answer():
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(("shape", "tag"), [((1, 6, 470), "ncw"), ((1, 70, 10), "nwc")])
-def test_rows_long_enough_to_need_no_ring(shape, tag):
+def test_long_rows(shape, tag):
     for size in (3, 5):
         check(LRN(desc(shape, f"f32:{tag}"), size, 2.0, k=1.5))
 
@@ -131,5 +131,63 @@ def test_small_planes_of_several_images_share_a_line(shape, beta):
 
 
 @pytest.mark.parametrize("shape", [(2, 9, 27, 27), (1, 70, 64, 64), (1, 6, 17, 241)])
-def test_planes_that_come_from_memory_are_taken_whole(shape):
+def test_large_planes(shape):
     check(LRN(desc(shape, "f32:nchw"), 5, 1.0), streams=[False, True])
+
+
+def poisoned(shape):
+    """A NaN and an infinity, at the ends of the channels, which must reach their own windows and no others."""
+    src = np.random.default_rng(0).normal(size=shape)
+    src[0, 0, -1], src[-1, -1, 0] = np.nan, np.inf
+    return src
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "pixels"),
+    cases(
+        [1, 2, 5, 12],
+        [2, 3, 4, 5, 7, 8, 9, 32],
+        [48, 97, 1100],
+        emulated=lambda channels, size, pixels: (channels, pixels) == (5, 97) and size in (2, 3, 5, 7, 9),
+    ),
+)
+def test_planes_go_two_at_a_time(channels, size, pixels):
+    src = poisoned((2, channels, pixels))
+    for extra_before in {False, size % 2 == 0}:
+        check(LRN(desc(src.shape, "f32:ncw"), size, 2.0, k=1.5, extra_before=extra_before), src=src)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 5, 7, 10, 19, 70])
+@pytest.mark.parametrize(
+    ("tag", "channels", "pixels"),
+    [
+        ("nwc", 8, 7),
+        ("nwc", 24, 1501),
+        ("nwc", 48, 1),
+        ("nwc", 8688, 3),
+        ("nwc", 8704, 2),
+        ("nCw4c", 12, 301),
+        ("nCw8c", 24, 3),
+        ("nCw8c", 88, 403),
+        ("nCw16c", 32, 77),
+    ],
+)
+def test_channels_that_fill_vectors(tag, channels, pixels, size):
+    src = poisoned((2, channels, pixels))
+    for extra_before in {False, size % 2 == 0}:
+        problem = LRN(desc(src.shape, f"f32:{tag}"), size, 2.0, k=1.5, extra_before=extra_before)
+        check(problem, src=src, streams=[size == 5])
+
+
+@pytest.mark.parametrize("size", [3, 4, 5, 7])
+@pytest.mark.parametrize("direction", ["forward_inference", "backward"])
+def test_cutting_the_channels_changes_no_bit(direction, size):
+    problem = LRN(desc((1, 333, 150), "f32:ncw"), size, 2.0)
+    src, diff_dst = np.random.default_rng(0).normal(size=(2, *problem.src.shape)).astype(np.float32)
+    results = set()
+    for threads in (1, 3, 7):
+        with adapter.config(threads=threads):
+            primitive = adapter.primitive(problem, direction)
+            (result,) = primitive(src=src, **{"diff_dst": diff_dst} if direction == "backward" else {}).values()
+            results.add(result.numpy().tobytes())
+    assert len(results) == 1

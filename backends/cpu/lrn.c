@@ -2,6 +2,11 @@
  * is a list of places to add up whatever the layout. Each window is summed afresh: a running sum loses small values. */
 #include "lrn.h"
 
+enum { TOGETHER = 4, STRIDE = TOGETHER * VL };
+#define EACH(u) UNROLLED (int u = 0; u < TOGETHER; u++)
+
+enum stage { PARTIAL_SUM, NORMALISE, PREPARE_GRADIENT, FINISH_GRADIENT };
+
 struct scratch {
     bool *ready;
     int32_t *real;     /* all ones in the lanes that hold an element */
@@ -70,6 +75,16 @@ static void write_line(const struct job *job, const struct tile *tile, const str
             write_bytes(to, scratch->partial, tile->segments * length * size_of(type), true);
         } else {
             write_runs(to, type, (int32_t *)scratch->out + lane, true, tile->segments, length, stride, plan->pitch);
+        }
+    }
+}
+
+INLINE void add_terms(bool squares, int64_t count, const float *const *terms, int64_t first, vf sum[TOGETHER]) {
+    for (int64_t term = 0; term < count; term++) {
+        const float *from = (const float *)opaque(terms[term] + first);
+        EACH (u) {
+            const vf v = squares ? held(vf_load(from + u * VL)) : vf_load(from + u * VL);
+            sum[u] = !term ? squares ? v * v : v : squares ? add_times(sum[u], v, v) : sum[u] + v;
         }
     }
 }
@@ -154,26 +169,9 @@ INLINE void sum_windows(int stage, const struct job *job, const struct scratch *
     else run_stage(stage, squares, false, job, scratch, tile, count, line);
 }
 
-static int64_t tiles_along(const struct lrn_axis *axis) { return ceil_div(axis->extent, axis->tile); }
-
-static void normalise_tile(const void *context, void *memory, int64_t task) {
-    const struct job *job = context;
+static void normalise_staged(const struct job *job, void *memory, const struct tile *tile) {
     const struct lrn_plan *plan = job->plan;
-    const int64_t lane = next_digit(&task, tiles_along(&plan->lanes)) * plan->lanes.tile;
-    const int64_t segment = next_digit(&task, tiles_along(&plan->segments)) * plan->segments.tile;
-    const int64_t first = next_digit(&task, tiles_along(&plan->lines)) * plan->lines.tile;
-    const int64_t end = min(first + plan->lines.tile, plan->lines.extent), image = task;
-    struct tile tile = {.offset = image * plan->images.stride + segment * plan->segments.stride + lane,
-                        .segments = min(plan->segments.tile, plan->segments.extent - segment),
-                        .lanes = min(plan->lanes.tile, plan->lanes.extent - lane),
-                        .ahead =
-                            plan->lines.extent > 1 ? plan->lines.stride : plan->segments.tile * plan->segments.stride};
-    tile.real_lanes = (image + 1) % plan->image_blocks ? tile.lanes : max(0, min(tile.lanes, plan->tail - lane));
-    tile.floats = tile.segments * plan->pitch;
-    if (plan->direct) {
-        normalise_directly(job, memory, &tile, first, end);
-        return;
-    }
+    const int64_t first = tile->first, end = tile->end;
     const struct scratch scratch = carve(job, &(struct arena){memory, 0});
     if (plan->backward && !*scratch.ready) {
         const int64_t real = min(plan->lanes.tile, plan->image_blocks > 1 ? plan->block : plan->tail);
@@ -185,15 +183,15 @@ static void normalise_tile(const void *context, void *memory, int64_t task) {
     const int64_t first_factor = max(0, first - (plan->backward ? after : 0));
     for (int64_t line = max(0, first_factor - before); line < end + after + lag; line++) {
         const int64_t centre = line - after, finished = centre - lag;
-        if (line < plan->lines.extent) read_line(plan, &tile, ring_line(job, scratch.x, line), job->src, line);
+        if (line < plan->lines.extent) read_line(plan, tile, ring_line(job, scratch.x, line), job->src, line);
         if (plan->backward && centre >= first_factor && centre < plan->lines.extent) {
-            read_line(plan, &tile, ring_line(job, scratch.scaled, centre), job->diff_dst, centre);
-            sum_windows(PREPARE_GRADIENT, job, &scratch, &tile, centre);
+            read_line(plan, tile, ring_line(job, scratch.scaled, centre), job->diff_dst, centre);
+            sum_windows(PREPARE_GRADIENT, job, &scratch, tile, centre);
         }
         if (finished < first) continue;
-        if (plan->backward) sum_windows(FINISH_GRADIENT, job, &scratch, &tile, finished);
-        else sum_windows(NORMALISE, job, &scratch, &tile, finished);
-        write_line(job, &tile, &scratch, finished);
+        if (plan->backward) sum_windows(FINISH_GRADIENT, job, &scratch, tile, finished);
+        else sum_windows(NORMALISE, job, &scratch, tile, finished);
+        write_line(job, tile, &scratch, finished);
     }
 }
 
@@ -207,11 +205,37 @@ static struct work staged_work(struct job *job) {
     return (struct work){.scratch = needed.used, .zeroed = needed.used};
 }
 
+static const struct method staged = {staged_work, normalise_staged};
+static const struct method *const methods[] = {[STAGED] = &staged,         [PLANE_LINES] = &in_planes,
+                                               [BAND_LINES] = &in_lines,   [BLOCK_LINES] = &in_pixels,
+                                               [PIXEL_LINES] = &in_pixels, [PACKED_LINES] = &in_lines};
+
+static int64_t tiles_along(const struct lrn_axis *axis) { return ceil_div(axis->extent, axis->tile); }
+
+static void normalise_tile(const void *context, void *memory, int64_t task) {
+    const struct job *job = context;
+    const struct lrn_plan *plan = job->plan;
+    const int64_t lane = next_digit(&task, tiles_along(&plan->lanes)) * plan->lanes.tile;
+    const int64_t segment = next_digit(&task, tiles_along(&plan->segments)) * plan->segments.tile;
+    const int64_t first = next_digit(&task, tiles_along(&plan->lines)) * plan->lines.tile;
+    const int64_t image = task;
+    struct tile tile = {.offset = image * plan->images.stride + segment * plan->segments.stride + lane,
+                        .segments = min(plan->segments.tile, plan->segments.extent - segment),
+                        .lanes = min(plan->lanes.tile, plan->lanes.extent - lane),
+                        .first = first,
+                        .end = min(first + plan->lines.tile, plan->lines.extent),
+                        .ahead =
+                            plan->lines.extent > 1 ? plan->lines.stride : plan->segments.tile * plan->segments.stride};
+    tile.real_lanes = (image + 1) % plan->image_blocks ? tile.lanes : max(0, min(tile.lanes, plan->tail - lane));
+    tile.floats = tile.segments * plan->pitch;
+    methods[plan->direct]->normalise(job, memory, &tile);
+}
+
 KERNEL(lrn) {
     struct job job = {.plan = plan, .src = (void *)args[0], .diff_dst = (void *)args[1], .out = (void *)args[2]};
     const float scale = plan->three_quarters ? BASE_SCALE : 1;
     job.alpha = scale * plan->alpha, job.k = scale * plan->k;
-    struct work work = plan->direct ? direct_work(&job) : staged_work(&job);
+    struct work work = methods[plan->direct]->work(&job);
     work.run = normalise_tile, work.context = &job;
     work.tasks =
         plan->images.extent * tiles_along(&plan->lines) * tiles_along(&plan->segments) * tiles_along(&plan->lanes);

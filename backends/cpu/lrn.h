@@ -3,12 +3,9 @@
 #include "rows.h"
 #include "simd/functions.h"
 
-#define normalise_directly PER_ISA(normalise_directly)
-#define direct_work PER_ISA(direct_work)
-
-enum { TOGETHER = 4, STRIDE = TOGETHER * VL };
-
-enum stage { PARTIAL_SUM, NORMALISE, PREPARE_GRADIENT, FINISH_GRADIENT };
+#define in_planes PER_ISA(in_planes)
+#define in_pixels PER_ISA(in_pixels)
+#define in_lines PER_ISA(in_lines)
 
 struct job {
     const struct lrn_plan *plan;
@@ -20,23 +17,17 @@ struct job {
 
 struct tile {
     int64_t offset, segments, lanes, real_lanes, floats, ahead;
+    int64_t first, end; /* lines */
 };
 
-/* Completes the job, and says how much scratch it needs. */
-struct work direct_work(struct job *job);
-void normalise_directly(const struct job *job, void *memory, const struct tile *tile, int64_t first, int64_t end);
+typedef void normaliser(const struct job *job, void *scratch, const struct tile *tile);
 
-#define EACH(u) UNROLLED (int u = 0; u < TOGETHER; u++)
+struct method {
+    struct work (*work)(struct job *job); /* completes the job, and says how much scratch it needs */
+    normaliser *normalise;
+};
 
-INLINE void add_terms(bool squares, int64_t count, const float *const *terms, int64_t first, vf sum[TOGETHER]) {
-    for (int64_t term = 0; term < count; term++) {
-        const float *from = (const float *)opaque(terms[term] + first);
-        EACH (u) {
-            const vf v = squares ? held(vf_load(from + u * VL)) : vf_load(from + u * VL);
-            sum[u] = !term ? squares ? v * v : v : squares ? add_times(sum[u], v, v) : sum[u] + v;
-        }
-    }
-}
+extern const struct method in_planes, in_pixels, in_lines;
 
 /* base ** 1/2. AVX-512's exact root is slow, but its estimates are good enough to use twice. */
 INLINE vf half_power(vf base) { return VL < 16 ? vf_sqrt(base) : base * vf_rough_rsqrt(base); }

@@ -175,4 +175,12 @@ void normalise_chains(const struct job *job, const vmask *inside, int64_t offset
         RUN(PACKED_LINES)
     }
 }
+
+static struct work no_scratch(struct job *job) { return (void)job, (struct work){0}; }
+
+static void normalise_pixels(const struct job *job, void *scratch, const struct tile *tile) {
+    (void)scratch, normalise_chains(job, NULL, tile->offset, tile->segments);
+}
+
+const struct method in_pixels = {no_scratch, normalise_pixels};
 #endif

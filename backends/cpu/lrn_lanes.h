@@ -16,15 +16,6 @@
     ((vf){LANE(low, high, count), LANE(low, high, count + 1), LANE(low, high, count + 2), LANE(low, high, count + 3)})
 #endif
 
-/* The high half of `before` and the low half of `after`, which is all that a short window reaches of them. */
-INLINE vf nearest_halves(vf before, vf after) {
-#ifdef ISA_avx2
-    return _mm256_blend_ps(before, after, 0x0F);
-#else
-    return vf_select(vi_less(lane_numbers(), vi_splat(VL / 2)), after, before);
-#endif
-}
-
 /* Constants, of which each combination has its own loop. `taps` of 0 is known only at run time. */
 struct shape {
     int lines, taps;

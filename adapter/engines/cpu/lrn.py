@@ -10,7 +10,6 @@ from adapter.core.problem import Direction
 from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, constant, implements, type_code, unless_narrower
 from adapter.engines.cpu.tiling import (
-    cache_bytes,
     ceil_div,
     channel_block,
     even_piece,
@@ -21,9 +20,10 @@ from adapter.engines.cpu.tiling import (
 )
 from adapter.primitives.lrn import LRN
 
-_LINE = 4096  # floats in a line that has no ring
+_LINE = 4096  # floats in a line that is read where it lies
 _RING_LINE = 2048
 _SHORT_LINE = 512
+_SPACED_LINE = 48  # vectors
 _ONE = (1, 0, 1)  # an axis is (extent, stride, tile)
 _MOST_PLANES = 32  # in a window that is read where it lies
 
@@ -35,50 +35,73 @@ def across_channels(problem: LRN, direction: Direction, isa: Isa) -> Plan:
     pixels, block, reach = prod(spatial), _block(problem, isa), problem._reach(1)
     padded = round_up(channels, block)
     is_usual = _is_three_quarters(problem) and problem.src.dtype == "f32"
-    shortest, room = 4 * isa.lanes, _RING_LINE if direction.is_forward else _RING_LINE // 4
     if block == 1:
         return _across_planes(problem, direction, isa, is_usual and sum(reach) < _MOST_PLANES)
-    pitch = max(padded, channels + max(reach))  # each pixel is a segment
-    if block < channels or channels >= shortest:
-        pitch = round_up(max(pitch, padded - block + round_up(block, isa.lanes)), isa.lanes)
     images, count = (batch, pixels) if block < padded else (1, batch * pixels)
-    is_half = False  # a block, of a vector
+    pitch = max(padded, channels + max(reach))  # each pixel is a segment
+    if block < channels or channels >= 4 * isa.lanes:
+        pitch = round_up(max(pitch, padded - block + round_up(block, isa.lanes)), isa.lanes)
+    room = _RING_LINE if direction.is_forward else _RING_LINE // 4
     direct, piece = "staged", even_piece(count, max(2 * room // pitch, 1 if block == padded else 128 // block))
-    if is_usual and padded == channels and 0 < reach[0] == reach[1] < min(isa.lanes, 8):
-        if block == channels and (line := _line_of_pixels(channels, isa.lanes)):
-            direct, pitch = "packed_lines" if channels % isa.lanes else "pixel_lines", line
-            side_by_side = 2 if isa.lanes == 16 else 1  # see lrn_chains.c
-            piece = shared_piece(count, 2 * _LINE // channels, side_by_side * line // channels)
-        elif block == isa.lanes < channels and pixels >= 4:
-            direct, piece = "block_lines", _long_pieces(pixels * block, min(room, 1024), shortest, batch) // block
-        else:
-            is_half = isa.lanes == 16 and block == 8 < channels and pixels >= 4
+    fields: dict[str, Any] = {"block": block, "tail": channels, "pitch": pitch, "along": reach}
+    is_whole = is_usual and padded == channels
+    shifts = is_whole and 0 < reach[0] == reach[1] < min(isa.lanes, 8)  # see lrn_lanes.h
+    if is_whole and isa.lanes < 16 and (spaced := _spaced_line(problem, direction, isa, count)):
+        direct, fields = "pixel_lines", fields | spaced
+        piece = _long_pieces(count, 8 * _LINE // channels, spaced["line_pixels"], images)
+    elif shifts and block == channels and (line := _line_of_pixels(channels, isa.lanes)):
+        is_chain = isa.lanes == 16 and channels % 16 == 0
+        direct, fields["pitch"] = "pixel_lines" if is_chain else "packed_lines", line
+        side_by_side = 2 if isa.lanes == 16 else 1  # see lrn_chains.c
+        piece = shared_piece(count, 2 * _LINE // channels, side_by_side * line // channels)
+    elif shifts and block == isa.lanes == 16 < channels and pixels >= 4:
+        direct, piece = "block_lines", _long_pieces(pixels, min(room, 1024) // block, 4, batch)
+    is_half = shifts and isa.lanes == 16 and block == 8 < channels and pixels >= 4  # a block, of a vector
     shape = {"images": (images, padded * pixels, 1), "lines": _ONE, "lanes": (padded, pixels * block, padded)}
-    fields = {"segments": (count, block, piece), "block": block, "tail": channels, "pitch": pitch, "along": reach}
-    return unless_narrower(is_half, _plan(problem, direction, isa, direct, **shape, **fields))
+    plan = _plan(problem, direction, isa, direct, **shape, **fields, segments=(count, block, piece))
+    return unless_narrower(is_half, plan)
+
+
+def _spaced_line(problem: LRN, direction: Direction, isa: Isa, count: int) -> dict[str, Any] | None:
+    """A few of `count` pixels, for lrn_pixels.c. With its scratch they stay in the first-level cache."""
+    channels, block, gap = problem.src.shape[1], _block(problem, isa), round_up(max(problem._reach(1)), isa.lanes)
+    if block % isa.lanes or not channels or not gap:
+        return None
+    together = 1 + block // isa.lanes % 2  # pixels that are whole pairs
+    run = (32 if direction.is_forward else 16) // block if block < channels else 1  # whole cache lines of each block
+    wanted = max(_SPACED_LINE * isa.lanes // channels, run, 1)
+    pixels = min(round_up(wanted, together), count, (constant("most_spaced") - gap) // (channels + gap))
+    pixels -= pixels % together
+    if pixels * channels < 6 * isa.lanes:
+        return None
+    vectors = [
+        (first * count + pixel * block + lane, gap + pixel * (channels + gap) + first + lane)
+        for first in range(0, channels, block)
+        for pixel in range(pixels)
+        for lane in range(0, block, isa.lanes)
+    ]
+    pairs = [(4 * at, (4 * place, 4 * vectors[i + 1][1])) for i, (at, place) in enumerate(vectors) if i % 2 == 0]
+    return {"pairs": pairs, "pair_count": len(pairs), "line_pixels": pixels, "pitch": gap + pixels * (channels + gap)}
 
 
 def _across_planes(problem: LRN, direction: Direction, isa: Isa, is_usual: bool) -> Plan:
-    """Each channel is a line, or if they are small, each band of them."""
+    """Each channel is a line, or if they are tiny, each band of them."""
     (batch, channels, *spatial), reach, shortest = problem.src.shape, problem._reach(1), 4 * isa.lanes
     piece = pixels = prod(spatial)
     together = 1  # images in a line
     most = (_LINE if direction.is_forward else _RING_LINE) // max(pixels, 1)
-    if is_usual and most > 4 * sum(reach) and channels * pixels >= shortest:  # a gradient repeats a band's edges
+    if is_usual and any(reach) and pixels >= 6 * isa.lanes:
+        room = min(_LINE, 4 * _LINE // sum(reach))  # for the taps, and what a gradient carries, in the second cache
+        piece = _long_pieces(pixels, room, shortest, batch)
+        tasks, repeated = batch * ceil_div(pixels, piece), (0, 0) if direction.is_forward else reach
+        direct, lines = "plane_lines", _lines(channels, pixels, tasks, repeated, 2)
+    elif is_usual and most > 4 * sum(reach) and channels * pixels >= shortest:  # a gradient repeats a band's edges
         band = _long_pieces(channels, most, ceil_div(shortest, pixels), batch)
         direct, lines = "band_lines", (channels, pixels, band)
     else:
-        is_direct = is_usual and pixels >= shortest
-        has_ring = not (is_direct and direction.is_forward)
-        # Memory is read faster in one stream than in pieces of planes, though the ring then outgrows the first cache.
-        is_far = is_direct and pixels <= _LINE and 3 * problem.src.nbytes > cache_bytes()
-        room = _LINE if is_far or not has_ring else _RING_LINE if direction.is_forward else _RING_LINE // 4
-        piece = _long_pieces(pixels, room, shortest, batch) if is_direct else even_piece(pixels, room, 16)
-        direct = "plane_lines" if is_direct else "staged"
-        most_images = min(_SHORT_LINE // max(pixels, 1), batch // current().threads)
-        together = 1 if is_direct else even_piece(batch, most_images)
-        tasks = ceil_div(batch, together) * ceil_div(pixels, piece)
-        lines = _lines(channels, pixels, tasks, reach if has_ring else (0, 0))
+        piece = even_piece(pixels, _RING_LINE if direction.is_forward else _RING_LINE // 4, 16)
+        together = even_piece(batch, min(_SHORT_LINE // max(pixels, 1), batch // current().threads))
+        direct, lines = "staged", _lines(channels, pixels, ceil_div(batch, together) * ceil_div(pixels, piece), reach)
     images = (batch, channels * pixels, together)
     shape = (
         {"images": _ONE, "lines": lines, "segments": images}
@@ -120,8 +143,8 @@ def _is_three_quarters(problem: LRN) -> bool:
 
 def _line_of_pixels(channels: int, lanes: int) -> int:
     """Floats: whole pixels that are whole vectors, and if that takes few, whole groups of four. 0 if there is none."""
-    if channels % lanes == 0:
-        return channels if lanes == 16 else round_up(96 * lanes, channels)  # only AVX-512 starts a line for nothing
+    if lanes == 16 and channels % lanes == 0:
+        return channels
     unit = next((unit for unit in (lcm(channels, 4 * lanes), lcm(channels, lanes)) if unit <= _LINE), 0)
     return unit and round_up(32 * lanes, unit)
 
@@ -136,9 +159,13 @@ def _block(problem: LRN, isa: Isa) -> int:
     return channel_block(problem.src, max(isa.lanes, 8))[1]
 
 
-def _lines(count: int, stride: int, tasks: int, reach: tuple[int, int]) -> tuple[int, int, int]:
+def _lines(count: int, stride: int, tasks: int, reach: tuple[int, int], multiple: int = 1) -> tuple[int, int, int]:
     """Bands repeat the lines at their edges, so cut only where there would be too few tasks."""
-    return count, stride, shared_piece(count, max(ceil_div(count * tasks, few_tasks()), 16 * sum(reach), 8), 1, tasks)
+    return (
+        count,
+        stride,
+        shared_piece(count, max(ceil_div(count * tasks, few_tasks()), 16 * sum(reach), 8), multiple, tasks),
+    )
 
 
 def _plan(problem: LRN, direction: Direction, isa: Isa, direct: str, **shape: Any) -> Plan:
@@ -146,7 +173,9 @@ def _plan(problem: LRN, direction: Direction, isa: Isa, direct: str, **shape: An
     tag = channel_block(problem.src, max(isa.lanes, 8))[0]
     inputs, outputs = problem.arguments(direction)
     descs = {name: desc.replace(format=tag) for name, desc in (inputs | outputs).items() if name != "workspace"}
-    kernel = Kernel("lrn", isa, 6 * problem.src.size).fill(
+    kernel = Kernel("lrn", isa, 6 * problem.src.size)
+    shape["pairs"] = kernel.table("struct lrn_pair", shape.get("pairs", ()))
+    kernel.fill(
         [{"stream": stream} for stream in stream_choices(2 * descs["src"].nbytes)],
         type=type_code(problem.src.dtype),
         backward=not direction.is_forward,

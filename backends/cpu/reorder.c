@@ -44,13 +44,16 @@ static void split_windows_of(const struct job *job, const struct tile *tile) {
 static void transpose_slabs_of(const struct job *job, const struct tile *tile) {
     const struct reorder_nest *nest = job->nest;
     const bool to_blocks = nest->gather == TO_BLOCKS;
-    transpose_slabs(&(struct slabs){element(job->src, tile->src, S32),
-                                    element(job->dst, tile->dst, S32),
-                                    to_blocks,
-                                    tile->size[to_blocks ? COLUMNS : ROWS],
-                                    tile->size[to_blocks ? ROWS : COLUMNS],
-                                    to_blocks ? nest->column_step : nest->row_step,
-                                    {tile->size[RUN], nest->run.src, nest->run.dst, 0}});
+    struct slabs slabs = {.to_blocks = to_blocks,
+                          .block = tile->size[to_blocks ? COLUMNS : ROWS],
+                          .pixels = tile->size[to_blocks ? ROWS : COLUMNS],
+                          .plane = to_blocks ? nest->column_step : nest->row_step,
+                          .repeat = {tile->size[RUN], nest->run.src, nest->run.dst, 0}};
+    for (int64_t i = 0; i < tile->size[REPEATS]; i++) {
+        slabs.from = element(job->src, tile->src + i * nest->repeat.src, S32);
+        slabs.to = element(job->dst, tile->dst + i * nest->repeat.dst, S32);
+        transpose_slabs(&slabs);
+    }
 }
 
 static void join_words_of(const struct job *job, const struct tile *tile) {
@@ -76,6 +79,7 @@ static void reorder_tile(const struct job *job, void *memory, int64_t task) {
     const struct scratch scratch = carve(job, &(struct arena){memory, 0});
     if (nest->gather == FROM_WORDS) return unpack_windows(job, &tile, scratch.lanes);
     if (nest->row_words && pack_windows(job, &tile)) return;
+    if (nest->in_quads && transpose_quads(job, &tile)) return;
     const int64_t next = tile.src + tile.ahead;
     for (int64_t left = tile.size[REPEATS]; left > 0; left--) {
         tile.ahead = left > 1 ? nest->repeat.src : next - tile.src;

@@ -9,6 +9,7 @@
 #define pack_windows PER_ISA(pack_windows)
 #define split_words PER_ISA(split_words)
 #define unpack_windows PER_ISA(unpack_windows)
+#define transpose_quads PER_ISA(transpose_quads)
 #define shuffle_tile PER_ISA(shuffle_tile)
 #define shuffle_directly PER_ISA(shuffle_directly)
 #define reorder_in_scratch PER_ISA(reorder_in_scratch)
@@ -95,6 +96,9 @@ void shuffle_tile(const struct job *job, const struct tile *tile, const struct r
 bool shuffle_directly(const struct job *job, const struct tile *tile);
 bool transpose_directly(const struct job *job, const struct tile *tile, char *scratch);
 bool move_runs_directly(const struct job *job, const struct tile *tile, char *scratch);
+
+/* With all its repeats. False, with nothing written, if there is no loop for its types or so short a tile. */
+bool transpose_quads(const struct job *job, const struct tile *tile);
 
 /* For a nest that has row_words. False, with nothing written, if there is no loop for its types or so short a tile. */
 bool pack_windows(const struct job *job, const struct tile *tile);

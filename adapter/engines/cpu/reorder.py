@@ -73,6 +73,12 @@ def _is_in_order(tile: Tile) -> bool:
     return min(tile.rows.size, tile.columns.size) <= 16 or tile.run.size > 1
 
 
+def _are_quads_doubtful(cuts: list[Tile]) -> bool:
+    """Whole squares always win on tiny matrices, short of AVX-512's shuffles. Elsewhere only the clock can tell."""
+    sides = [(cut.columns.size, cut.rows.size, cut.move.lanes) for cut in cuts if cut.in_quads]
+    return any(rows < 4 or columns * rows > 128 or lanes == 16 for columns, rows, lanes in sides)
+
+
 def _tiles(nests: list[Nest], move: Move) -> list[Tile]:
     leaders = [Tile(nest, move) for nest in nests[:1]]  # the whole blocks come first
     return leaders + [Tile(nest, move, leaders[0]) for nest in nests[1:]]
@@ -92,12 +98,16 @@ def _copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantiz
     streams, fitting = stream_choices(moved), _fitting(nests)
     if any(streams) and nests and _cuts_most_lines(nests[sizes.index(max(sizes))], dst.dtype):
         streams = [False]
-    moves = [Move(source, target, quantized, stream, isa.lanes) for stream in streams]
-    ways = [_tiles(fitting, move) for move in moves]
     both_orders = not any(streams) and moved >= _SHARED
+    moves = [Move(source, target, quantized, stream, isa.lanes, not any(streams)) for stream in streams]
+    ways, rivals = [_tiles(fitting, move) for move in moves], []
+    if _are_quads_doubtful(ways[0]):
+        rivals = nest_choices(kernel, moves[0], ways[0], False) if both_orders else []
+        ways = [_tiles(fitting, moves[0]._replace(tries_quads=False))]
     choices = [
         each for move, cuts in zip(moves, ways, strict=True) for each in nest_choices(kernel, move, cuts, both_orders)
     ]
+    choices += rivals
     if len(moves) > 1 and target.bits == 32 and len(ways[0]) == 1 and _is_in_order(ways[0][0]):
         choices.append(choices[0] | {"keeps_half": True})  # some cores are slow to write memory
     kernel.fill(

@@ -57,6 +57,7 @@ def _struct(cut: Tile, kernel: Kernel) -> dict[str, Any]:
     return shuffles | {
         "gather": constant(cut.gather),
         "dense": dense,
+        "in_quads": cut.in_quads,
         "rows_on_lines": not any(offset % 16 for offset in row_dst),
         "scale_varies": bool(inner.scale or any(tables["column_scale"]) or (dense and any(row_scale))),
         "one_scale": not (inner.scale or any(tables["column_scale"]) or any(row_scale)),

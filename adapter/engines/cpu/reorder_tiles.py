@@ -8,6 +8,7 @@ from typing import NamedTuple
 from adapter.engines.cpu.library import constant
 from adapter.engines.cpu.reorder_shuffles import Shuffles
 from adapter.engines.cpu.reorder_side import Side
+from adapter.engines.cpu.tiling import shared_piece
 from adapter.layout import DataType
 from adapter.layout.loops import Loop, Nest
 
@@ -26,6 +27,7 @@ class Move(NamedTuple):
     quantized: bool
     stream: bool
     lanes: int
+    tries_quads: bool = False
 
 
 def _contiguous(loops: list[Loop]) -> int:
@@ -72,7 +74,8 @@ class Tile:
             self.gather = "runs"
         else:
             self.gather = in_registers or self._cut_singles() or self._cut_transpose() or self._cut_runs()
-        self.shuffles = self._recut_for_shuffles()
+        self.in_quads = move.tries_quads and only_moves and self._may_suit_quads
+        self.shuffles = None if self.in_quads else self._recut_for_shuffles()
 
     @property
     def _pieces(self) -> dict[int, int]:
@@ -152,6 +155,9 @@ class Tile:
                 along.take(pixels, TILE // step)
                 if self.free and not along.steps:
                     self.run.take(self._loop_to_repeat(step * along.size), TILE // (step * along.size))
+                size = step * along.size * self.run.size
+                if self.free and not self.run.steps and size <= TILE // 8 and not along.steps:
+                    self.repeats.take(self._loop_to_repeat(size), TILE // 2 // size)
                 return gather
         return None
 
@@ -196,7 +202,7 @@ class Tile:
 
     def _cut_singles(self) -> str | None:
         """Many tiny matrices, each transposed by itself, are faster as one list of elements than as a call for each."""
-        (src, dst, quantized, _, lanes), first, loops = self.move, self.first, self.nest.loops
+        (src, dst, quantized, _, lanes, _), first, loops = self.move, self.first, self.nest.loops
         if len(loops) < 3 or self.nest.padding or DataType.bin in (src, dst):
             return None
         sides, is_copy = (first.extent, loops[1].extent), src is dst and not quantized
@@ -212,7 +218,7 @@ class Tile:
         return "copy" if is_copy else "runs"
 
     def _cut_transpose(self) -> str | None:
-        (src, dst, quantized, stream, _), padding = self.move, self.nest.padding
+        (src, dst, quantized, stream, *_), padding = self.move, self.nest.padding
         columns, rows, along_source = self.columns, self.rows, _contiguous(self.free)
         if self.first.dst != 1 or self.first.src == 1 or along_source == 1 or src is DataType.bin:
             return None
@@ -223,6 +229,8 @@ class Tile:
         is_long = is_ragged or (is_scattered and dst.bits == 32 and not stream)
         tile = TILE * (2 if is_long else 1)
         most = max(_ROW * (4 if is_long else 1) * 32 // max(dst.bits, 16), TILE // along_source)
+        if len(self.nest.loops) == 2 and self.first.extent * along_source <= 8 * TILE:  # a few tasks in all
+            most = shared_piece(self.first.extent, most, 16)
         columns.take(self.first, TILE if padding else most)
         if not padding:
             is_word = self.first.extent in (2, 4) and not any(loop[1:3] == (1, columns.size) for loop in self.free)
@@ -278,7 +286,7 @@ class Tile:
         return 4 * TILE if apart % 1024 or not apart or cuts_lines else (256 if apart % 2048 else 128) // pitch
 
     def _cut_runs(self) -> str:
-        (src, dst, quantized, stream, lanes), nest, first, run = self.move, self.nest, self.first, self.run
+        (src, dst, quantized, stream, lanes, _), nest, first, run = self.move, self.nest, self.first, self.run
         is_copy = src is dst is not DataType.bin and first.src == first.dst == 1 and not quantized and not nest.padding
         gather = "zeros" if nest.zeros else "copy" if is_copy else "runs"
         tile = TILE * 32 // src.bits if gather == "copy" or (self._is_in_lines and not stream) else TILE
@@ -304,9 +312,18 @@ class Tile:
         return gather
 
     @property
+    def _may_suit_quads(self) -> bool:
+        """Whether it is a transpose that would leave vectors part empty, of types that reorder_quads.c has."""
+        (src, dst, *_), columns, rows = self.move, self.columns.size, self.rows.size
+        converts = DataType.f32 in (src, dst) and {src, dst} <= {"f32", "bf16", "f16", "s8", "u8"}
+        has_loop = (converts or src is dst is not DataType.bin) and columns >= 4
+        is_awkward = rows < 8 or (columns <= 12 and columns != 8) or columns * rows <= 256
+        return self.gather in ("transpose", "interleave", "deinterleave") and has_loop and is_awkward
+
+    @property
     def _most_shuffles(self) -> float:
         """How many windows for each vector would be as fast as the present cut."""
-        (src, dst, quantized, stream, lanes), run, padding = self.move, self.run.size, self.nest.padding
+        (src, dst, quantized, stream, lanes, _), run, padding = self.move, self.run.size, self.nest.padding
         if DataType.bin in (src, dst) or self.first.dst != 1 or self.packs_windows or lanes < 8:
             return 0
         if self.gather == "runs" and run < 8 and run + padding < lanes:
@@ -345,7 +362,7 @@ class Tile:
     @property
     def suits_halves(self) -> bool:
         """Whether vectors of 8 lanes would keep it in registers, while these of 16 cannot."""
-        (src, dst, quantized, stream, lanes), row = self.move, self.columns.size * self.move.dst.bits // 8
+        (src, dst, quantized, stream, lanes, _), row = self.move, self.columns.size * self.move.dst.bits // 8
         if lanes < 16 or self.nest.padding or self.nest.zeros or self.gather not in ("transpose", "runs"):
             return False
         if src is dst is DataType.s32:

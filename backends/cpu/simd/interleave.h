@@ -79,9 +79,10 @@ INLINE void split_bytes(vi v[4], int ways, const uint8_t *from) {
     UNROLLED (int k = 0; k < ways; k++) v[k] = (vi)(pixels >> 8 * k & 0xff);
 }
 
-/* The elements of 1 or 2 bytes in the low or the high half of each 16 bytes, from `a` and `b` in turn. */
+/* The elements of 1, 2 or 4 bytes in the low or the high half of each 16 bytes, from `a` and `b` in turn. */
 INLINE vi zip(vi a, vi b, int size, bool high) {
 #ifdef ISA_portable
+    if (size == 4) return high ? SHUFFLE(vi, a, b, 2, 6, 3, 7) : SHUFFLE(vi, a, b, 0, 4, 1, 5);
     if (size == 2)
         return high ? SHUFFLE(halves8, a, b, 4, 12, 5, 13, 6, 14, 7, 15)
                     : SHUFFLE(halves8, a, b, 0, 8, 1, 9, 2, 10, 3, 11);
@@ -93,6 +94,7 @@ INLINE vi zip(vi a, vi b, int size, bool high) {
 #else
 #define UNPACK(how) ((vi)_mm256_unpack##how(M(a), M(b)))
 #endif
+    if (size == 4) return high ? UNPACK(hi_epi32) : UNPACK(lo_epi32);
     return size == 2 ? high ? UNPACK(hi_epi16) : UNPACK(lo_epi16) : high ? UNPACK(hi_epi8) : UNPACK(lo_epi8);
 #endif
 }

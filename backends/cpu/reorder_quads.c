@@ -1,0 +1,101 @@
+/* Transposes too small or too thin to fill vectors, four elements square at a time, with nothing to set up for each. */
+#include "reorder.h"
+#include "simd/interleave.h"
+
+enum { SIDE = 4 };
+#define EACH(k) UNROLLED (int k = 0; k < SIDE; k++)
+
+/* The first four elements of `raw`. */
+INLINE void store_four(int from, int to, void *target, vi raw) {
+    if (from == to) return store_bytes(target, raw, SIDE * size_of(to));
+    vi v = widen(raw, from);
+    if (is_float(from) != is_float(to)) v = is_float(to) ? (vi)to_float(v) : quantise_narrow((vf)v, (vi){0});
+    store_lanes(target, v, to, SIDE);
+}
+
+/* Each vector starts with four elements, before and after. */
+INLINE void transpose_square(int size, vi v[SIDE]) {
+    if (size == 4) return zip_to_planes(v, SIDE, size);
+    const vi pairs[2] = {zip(v[0], v[1], size, false), zip(v[2], v[3], size, false)};
+    if (size == 2)
+        UNROLLED (int k = 0; k < 2; k++) v[2 * k] = zip(pairs[0], pairs[1], 4, k);
+    else v[0] = zip(pairs[0], pairs[1], 2, false), v[2] = (vi){v[0][2], v[0][3]};
+    UNROLLED (int k = 0; k < SIDE; k += 2) v[k + 1] = size == 2 ? (vi){v[k][2], v[k][3]} : (vi){v[k][1]};
+}
+
+INLINE vi load_four(int size, const void *const places[SIDE]) {
+    vi words = {0};
+    uint64_t joined = 0;
+    EACH (k) {
+        uint32_t one = 0;
+        memcpy(&one, places[k], size);
+        if (size == 4) words[k] = (int32_t)one;
+        else joined |= (uint64_t)one << 8 * size * k;
+    }
+    return size == 4 ? words : load_bytes(&joined, SIDE * size);
+}
+
+/* Fewer rows than a square has, whose elements are gathered one by one. */
+INLINE void gather_rows(int from, int to, const char *src, char *dst, const struct reorder_nest *nest, int64_t rows,
+                        int64_t last_column) {
+    for (int64_t row = 0; row < rows; row++) {
+        char *const target = element(dst, nest->row_dst[row], to);
+        for (int64_t column = 0;; column = min(column + SIDE, last_column)) {
+            const void *places[SIDE];
+            EACH (k) places[k] = element(src, row + nest->column_src[column + k], from);
+            store_four(from, to, element(target, column, to), load_four(size_of(from), places));
+            if (column == last_column) break;
+        }
+    }
+}
+
+/* Each side's last square overlaps the one before it. */
+INLINE void transpose_squares(int from, int to, const char *src, char *dst, const struct reorder_nest *nest,
+                              int64_t last_row, int64_t last_column) {
+    for (int64_t row = 0;; row = min(row + SIDE, last_row)) {
+        const char *first = opaque(element(src, row, from));
+        char *rows[SIDE];
+        EACH (k) rows[k] = element(dst, nest->row_dst[row + k], to);
+        for (int64_t column = 0;; column = min(column + SIDE, last_column)) {
+            vi v[SIDE];
+            EACH (k) v[k] = load_bytes(element(first, nest->column_src[column + k], from), SIDE * size_of(from));
+            transpose_square(size_of(from), v);
+            EACH (k) store_four(from, to, element(rows[k], column, to), v[k]);
+            if (column == last_column) break;
+        }
+        if (row == last_row) break;
+    }
+}
+
+INLINE void transpose_quads_of(int from, int to, const struct job *job, const struct tile *tile) {
+    const struct reorder_nest nest = *job->nest; /* a copy, which no store can change */
+    const int64_t rows = tile->size[ROWS], last_column = tile->size[COLUMNS] - SIDE;
+    const char *src = element(job->src, tile->src, from);
+    char *dst = element(job->dst, tile->dst, to);
+    for (int64_t left = tile->size[REPEATS]; left > 0; left--) {
+        if (rows < SIDE) gather_rows(from, to, src, dst, &nest, rows, last_column);
+        else transpose_squares(from, to, src, dst, &nest, rows - SIDE, last_column);
+        src = element(src, nest.repeat.src, from), dst = element(dst, nest.repeat.dst, to);
+    }
+}
+
+#define PAIR(from, to) \
+    case (from) * BIN + (to): transpose_quads_of(from, to, job, tile); return true;
+#define PAIRS_WITH(type) \
+    PAIR(F32, type) \
+    PAIR(type, F32)
+
+bool transpose_quads(const struct job *job, const struct tile *tile) {
+    if (tile->size[COLUMNS] < SIDE) return false;
+    switch (job->plan->src_type * BIN + job->plan->dst_type) {
+        PAIR(S32, S32)
+        PAIR(S16, S16)
+        PAIR(S8, S8)
+        PAIR(U8, U8)
+        PAIRS_WITH(S8)
+        PAIRS_WITH(U8)
+        PAIRS_WITH(BF16)
+        PAIRS_WITH(F16)
+    default: return false;
+    }
+}

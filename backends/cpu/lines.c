@@ -128,6 +128,7 @@ static bool join_lines(const struct joined_row *row, const struct runs *runs, st
     const int from = runs->type, to = row->type;
     switch (from == to && to == S8 ? KEY(U8, U8, runs->length) : KEY(from, to, runs->length)) {
         BLOCKS(S32, S32)
+        LOOP(S32, S32, 4)
         BLOCKS(S16, S16)
         BLOCKS(U8, U8)
         BOTH_WAYS(F32, BF16)

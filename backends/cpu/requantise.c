@@ -80,12 +80,9 @@ INLINE void store_pixels(struct strip strip, char *to, int64_t step, int lanes, 
         EACH (u) store_bytes(to + u * step, vi_permute(bytes, (lane_numbers() + u * VL / 4) & (VL - 1)), lanes);
         return;
     }
-#ifdef ISA_avx2 /* the compiler would go by way of the stack */
+#ifdef ISA_avx2
     if (size == 8) {
-        const __m128 halves[2] = {(__m128)low(bytes), (__m128)high(bytes)};
-        EACH (u)
-            u % 2 ? _mm_storeh_pi((void *)(to + u * step), halves[u / 2])
-                  : _mm_storel_pi((void *)(to + u * step), halves[u / 2]);
+        EACH (u) store_quarter(to + u * step, bytes, u);
         return;
     }
 #endif

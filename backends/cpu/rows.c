@@ -140,6 +140,28 @@ INLINE void convert_row(int type, void *to, const int32_t *lanes, bool floats, i
     }
 }
 
+#ifdef ISA_avx2
+/* Short runs of at least a vector, to bytes. Four are narrowed together, and the last four or vectors overlap others.
+ */
+INLINE void narrow_ragged_runs(int type, bool floats, const struct runs to, const struct runs lanes) {
+    for (int64_t next = 0; next < lanes.count; next += 4) {
+        const int64_t first = min(next, lanes.count - 4), last = lanes.length - VL;
+        const int32_t *from[4];
+        char *rows[4];
+        UNROLLED (int k = 0; k < 4; k++)
+            from[k] = (const int32_t *)run_start(&lanes, first + k, S32),
+            rows[k] = (char *)run_start(&to, first + k, type);
+        for (int64_t i = 0;; i = min(i + VL, last)) {
+            vi v[4];
+            UNROLLED (int k = 0; k < 4; k++) v[k] = vi_load(from[k] + i);
+            const vi bytes = narrow_four((const int32_t *)v, floats, type == S8, 0);
+            UNROLLED (int k = 0; k < 4; k++) store_quarter(rows[k] + i, bytes, k);
+            if (i == last) break;
+        }
+    }
+}
+#endif
+
 INLINE void convert_runs_of(int type, bool floats, const struct runs to, const struct runs lanes) {
 #define CONVERT(length) \
     for (int64_t r = 0; r < lanes.count; r++) { \
@@ -147,6 +169,10 @@ INLINE void convert_runs_of(int type, bool floats, const struct runs to, const s
         if (length <= LINE) prefetch(from, 4 * lanes.ahead); \
         convert_row(type, (void *)run_start(&to, r, type), from, floats, length); \
     }
+#ifdef ISA_avx2
+    if (size_of(type) == 1 && lanes.count >= 4 && lanes.length > VL && lanes.length < 8 * VL && lanes.length % LINE)
+        return narrow_ragged_runs(type, floats, to, lanes);
+#endif
     if (lanes.length == 8) CONVERT(8) /* blocks of channels */
     else if (lanes.length == 16) CONVERT(16)
     else if (lanes.length == 4) CONVERT(4)

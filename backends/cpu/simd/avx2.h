@@ -63,6 +63,12 @@ INLINE void store_bytes(void *destination, vi v, int count) {
     if (count & 1) *to = (char)word;
 }
 
+/* The compiler would go by way of the stack. */
+INLINE void store_quarter(void *to, vi v, int quarter) {
+    const __m128 half = (__m128)(quarter < 2 ? low(v) : high(v));
+    quarter % 2 ? _mm_storeh_pi(to, half) : _mm_storel_pi(to, half);
+}
+
 /* `count` bytes of each, which is 16. */
 INLINE vi load_two(const void *first, const void *second, int count) {
     return (void)count, (vi)_mm256_loadu2_m128i(second, first);

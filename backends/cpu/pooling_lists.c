@@ -2,6 +2,8 @@
  * edges, and the lists have none: all that is left to do is the arithmetic, on a few vectors at once. */
 #include "pooling.h"
 
+enum { MOST = TOGETHER + 1 }; /* vectors at once */
+
 struct job {
     const struct listed_plan *plan;
     const void *source;
@@ -20,8 +22,8 @@ struct shape {
 
 /* Where each of some vectors lies in the first pixel of its plane. */
 struct vectors {
-    int64_t source[TOGETHER], target[TOGETHER];
-    vi channels[TOGETHER]; /* all ones, but in the padding */
+    int64_t source[MOST], target[MOST];
+    vi channels[MOST]; /* all ones, but in the padding */
 };
 
 #define EACH_VECTOR(v) UNROLLED (int v = 0; v < shape.vectors; v++)
@@ -50,11 +52,12 @@ INLINE void reduce_cell(struct shape shape, const struct job *job, const struct 
                         const struct vectors *at, vf probe[]) {
     const void *const from = element(job->source, cell->source, shape.type);
     const char *to = element(job->target, cell->target, shape.type);
-    vf value[TOGETHER];
+    vf value[MOST];
     EACH_VECTOR (v) value[v] = vf_splat(shape.op == MAX ? -INFINITY : 0);
     for (const struct listed_tap *tap = job->taps + cell->first_tap; tap < job->taps + cell->end_tap; tap++) {
         const char *pixel = opaque(element(from, tap->offset, shape.type));
-        EACH_VECTOR (v) value[v] = join(shape, value[v], read_tap(shape, pixel, at->source[v]), tap->weight, probe + v);
+        EACH_VECTOR (v)
+            value[v] = join(shape, value[v], read_tap(shape, pixel, at->source[v]), tap->weight, probe + v % TOGETHER);
     }
     if (shape.op == MEAN)
         EACH_VECTOR (v) value[v] /= (float)cell->number;
@@ -68,8 +71,8 @@ INLINE void claim_cell(struct shape shape, const struct job *job, const struct l
                        const struct vectors *at) {
     const char *to = element(job->target, cell->target, shape.type);
     if (cell->pixels > 1 && cell->end_tap - cell->first_tap == 1) { /* one window is read once for all of them */
-        vf share[TOGETHER], value[TOGETHER];
-        vi winner[TOGETHER], code = vi_splat(cell->number);
+        vf share[MOST], value[MOST];
+        vi winner[MOST], code = vi_splat(cell->number);
         EACH_VECTOR (v) {
             share[v] = read_tap(shape, element(job->source, cell->source, shape.type), at->source[v]);
             winner[v] = load_lanes(job->record + cell->source + at->source[v], U8, VL);
@@ -82,7 +85,7 @@ INLINE void claim_cell(struct shape shape, const struct job *job, const struct l
     }
     for (int pixel = 0; pixel < cell->pixels; pixel++, to = element(to, job->block, shape.type)) {
         const vi code = vi_splat((cell->number + pixel) & 0xff);
-        vf value[TOGETHER] = {0};
+        vf value[MOST] = {0};
         for (const struct listed_tap *tap = job->taps + cell->first_tap; tap < job->taps + cell->end_tap; tap++) {
             const int64_t offset = cell->source + tap->offset;
             const char *from = opaque(element(job->source, offset, shape.type)), *record = opaque(job->record + offset);
@@ -122,8 +125,9 @@ INLINE struct coming planes_after(struct shape shape, const struct job *job, int
 
 /* Pixels of several vectors are taken whole, in the order of memory. Their last vector overlaps the one before it. */
 INLINE void pool_thick(struct shape shape, const struct job job, int64_t blocks, vf probe[]) {
-    const struct vectors adjacent = {{0, VL, 2 * VL, 3 * VL}, {0, VL, 2 * VL, 3 * VL}, {{0}}};
-    const int64_t whole = job.block & -(TOGETHER * VL), rest = job.block - whole;
+    const struct vectors adjacent = {{0, VL, 2 * VL, 3 * VL, 4 * VL}, {0, VL, 2 * VL, 3 * VL, 4 * VL}, {{0}}};
+    const bool ends_in_five = VL < LINE && job.block % (TOGETHER * VL) == VL; /* one alone is slow */
+    const int64_t whole = (job.block & -(TOGETHER * VL)) - ends_in_five * TOGETHER * VL, rest = job.block - whole;
     for (int64_t block = 0; block < blocks; block++) {
         const struct job plane = shifted(shape, job, block * job.plan->source_plane, block * job.plan->target_plane);
         struct coming next = planes_after(shape, &job, block, 1);
@@ -132,7 +136,8 @@ INLINE void pool_thick(struct shape shape, const struct job job, int64_t blocks,
 #define FROM_LANE(lane, vectors) \
     do_cell(shape, vectors, (struct job[]){shifted(shape, plane, lane, lane)}, cell, &adjacent, probe)
             for (int64_t lane = 0; lane < whole; lane += TOGETHER * VL) FROM_LANE(lane, TOGETHER);
-            if (rest > 2 * VL) FROM_LANE(job.block - TOGETHER * VL, TOGETHER);
+            if (ends_in_five) FROM_LANE(whole, MOST);
+            else if (rest > 2 * VL) FROM_LANE(job.block - TOGETHER * VL, TOGETHER);
             else if (rest) FROM_LANE(job.block - 2 * VL, 2);
         }
     }

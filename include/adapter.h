@@ -348,6 +348,8 @@ struct phase {
     const struct tap *taps[4];
 };
 
+enum { FEW_OUTPUTS = 36 };
+
 struct convolution_plan {
     struct patch patch;
     int64_t groups, outputs, tile_panels; /* outputs of one group */
@@ -366,6 +368,7 @@ struct convolution_plan {
     int32_t folds;      /* if more than 1, that many adjacent sums add up to one channel of the target */
     int32_t by_planes;  /* the source is blocked, and read where it lies */
     int32_t weights, bias, weights_type, weights_zero_point;
+    int32_t by_pixels;              /* depthwise_pixels.c takes the planes, which have FEW_OUTPUTS at most */
     int32_t in_words;               /* for depthwise_words.c */
     int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */
     struct chain chain;

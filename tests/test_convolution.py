@@ -46,6 +46,20 @@ def check_all(problem, **options):
     check(problem, directions=[each for each in ONE_EACH if each in problem.directions], **options)
 
 
+def assert_depthwise_adds_in_place(shape, kernel, **options):
+    """The residual is the target, and is added once."""
+    rng, channels = np.random.default_rng(0), shape[1]
+    x, w = (rng.integers(-9, 9, size).astype(np.float32) for size in (shape, (channels, 1, kernel, kernel)))
+    with using("ref"):
+        expected = ops.conv(x, w, groups=channels, **options)
+    problem = convolution(shape, channels, kernel, groups=channels, bias=None, post_ops=[post.Sum()], **options)
+    for impl in implementations(problem, "forward_inference"):
+        step = planned(problem, "forward_inference", impl)
+        out = adapter.reorder(expected, step.descs["dst"])
+        result = call(step, {"src": adapter.as_tensor(x), "weights": adapter.as_tensor(w), "residual": out, "dst": out})
+        np.testing.assert_array_equal(result["dst"].numpy(), 2 * expected, f"{impl}: {problem}")
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     "problem",
@@ -485,21 +499,9 @@ def test_only_tiny_depthwise_planes_stay_channels_last(size, is_blocked):
 )
 def test_depthwise_rows_of_every_length_add_to_their_own_result(kernel, stride):
     """Runs of outputs overlap, and none may take the residual twice."""
-    rng = np.random.default_rng(0)
-    for outputs in (2, 5, 7, 15, 27) if ONLY_ISA else range(1, 28):
-        shape = (1, 16, 2, (outputs - 1) * stride + 1)
-        x, w = (rng.integers(-9, 9, size).astype(np.float32) for size in (shape, (16, 1, kernel, kernel)))
-        options = {"groups": 16, "stride": stride, "padding": [(kernel // 2, (kernel - 1) // 2)] * 2}
-        with using("ref"):
-            expected = ops.conv(x, w, **options)
-        problem = convolution(shape, 16, kernel, bias=None, post_ops=[post.Sum()], **options)
-        for impl in implementations(problem, "forward_inference"):
-            step = planned(problem, "forward_inference", impl)
-            out = adapter.reorder(expected, step.descs["dst"])
-            result = call(
-                step, {"src": adapter.as_tensor(x), "weights": adapter.as_tensor(w), "residual": out, "dst": out}
-            )
-            np.testing.assert_array_equal(result["dst"].numpy(), 2 * expected)
+    for outputs in (2, 5, 7, 12, 15, 27) if ONLY_ISA else range(1, 28):
+        padding = [(kernel // 2, (kernel - 1) // 2)] * 2
+        assert_depthwise_adds_in_place((1, 16, 2, (outputs - 1) * stride + 1), kernel, stride=stride, padding=padding)
 
 
 @given(st.data())

@@ -1,14 +1,13 @@
 """Dilated 3x3 depthwise windows on blocked channels, whose planes are cut wherever a tap meets the padding."""
 
-import numpy as np
 import pytest
-from harness import call, check, implementations, planned, using
+from harness import check
 from hypothesis import given
 from hypothesis import strategies as st
-from test_convolution import check_all, convolution, valid
+from test_convolution import assert_depthwise_adds_in_place, check_all, convolution, valid
 
 import adapter
-from adapter import ops, post
+from adapter import post
 
 
 @given(st.data())
@@ -39,13 +38,4 @@ def test_forward_and_the_data_gradient(dilation):
 
 
 def test_it_adds_to_its_own_result_once():
-    rng, options = np.random.default_rng(0), {"groups": 16, "dilation": 3, "padding": 3}
-    x, w = (rng.integers(-9, 9, size).astype(np.float32) for size in ((1, 16, 9, 21), (16, 1, 3, 3)))
-    with using("ref"):
-        expected = ops.conv(x, w, **options)
-    problem = convolution(x.shape, 16, 3, bias=None, post_ops=[post.Sum()], **options)
-    for impl in implementations(problem, "forward_inference"):
-        step = planned(problem, "forward_inference", impl)
-        out = adapter.reorder(expected, step.descs["dst"])
-        result = call(step, {"src": adapter.as_tensor(x), "weights": adapter.as_tensor(w), "residual": out, "dst": out})
-        np.testing.assert_array_equal(result["dst"].numpy(), 2 * expected)
+    assert_depthwise_adds_in_place((1, 16, 9, 21), 3, dilation=3, padding=3)

@@ -37,6 +37,7 @@ INLINE struct algorithm algorithm_of(const struct convolution_plan *plan) {
     if (plan->patch.dot != DEPTHWISE) return (struct algorithm){direct_bytes, convolve_direct};
     if (!plan->sliding) return (struct algorithm){taps_bytes, convolve_taps};
     if (plan->in_words) return (struct algorithm){words_bytes, convolve_words};
+    if (plan->by_pixels) return (struct algorithm){pixels_bytes, convolve_pixels};
     if (!plan->by_planes) return (struct algorithm){depthwise_bytes, convolve_depthwise};
     if (plan->patch.axes[H].dilation > 1 || plan->patch.axes[W].dilation > 1)
         return (struct algorithm){dilated_bytes, convolve_dilated};

@@ -12,6 +12,8 @@
 #define convolve_depthwise PER_ISA(convolve_depthwise)
 #define planes_bytes PER_ISA(planes_bytes)
 #define convolve_planes PER_ISA(convolve_planes)
+#define pixels_bytes PER_ISA(pixels_bytes)
+#define convolve_pixels PER_ISA(convolve_pixels)
 #define dilated_bytes PER_ISA(dilated_bytes)
 #define convolve_dilated PER_ISA(convolve_dilated)
 #define taps_bytes PER_ISA(taps_bytes)
@@ -56,6 +58,8 @@ size_t depthwise_bytes(const struct convolution_plan *plan);
 void convolve_depthwise(const struct task *task);
 size_t planes_bytes(const struct convolution_plan *plan);
 void convolve_planes(const struct task *task);
+size_t pixels_bytes(const struct convolution_plan *plan);
+void convolve_pixels(const struct task *task);
 size_t dilated_bytes(const struct convolution_plan *plan);
 void convolve_dilated(const struct task *task);
 size_t taps_bytes(const struct convolution_plan *plan);

@@ -91,6 +91,20 @@ INLINE void copy_weights(int side, const struct task *task, uint64_t channel, fl
         vf_store(to + tap * VL, vf_load(panel));
 }
 
+/* The other windows are not worth the time that runs of 5 and 6 take to compile. */
+INLINE bool has_every_run(int side, int stride) { return VL > 4 && side > 2 && side % 2 && stride < 3; }
+
+/* Starting a run takes about as long as a vector and a half of sums. */
+INLINE int choose_run(int side, int stride, uint32_t count) {
+    uint32_t best = 1, least = UINT32_MAX;
+    UNROLLED (uint32_t run = LONGEST; run >= 4; run--) {
+        const uint32_t cost = (count + run - 1) / run * (2 * run + 3);
+        if (run <= count && cost < least && (run == 4 || run > 6 || has_every_run(side, stride)))
+            best = run, least = cost;
+    }
+    return (int)best;
+}
+
 /* The tile's planes of one image. */
 INLINE void convolve_image(int side, int stride, const struct task *task, int64_t n) {
     const struct convolution_plan *plan = task->plan;
@@ -98,7 +112,7 @@ INLINE void convolve_image(int side, int stride, const struct task *task, int64_
     const struct box *tile = &task->tile;
     const struct finish *finish = &task->finish;
     const int64_t image = tile->first[N] + n, rows = tile->count[H], count = tile->count[W];
-    const bool takes_sevens = round_up(count, 7) < round_up(count, LONGEST);
+    const int run = choose_run(side, stride, (uint32_t)count);
     float *const bias = task->scratch, *const weights = bias + VL;
     struct row row = {.source =
                           (const float *)task->args[0] + image_offset(&plan->patch.image, image, task->channel, 0),
@@ -117,11 +131,11 @@ INLINE void convolve_image(int side, int stride, const struct task *task, int64_
         vi_store(bias, task->bias ? load_bytes(task->bias + c, 4 * lanes) : (vi){0});
         row.to = (finish->out ? finish->out : task->sums) + first;
         row.residual = finish->residual ? finish->residual + first : NULL;
-        if (count < 4) sum_plane((struct shape){side, stride, 1}, task, row, row_pitch);
-        else if (count < 7 || (count > 8 && count < 13))
-            sum_plane((struct shape){side, stride, 4}, task, row, row_pitch);
-        else if (takes_sevens) sum_plane((struct shape){side, stride, 7}, task, row, row_pitch);
-        else sum_plane((struct shape){side, stride, LONGEST}, task, row, row_pitch);
+#define RUNS_OF(outputs) sum_plane((struct shape){side, stride, outputs}, task, row, row_pitch)
+        if (run == 1) RUNS_OF(1);
+        else if (run == 4) RUNS_OF(4);
+        else if (has_every_run(side, stride) && run < 7) run == 5 ? RUNS_OF(5) : RUNS_OF(6);
+        else run == 7 ? RUNS_OF(7) : RUNS_OF(LONGEST);
         for (int64_t y = 0; lanes < VL && finish->out && y < rows; y++)
             zero_runs(row.to + y * row_pitch + lanes, count, VL * 4, (VL - lanes) * 4);
         row.source += h->source * w->source * VL, first += finish->out ? plan->target.pixels * VL : VL;

@@ -127,7 +127,15 @@ class Stage:
     def prefers_planes(self) -> bool:
         """Whether that is faster too. A tiny plane takes longer to start than to sum."""
         is_tiny = self.taps * prod(axis.target for axis in self.axes[1:]) < _FEWEST_PLANE_TAPS
+        is_tiny |= self._has_tiny_planes
         return self.takes_planes and not (is_tiny and self.slides and self.outputs % self.work.isa.lanes == 0)
+
+    @property
+    def _has_tiny_planes(self) -> bool:
+        """Whether depthwise_pixels.c is the faster on channels-last data: the outputs have few columns to share."""
+        outputs = prod(axis.target for axis in self.axes[1:])
+        is_plain = self.dot == "depthwise" and self._on_floats and self.group_size == 1
+        return is_plain and outputs <= constant("few_outputs") and self.axes[3].target <= 3 + (self.taps <= 9)
 
     def by_planes(self, source: dict[str, int] | None) -> bool:
         fits = source and source["block"] == self.work.isa.lanes and source["type"] in (constant("f32"), constant("u8"))
@@ -236,6 +244,7 @@ class Stage:
             "sliding": sliding,
             "group_size": self.group_size,
             "by_planes": self.by_planes(source),
+            "by_pixels": sliding and in_place and not self.by_planes(source) and self._has_tiny_planes,
             "in_words": self.in_words(source),
             "prefetch": in_place and self._prefetches(tile_panels, sliding),
             "flip": sliding and work.widen and self.weights == "weights",

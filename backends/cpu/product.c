@@ -145,7 +145,7 @@ INLINE void multiply_block(int dot, int rows, int vectors, bool two_banks, const
 enum walk { ONE_SEGMENT, LISTED, MOVING };
 
 /* Returns where the prefetching of the next weights has got to. */
-INLINE uintptr_t multiply_usual_block(int dot, int vectors, bool two_banks, int walk, int64_t width,
+INLINE uintptr_t multiply_usual_block(int dot, int vectors, bool ragged, bool two_banks, int walk, int64_t width,
                                       const struct usual *usual, const struct row_place *places, uintptr_t next) {
     const int rows = block_rows(vectors);
     const struct product *p = &usual->p;
@@ -187,13 +187,13 @@ INLINE uintptr_t multiply_usual_block(int dot, int vectors, bool two_banks, int 
     if (two_banks) {
         EACH_SUM (r, v) sums[r][v] = add_words(dot, sums[r][v], others[r][v]);
     }
-    store_usual(dot, vectors, sums, usual, places);
+    store_usual(dot, vectors, ragged, sums, usual, places);
     return next;
 }
 
 /* A short product spends as long on its options and segments as on its sums, so the usual case has a loop without. */
-INLINE void multiply_usual(int dot, int vectors, bool two_banks, int walk, int64_t width, const struct product *p,
-                           int64_t words, int64_t blocks, int64_t next_step) {
+INLINE void multiply_usual(int dot, int vectors, bool ragged, bool two_banks, int walk, int64_t width,
+                           const struct product *p, int64_t words, int64_t blocks, int64_t next_step) {
     struct usual usual; /* not zeroed, for its list's sake */
     prepare_usual(dot, vectors, width, p, words, next_step, &usual);
     if (walk == ONE_SEGMENT) usual.p.a += p->segments->patch;
@@ -202,11 +202,16 @@ INLINE void multiply_usual(int dot, int vectors, bool two_banks, int walk, int64
         for (int64_t i = 0; i < segment->length; i++) *end++ = segment->patch + i * p->step;
     uintptr_t next = (uintptr_t)(p->next ? p->next : p->b);
     for (const struct row_place *places = p->rows; blocks--; places += block_rows(vectors))
-        next = multiply_usual_block(dot, vectors, two_banks, walk, width, (const struct usual *)opaque(&usual), places,
-                                    next);
+        next = multiply_usual_block(dot, vectors, ragged, two_banks, walk, width, (const struct usual *)opaque(&usual),
+                                    places, next);
 }
 
-INLINE void multiply_rows(int dot, int vectors, bool as_twins, const struct product *p) {
+/* RAGGED takes only the usual blocks, and stores their last vector piece by piece. */
+enum manner { PLAIN, AS_TWINS, RAGGED };
+
+/* Returns how many of the first rows it took. */
+INLINE int64_t multiply_rows(int dot, int vectors, enum manner manner, const struct product *p) {
+    const bool as_twins = manner == AS_TWINS, ragged = manner == RAGGED;
     const int height = block_rows(vectors);
     /* Blocks are as even as they can be: 49 rows are 6s and 5s. */
     const int64_t blocks = ceil_div(p->row_count, height), short_by = blocks * height - p->row_count;
@@ -219,11 +224,11 @@ INLINE void multiply_rows(int dot, int vectors, bool as_twins, const struct prod
     for (int64_t i = 0; i < p->segment_count; words += p->segments[i++].length)
         adjoin &= p->dense || p->segments[i].panel == p->segments[0].panel + words;
     const int64_t block_step = words / UNROLL * next_step;
-    const bool fits = vectors < BLOCK_VECTORS ? finishes_inline(vectors, p) : p->lanes == vectors * VL;
+    const bool fits = ragged || (vectors < BLOCK_VECTORS ? finishes_inline(vectors, p) : p->lanes == vectors * VL);
     if ((dot == FLOATS || dot == PAIRS || dot == QUADS) && words && fits && adjoin && fewer == height - 1) {
 #define USUAL(walk, width) \
-    multiply_usual(dot, vectors, has_two_banks(dot, height, vectors, as_twins), walk, width, p, words, block = larger, \
-                   next_step)
+    multiply_usual(dot, vectors, ragged, has_two_banks(dot, height, vectors, as_twins), walk, width, p, words, \
+                   block = larger, next_step)
         const bool is_narrow = dot == FLOATS && vectors == 1 && width == VL;
         if (VL == 16 && is_narrow && p->step == 1 && words >= 2 * UNROLL * p->segment_count) {
             USUAL(MOVING, VL);
@@ -234,6 +239,7 @@ INLINE void multiply_rows(int dot, int vectors, bool as_twins, const struct prod
             is_narrow ? USUAL(LISTED, VL) : USUAL(LISTED, width);
         }
     }
+    if (ragged) return block * height;
     for (const struct row_place *places = p->rows + block * height; block < blocks; block++) {
         const int64_t rows = fewer + (block < larger);
         const uintptr_t next = (uintptr_t)(p->next ? p->next : p->b) + block * block_step;
@@ -256,18 +262,19 @@ INLINE void multiply_rows(int dot, int vectors, bool as_twins, const struct prod
         }
         places += rows;
     }
+    return p->row_count;
 }
 
 /* A panel and one more vector. On its own, that vector would load a word of A for every product. */
-static __attribute__((noinline)) void multiply_three(const struct product *p) { multiply_rows(FLOATS, 3, false, p); }
+static __attribute__((noinline)) void multiply_three(const struct product *p) { multiply_rows(FLOATS, 3, PLAIN, p); }
 
 #define PRODUCT(name, dot) \
     static __attribute__((noinline)) void name(const struct product *p) { \
         const int64_t vectors = ceil_div(p->lanes, VL); \
-        if (vectors == BLOCK_VECTORS) multiply_rows(dot, BLOCK_VECTORS, false, p); \
-        else if (vectors == 1 || BLOCK_VECTORS == 2) multiply_rows(dot, 1, false, p); \
-        else if (vectors == 2) multiply_rows(dot, 2, false, p); \
-        else multiply_rows(dot, BLOCK_VECTORS - 1, false, p); \
+        if (vectors == BLOCK_VECTORS) multiply_rows(dot, BLOCK_VECTORS, PLAIN, p); \
+        else if (vectors == 1 || BLOCK_VECTORS == 2) multiply_rows(dot, 1, PLAIN, p); \
+        else if (vectors == 2) multiply_rows(dot, 2, PLAIN, p); \
+        else multiply_rows(dot, BLOCK_VECTORS - 1, PLAIN, p); \
     }
 PRODUCT(multiply_floats, FLOATS)
 PRODUCT(multiply_pairs, PAIRS)
@@ -279,12 +286,26 @@ PRODUCT(multiply_quads, QUADS)
 static __attribute__((noinline)) void multiply_in_twins(struct product p, int64_t words) {
     const int64_t done = multiply_thin(&p, words);
     if (done) p.rows += done, p.row_count -= done, p.next = NULL;
-    if (p.row_count) p.lanes > VL ? multiply_rows(FLOATS, 2, true, &p) : multiply_floats(&p);
+    if (p.row_count) p.lanes > VL ? (void)multiply_rows(FLOATS, 2, AS_TWINS, &p) : multiply_floats(&p);
+}
+#endif
+
+#ifdef ISA_avx2
+/* Apart from the loops for whole vectors, whose registers one more way to finish would upset. */
+static __attribute__((noinline)) void multiply_ragged(struct product p) {
+    const int64_t done = p.beside       ? multiply_rows(FLOATS, 3, RAGGED, &p)
+                         : p.lanes > VL ? multiply_rows(FLOATS, 2, RAGGED, &p)
+                                        : multiply_rows(FLOATS, 1, RAGGED, &p);
+    if (done) p.rows += done, p.row_count -= done, p.next = NULL;
+    if (p.row_count) p.beside ? multiply_three(&p) : multiply_floats(&p);
 }
 #endif
 
 void multiply(const struct product *product) {
     if (!product->row_count) return;
+#ifdef ISA_avx2
+    if (product->dot == FLOATS && product->lanes % VL) return multiply_ragged(*product);
+#endif
 #ifdef ISA_avx512
     const int64_t words = product->dot == FLOATS && product->lanes <= 24 ? twin_words(product) : 0;
     if (words) return multiply_in_twins(*product, words);

@@ -119,11 +119,13 @@ INLINE void prepare_usual(int dot, int vectors, int64_t width, const struct prod
     if (!p->dense) usual->p.b += p->segments->panel * width;
 }
 
-INLINE void store_usual(int dot, int vectors, vi sums[][MOST_VECTORS], const struct usual *usual,
+INLINE void store_usual(int dot, int vectors, bool ragged, vi sums[][MOST_VECTORS], const struct usual *usual,
                         const struct row_place *places) {
     const int rows = block_rows(vectors);
     places = (const struct row_place *)opaque(places), usual = (const struct usual *)opaque(usual);
-    const int bytes = vectors < BLOCK_VECTORS ? last_bytes(vectors, &usual->p) : 4 * VL;
+    const int bytes = ragged                    ? 4 * (usual->p.lanes & (VL - 1))
+                      : vectors < BLOCK_VECTORS ? last_bytes(vectors, &usual->p)
+                                                : 4 * VL;
     if (!usual->only_stores) adjust(dot, rows, vectors, bytes, sums, &usual->p, places);
     int32_t *result[MOST_VECTORS];
     const int64_t field = usual->field;

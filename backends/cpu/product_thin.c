@@ -35,7 +35,7 @@ INLINE void multiply_twin_block(int eights, const struct usual *usual, const vi 
         const vf low = (vf)sums[r][2 * v], high = (vf)sums[r][2 * v + 1];
         sums[r][v] = (vi)(_mm512_permutex2var_ps(low, even, high) + _mm512_permutex2var_ps(low, odd, high));
     }
-    store_usual(FLOATS, vectors, sums, usual, places);
+    store_usual(FLOATS, vectors, false, sums, usual, places);
 }
 
 INLINE void multiply_twins(int eights, const struct product *p, int64_t words) {

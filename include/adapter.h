@@ -348,7 +348,7 @@ struct phase {
     const struct tap *taps[4];
 };
 
-enum { FEW_OUTPUTS = 36 };
+enum { FEW_OUTPUTS = 36 }; /* in a plane that depthwise_pixels.c takes */
 
 struct convolution_plan {
     struct patch patch;
@@ -368,7 +368,7 @@ struct convolution_plan {
     int32_t folds;      /* if more than 1, that many adjacent sums add up to one channel of the target */
     int32_t by_planes;  /* the source is blocked, and read where it lies */
     int32_t weights, bias, weights_type, weights_zero_point;
-    int32_t by_pixels;              /* depthwise_pixels.c takes the planes, which have FEW_OUTPUTS at most */
+    int32_t by_pixels;              /* for depthwise_pixels.c */
     int32_t in_words;               /* for depthwise_words.c */
     int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */
     struct chain chain;

@@ -1,14 +1,16 @@
 /* The usual LRN on planes so small, or pixels so ragged, that many of them make one line. */
 #include "lrn_lanes.h"
 
+enum { AHEAD = 4096 }; /* bytes, by which prefetching leads */
+
 /* At least a vector. Its windows lie in `terms`: the line itself, or that some planes on. */
 struct line {
     const float *const *terms;
     int64_t term_count, length, reach;
     const vmask *inside;
     const float *x, *gradient;
-    float *scaled, *spread, *out;  /* as in lrn.c */
-    int64_t ahead, gradient_ahead; /* in bytes, to what is read soon */
+    float *scaled, *spread, *out; /* as in lrn.c */
+    int64_t ahead;                /* in bytes, to the part of `x` that is read soon */
     float alpha, k;
     bool stream;
 };
@@ -85,8 +87,7 @@ INLINE void scale(bool backward, struct shape shape, const struct line *line, in
 /* A band's last vector overlaps the one before it. */
 INLINE void scale_line(bool backward, struct shape shape, const struct line line) {
     const int64_t last = line.length - VL;
-    const float *soon = element(line.x, line.ahead, U8),
-                *gradient_soon = element(line.gradient, line.gradient_ahead, U8);
+    const float *soon = element(line.x, line.ahead, U8), *gradient_soon = element(line.gradient, AHEAD, U8);
     struct windows w = first_window(shape, true, &line);
     struct pipeline p = {{vf_splat(1), vf_splat(1)}, {{0}}};
     int64_t i = 0;
@@ -166,8 +167,7 @@ INLINE void run_band(struct shape shape, bool backward, const struct job *job, c
                         .scaled = scratch->scaled,
                         .spread = element(scratch->spread, margin, F32),
                         .out = (float *)job->out + tile->offset + l.first * plane,
-                        .ahead = 4096 + 4 * l.after * plane,
-                        .gradient_ahead = 4096,
+                        .ahead = AHEAD + 4 * l.after * plane,
                         .alpha = job->alpha,
                         .k = job->k};
     scale_line(backward, shape, line);
@@ -190,8 +190,7 @@ INLINE void run_packed(struct shape shape, bool backward, const struct job *job,
                         .inside = scratch->inside,
                         .scaled = scratch->scaled,
                         .spread = scratch->spread,
-                        .ahead = 4096,
-                        .gradient_ahead = 4096,
+                        .ahead = AHEAD,
                         .alpha = job->alpha,
                         .k = job->k,
                         .stream = plan->stream && (uintptr_t)job->out % (4 * VL) == 0};

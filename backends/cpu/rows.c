@@ -141,8 +141,7 @@ INLINE void convert_row(int type, void *to, const int32_t *lanes, bool floats, i
 }
 
 #ifdef ISA_avx2
-/* Short runs of at least a vector, to bytes. Four are narrowed together, and the last four or vectors overlap others.
- */
+/* Short runs to bytes, four at a time. The last four runs, and the last vector of each, overlap those before. */
 INLINE void narrow_ragged_runs(int type, bool floats, const struct runs to, const struct runs lanes) {
     for (int64_t next = 0; next < lanes.count; next += 4) {
         const int64_t first = min(next, lanes.count - 4), last = lanes.length - VL;

@@ -153,11 +153,12 @@ class Tile:
                 self.free.remove(other)
                 across.take(channels, step)
                 along.take(pixels, TILE // step)
+                size = step * along.size
                 if self.free and not along.steps:
-                    self.run.take(self._loop_to_repeat(step * along.size), TILE // (step * along.size))
-                size = step * along.size * self.run.size
-                if self.free and not self.run.steps and size <= TILE // 8 and not along.steps:
-                    self.repeats.take(self._loop_to_repeat(size), TILE // 2 // size)
+                    self.run.take(self._loop_to_repeat(size), TILE // size)
+                    size *= self.run.size
+                    if self.free and not self.run.steps and size <= TILE // 8:
+                        self.repeats.take(self._loop_to_repeat(size), TILE // 2 // size)
                 return gather
         return None
 

@@ -134,8 +134,9 @@ class Stage:
     def _has_tiny_planes(self) -> bool:
         """Whether depthwise_pixels.c is the faster on channels-last data: the outputs have few columns to share."""
         outputs = prod(axis.target for axis in self.axes[1:])
+        widest = 4 if self.taps <= 9 else 3  # a larger window shares more of its loads along a row
         is_plain = self.dot == "depthwise" and self._on_floats and self.group_size == 1
-        return is_plain and outputs <= constant("few_outputs") and self.axes[3].target <= 3 + (self.taps <= 9)
+        return is_plain and outputs <= constant("few_outputs") and self.axes[3].target <= widest
 
     def by_planes(self, source: dict[str, int] | None) -> bool:
         fits = source and source["block"] == self.work.isa.lanes and source["type"] in (constant("f32"), constant("u8"))

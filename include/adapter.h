@@ -379,6 +379,19 @@ struct convolution_plan {
     const struct convolution_plan *producer; /* if any, it makes the source, tile by tile */
 };
 
+/* ---- depthwise_triples, only for AVX2: the source, the target, and what the plan numbers ---- */
+
+enum { MOST_STRIP_ROWS = 20 };
+
+struct depthwise_triples_plan {
+    struct image source, target;
+    int64_t images, height, width, rows, columns; /* the last two are the target's */
+    int64_t tile_images, tile_channels, tile_rows, strip_rows;
+    int32_t stride, top, left; /* the padding is 0 or 1 on every side */
+    int32_t weights, bias, zero_point, weights_zero_point;
+    struct chain chain; /* see requantise.h */
+};
+
 /* ---- winograd_weights: (panels, taps, run), and the result (panels, slots, run) in f32, or from bytes in s16 ---- */
 
 /* Three taps of a window on each axis that Winograd transforms, and one on the others. */

@@ -84,7 +84,11 @@ def test_requantising_rounds_the_true_quotient(backend):
 @every_backend
 @pytest.mark.parametrize(
     ("target", "steps"),
-    cases([("u8", 0, 0.0123), ("u8", 131, 0.37), ("s8", -7, -0.9)], [0, 400, 40000], emulated=lambda _, n: n == 400),
+    cases(
+        [("u8", 0, 0.0123), ("u8", 131, 0.37), ("s8", -7, -0.9)],
+        [0, 60, 400, 1000, 40000],
+        emulated=lambda _, n: n == 400,
+    ),
 )
 def test_requantising_equals_quantising_the_real_result(backend, target, steps):
     """The sums cancel a bias of so many steps. Some fall by chance within a rounding error of a tie."""
@@ -143,10 +147,17 @@ def test_depthwise_bytes_without_vnni(groups, monkeypatch, fresh_plans):
 def test_pixels_and_groups_share_words(group, kernel, stride, zero_point):
     """Weights with no zero point go four to a word."""
     options = {"weights": "s8:any", "bias": "s32", "padding": kernel // 2, "stride": stride, "dtype": "s32"}
-    quant = {"src": Quant(1, 201), "weights": Quant(1, zero_point)}
-    for channels, width, layout in [(24, 7 * stride, "any"), (16, 19, "nhwc"), (80, 2, "nhwc")][: 2 if ONLY_ISA else 3]:
+    layers = [
+        (24, 7 * stride, "u8:any"),
+        (16, 19, "s8:nhwc"),
+        (80, 2, "u8:nhwc"),
+        (80, 9, "s8:nhwc"),
+        (16, 9, "s8:any"),
+    ]
+    for channels, width, spec in layers[: 2 if ONLY_ISA else None]:
+        quant = {"src": Quant(1, 201 if "u8" in spec else -101), "weights": Quant(1, zero_point)}
         shape, groups = (1, channels, 3, width), channels // group
-        problem = convolution(shape, channels, kernel, f"u8:{layout}", groups=groups, quant=quant, **options)
+        problem = convolution(shape, channels, kernel, spec, groups=groups, quant=quant, **options)
         check(problem, directions=["forward_inference"], bias=np.arange(channels))
 
 

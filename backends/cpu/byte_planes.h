@@ -1,4 +1,4 @@
-/* The source of one tile of depthwise_words.c: a plane of bytes for each vector of channels, with its padding. */
+/* The source of one tile of depthwise_words.c: a plane of u8 for each vector of channels, with its padding. */
 #pragma once
 #include "convolution.h"
 
@@ -33,22 +33,28 @@ INLINE struct inside find_inside(const struct task *task, struct planes planes) 
                            (first[H] - origin[H]) * planes.line + (first[W] - origin[W]) * VL};
 }
 
-/* The last vector of a row overlaps the one before it. */
-static void copy_planes(const struct patch *patch, struct planes planes, struct inside inside, int vectors, char *to,
-                        const char *from) {
+INLINE void copy_pixel(int type, char *to, const char *from) {
+    if (type == S8) store_bytes(to, load_bytes(from, VL) ^ (int32_t)0x80808080, VL);
+    else memcpy(to, from, VL);
+}
+
+/* As u8. The last vector of a row overlaps the one before it. */
+INLINE void copy_planes(int type, const struct patch *patch, struct planes planes, struct inside inside, int vectors,
+                        char *to, const char *from) {
+    const int32_t sign = type == S8 ? (int32_t)0x80808080 : 0;
     const int64_t step = patch->image.block, line = patch->axes[W].source * step, last = (inside.columns - 4) * VL;
     for (int64_t y = 0; y < inside.rows; y++, to += planes.line, from += line) {
         if (step == VL && last >= 0) {
-            for (int64_t i = 0; i < last; i += 4 * VL) vi_store(to + i, vi_load(from + i));
-            vi_store(to + last, vi_load(from + last));
+            for (int64_t i = 0; i < last; i += 4 * VL) vi_store(to + i, vi_load(from + i) ^ sign);
+            vi_store(to + last, vi_load(from + last) ^ sign);
         } else if (vectors == BUNDLE) {
             for (int64_t x = 0; x < inside.columns; x++)
                 UNROLLED (int v = 0; v < BUNDLE; v++)
-                    memcpy(to + v * planes.size + x * VL, from + x * step + v * VL, VL);
+                    copy_pixel(type, to + v * planes.size + x * VL, from + x * step + v * VL);
         } else {
             for (int v = 0; v < vectors; v++)
                 _Pragma("GCC unroll 4") for (int64_t x = 0; x < inside.columns; x++)
-                    memcpy(to + v * planes.size + x * VL, from + x * step + v * VL, VL);
+                    copy_pixel(type, to + v * planes.size + x * VL, from + x * step + v * VL);
         }
     }
 }

@@ -149,7 +149,9 @@ static void convolve(struct task *task, const uintptr_t *args, struct staged *st
     task->args = args;
     task->bias = plan->bias ? (const int32_t *)args[plan->bias] : NULL;
     task->sums = scratch.sums, task->pitch = round_up(task->channels, VL), task->scratch = scratch.algorithm;
-    if (plan->requantises) task->requantiser = requantiser(&plan->chain, args, plan->target.type);
+    if (plan->requantises)
+        task->requantiser =
+            requantiser(&plan->chain, args, plan->target.type, task->channel, task->channel + task->channels);
     if (plan->in_kernel) finish_in_kernel(&task->finish, plan, args);
 
     const bool depthwise = patch->dot == DEPTHWISE;

@@ -1,5 +1,5 @@
-/* Depthwise convolution of u8, and of groups that share a vector. Each vector of channels is copied into a plane of
- * bytes with its padding. A run of outputs makes words from that, of adjacent pixels or of a group's channels, so that
+/* Depthwise convolution of bytes, and of groups that share a vector. Each vector of channels is copied into a plane of
+ * u8 with its padding. A run of outputs makes words from that, of adjacent pixels or of a group's channels, so that
  * one multiplication takes two or four products. The source's zero point goes into the bias. */
 #include "byte_planes.h"
 
@@ -14,6 +14,9 @@ struct shape {
 };
 
 INLINE int bundle_of(const struct convolution_plan *plan) { return plan->by_planes ? 1 : BUNDLE; }
+
+/* Of the planes. */
+INLINE int zero_point(const struct patch *patch) { return 128 * (patch->image.type == S8) - patch->offset; }
 
 size_t words_bytes(const struct convolution_plan *plan) {
     return bundle_of(plan) * planes_of(&plan->patch, plan->patch.axes[H].tile, plan->patch.axes[W].tile).size;
@@ -110,7 +113,7 @@ INLINE void prepare(int side, const struct task *task, int64_t channel, int lane
             filter->inputs[i][tap / 3][tap % 3] = word;
         }
     const vi bias = task->bias ? load_bytes(task->bias + channel, 4 * lanes) : (vi){0};
-    filter->bias = (vi)((vu)bias + total * (uint32_t)plan->patch.offset), filter->group = group;
+    filter->bias = (vi)((vu)bias - total * (uint32_t)zero_point(&plan->patch)), filter->group = group;
 }
 
 /* Words start at even columns, whichever column a window starts at. */
@@ -240,13 +243,13 @@ void convolve_words(const struct task *task) {
     const struct inside inside = find_inside(task, planes);
     const int64_t bundle = bundle_of(task->plan), end = task->channel + task->channels;
     char *const scratch =
-        memset(task->scratch, -patch->offset, min(bundle, ceil_div(task->channels, VL)) * planes.size);
+        memset(task->scratch, zero_point(patch), min(bundle, ceil_div(task->channels, VL)) * planes.size);
     for (int64_t n = 0; n < task->tile.count[N]; n++)
         for (int64_t first = task->channel; first < end; first += bundle * VL) {
             const int vectors = (int)min(bundle, ceil_div(end - first, VL));
             const int64_t source = image_offset(&patch->image, task->tile.first[N] + n, first, inside.pixel);
-            copy_planes(patch, planes, inside, vectors, element(scratch, inside.place, U8),
-                        element((const void *)task->args[0], source, U8));
+            FOR_TYPE(patch->image.type, BYTE_CASES, copy_planes, patch, planes, inside, vectors,
+                     element(scratch, inside.place, U8), element((const void *)task->args[0], source, U8))
             for (int v = 0; v < vectors; v++) {
                 const struct band band = {scratch + v * planes.size, task->sums, rows, count, planes.line, VL};
                 convolve_plane(task, n, first + v * VL, band, most);

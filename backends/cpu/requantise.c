@@ -1,16 +1,5 @@
-/* One multiplication and addition estimate each result in fixed point. That rounds as the true quotient does unless it
- * is close to half a step, so only the few vectors that hold such a lane are worked out in full. */
-#include "requantise.h"
-
-#include "simd/functions.h"
-
-/* In units of its last bit, an estimate is within 7 + b / 64 of the true value, for a bias of b steps. */
-enum { FRACTION_BITS = 16, STEP = 1 << FRACTION_BITS, MARGIN = 16, MOST_BIAS = 512 };
-
-/* For one vector of channels: from a sum to its real value, and to its estimate. */
-struct factors {
-    vf factor, shift, slope, intercept;
-};
+/* Requantises a piece of sums, in strips of channels whose factors stay in registers. */
+#include "requantise_lanes.h"
 
 /* Constants, of which each combination has its own loop. */
 struct strip {
@@ -23,55 +12,35 @@ struct strip {
     bool adjusts;
 };
 
-#define EACH(u) UNROLLED (int u = 0; u < 4; u++)
-
-INLINE vi in_steps(const struct requantiser *q, vf real) {
-    return quantise_narrow(vf_clamp(real, vf_splat(q->low), vf_splat(q->high)) / q->scale, vi_splat(q->zero_point));
+/* The bound on the errors of these channels' estimates. Those whose bias is over MOST_BIAS have none. */
+static int32_t margin_of(const struct requantiser *q, int64_t first, int64_t end) {
+    const struct parameter *shifts = &q->dequantise->parameters[2];
+    vf most = {0};
+    for (int64_t channel = first; channel < (shifts->arg ? end : first + 1); channel += VL) {
+        const vf bias = vf_abs(parameter_lanes(shifts, q->args, channel, (int)min(VL, end - channel)) * q->gain);
+        most = vf_max(vf_where(is_estimated(bias), bias), most);
+    }
+    UNROLLED (int half = VL / 2; half; half /= 2) most = vf_max(most, (vf)vi_permute((vi)most, lane_numbers() ^ half));
+    return LEAST_MARGIN + (int32_t)(most[0] / (BIAS_PER_UNIT * STEP));
 }
 
-INLINE vi in_each_byte(int64_t value) { return vi_splat((int32_t)(0x01010101 * min(max(value, 0), 255))); }
-
-struct requantiser requantiser(const struct chain *chain, const uintptr_t *args, int type) {
-    const struct step *first = chain->steps, *last = first + chain->count - 1;
-    const bool clamps = chain->count == 3;
+struct requantiser requantiser(const struct chain *chain, const uintptr_t *args, int type, int64_t first, int64_t end) {
+    const struct step *clamp = chain->count == 3 ? chain->steps + 1 : NULL, *last = chain->steps + chain->count - 1;
     const int32_t sign = type == S8 ? 128 : 0, zero_point = (int32_t)last->parameters[1].value + sign;
-    struct requantiser q = {.sign = in_each_byte(sign),
-                            .dequantise = first,
+    struct requantiser q = {.limits.sign = in_each_byte(sign),
+                            .dequantise = chain->steps,
                             .args = args,
-                            .low = clamps ? first[1].parameters[0].value : -INFINITY,
-                            .high = clamps ? first[1].parameters[1].value : INFINITY,
+                            .low = clamp ? clamp->parameters[0].value : -INFINITY,
+                            .high = clamp ? clamp->parameters[1].value : INFINITY,
                             .scale = last->parameters[0].value,
                             .gain = STEP / last->parameters[0].value,
-                            .origin = (float)((zero_point - 128) * STEP + STEP / 2 + MARGIN),
                             .zero_point = zero_point};
+    const int32_t margin = margin_of(&q, first, end);
+    q.origin = (float)((zero_point - 128) * STEP + STEP / 2 + margin), q.closeness = closeness_within(margin);
     const vi ends = in_steps(&q, (vf){-INFINITY, INFINITY}); /* the scale may be negative */
-    q.lowest = in_each_byte(min(ends[0], ends[1])), q.highest = in_each_byte(max(ends[0], ends[1]));
-    q.adjusts = sign || q.lowest[0] || ~q.highest[0];
+    q.limits.lowest = in_each_byte(min(ends[0], ends[1])), q.limits.highest = in_each_byte(max(ends[0], ends[1]));
+    q.adjusts = sign || q.limits.lowest[0] || ~q.limits.highest[0];
     return q;
-}
-
-/* An estimate that is NaN, or too large for s32, has a fraction of 0, and so counts as close to half a step. */
-INLINE struct factors factors(const struct requantiser *q, int64_t channel, int lanes) {
-    const vf factor = parameter_lanes(&q->dequantise->parameters[1], q->args, channel, lanes);
-    const vf shift = parameter_lanes(&q->dequantise->parameters[2], q->args, channel, lanes), bias = shift * q->gain;
-    const vmask is_small = vf_less(vf_abs(bias), vf_splat(MOST_BIAS * STEP));
-    return (struct factors){factor, shift, factor * q->gain, vf_select(is_small, bias + q->origin, vf_splat(NAN))};
-}
-
-INLINE vf sum_at(int vectors, const int32_t *sums, int64_t pitch, int u) {
-    return to_float(vi_load(sums + u / vectors * pitch + u % vectors * VL));
-}
-
-INLINE vi in_full(int vectors, const struct requantiser *q, const struct factors f[], const int32_t *sums,
-                  int64_t pitch) {
-    vi v[4], bytes;
-    EACH (u) v[u] = in_steps(q, sum_at(vectors, sums, pitch, u) * f[u % vectors].factor + f[u % vectors].shift);
-#ifdef ISA_portable
-    EACH (u) store_lanes((char *)&bytes + u * VL, v[u], U8, VL);
-#else
-    bytes = narrow_four((const int32_t *)v, false, false, 0);
-#endif
-    return bytes ^ q->sign;
 }
 
 INLINE void store_pixels(struct strip strip, char *to, int64_t step, int lanes, vi bytes) {
@@ -102,48 +71,19 @@ INLINE void move_on(struct rest *rest, int64_t pixels) {
 }
 
 #ifndef ISA_portable
-#ifdef ISA_avx512
-#define INTRINSIC(name, ...) ((vi)_mm512_##name(__VA_ARGS__))
-#else
-#define INTRINSIC(name, ...) ((vi)_mm256_##name(__VA_ARGS__))
-#endif
-
-/* Both halves of each lane saturate to a byte: the whole steps as s8, and the fraction, which stays if it is small. */
-INLINE void estimate(int vectors, const struct factors f[], const int32_t *sums, int64_t pitch, vw pairs[2]) {
-    vi v[4];
-    EACH (u)
-        v[u] =
-            INTRINSIC(cvtps_epi32, sum_at(vectors, sums, pitch, u) * f[u % vectors].slope + f[u % vectors].intercept);
-    UNROLLED (int i = 0; i < 2; i++) pairs[i] = (vw)INTRINSIC(packs_epi16, M(v[2 * i]), M(v[2 * i + 1]));
-}
-
-INLINE bool is_near_tie(const vw pairs[2]) {
-    const vi least = INTRINSIC(min_epu8, M(pairs[0]), M(pairs[1]));
-#ifdef ISA_avx512
-    return _mm512_testn_epi16_mask(M(least), _mm512_set1_epi16(256 - 2 * MARGIN));
-#else
-    return ~_mm256_movemask_epi8(_mm256_adds_epu8(M(least), _mm256_set1_epi16(128 - 2 * MARGIN - 256)));
-#endif
-}
-
-/* As u8. */
-INLINE vi whole_steps(const vw pairs[2]) {
-    const vi bytes = INTRINSIC(packus_epi16, M(pairs[0] >> 8), M(pairs[1] >> 8)) ^ in_each_byte(128);
-    return vi_permute(bytes, lane_numbers() % (VL / 4) * 4 + lane_numbers() / (VL / 4));
-}
-
 /* Stops at four vectors that it cannot tell. The next four are estimated meanwhile, since each step waits on the last.
  */
 INLINE void store_estimates(struct strip strip, const struct requantiser *q, const struct factors f[], struct rest *r) {
     const int pixels = 4 / strip.vectors;
-    const vi lowest = q->lowest, highest = q->highest, sign = q->sign;
+    const struct limits limits = q->limits;
+    const vi closeness = q->closeness;
     vw pairs[2];
     for (estimate(strip.vectors, f, r->sums, r->pitch, pairs); r->pixels >= pixels; move_on(r, pixels)) {
-        if (__builtin_expect(is_near_tie(pairs), false)) return;
-        vi bytes = whole_steps(pairs);
+        if (__builtin_expect(is_near_tie(pairs, closeness), false)) return;
+        vi bytes = vi_permute(whole_steps(pairs), lane_numbers() % (VL / 4) * 4 + lane_numbers() / (VL / 4));
         estimate(strip.vectors, f, (const int32_t *)opaque(r->sums + (r->pixels >= 2 * pixels) * pixels * r->pitch),
                  r->pitch, pairs);
-        if (strip.adjusts) bytes = INTRINSIC(min_epu8, M(max_bytes(bytes, lowest)), M(highest)) ^ sign;
+        if (strip.adjusts) bytes = adjusted(bytes, limits);
         store_pixels(strip, r->to, r->step, r->lanes, bytes);
     }
 }
@@ -172,7 +112,7 @@ static void requantise_few(const struct requantiser *q, int64_t channel, struct 
     const struct factors f = factors(q, channel, rest.lanes);
     for (; rest.pixels; move_on(&rest, 1)) {
         const vi steps = in_steps(q, sum_at(1, rest.sums, 0, 0) * f.factor + f.shift);
-        store_bytes(rest.to, narrow_u8(steps) ^ q->sign, rest.lanes);
+        store_bytes(rest.to, narrow_u8(steps) ^ q->limits.sign, rest.lanes);
     }
 }
 

@@ -5,17 +5,24 @@
 #define requantiser PER_ISA(requantiser)
 #define requantise PER_ISA(requantise)
 
+/* In each byte. `sign` turns u8 into the target's type. */
+struct limits {
+    vi lowest, highest, sign;
+};
+
 /* What all the channels share. Results are worked out as u8. */
 struct requantiser {
-    vi lowest, highest, sign; /* in each byte; `sign` turns u8 into the target's type */
+    struct limits limits;
+    vi closeness; /* for is_near_tie */
     const struct step *dequantise;
     const uintptr_t *args;
     float low, high, scale, gain, origin; /* an estimate is origin + gain * real */
     int32_t zero_point;
-    bool adjusts; /* the first three change some byte */
+    bool adjusts; /* the limits change some byte */
 };
 
-struct requantiser requantiser(const struct chain *chain, const uintptr_t *args, int type);
+/* For the channels from `first` to `end`. */
+struct requantiser requantiser(const struct chain *chain, const uintptr_t *args, int type, int64_t first, int64_t end);
 
 /* The piece's channels are adjacent in the target, whose pixels are `step` apart. */
 void requantise(const struct requantiser *q, const struct piece *piece, const int32_t *sums, char *to, int64_t step);

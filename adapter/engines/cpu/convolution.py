@@ -12,7 +12,7 @@ from adapter.engines.cpu.convolution_tiles import fused_tile, tile_of_bundles, t
 from adapter.engines.cpu.direct_runs import refusal
 from adapter.engines.cpu.library import AVX2, Isa, chosen_isa, has, implements, unless_narrower
 from adapter.engines.cpu.patch import sweeps
-from adapter.engines.cpu.stage import Stage
+from adapter.engines.cpu.stage import PLANE_TYPES, Stage
 from adapter.engines.cpu.tiling import ceil_div
 from adapter.engines.cpu.weighted import (
     FORWARD_OR_DATA,
@@ -67,7 +67,7 @@ def _sums_in_words(work: Pass) -> bool:
     """Whether depthwise_words.c would take these groups."""
     problem, stage = work.problem, _depthwise_stage(work)
     if work.may_choose_blocks:
-        return problem.src.dtype is DataType.u8 and stage.takes_planes
+        return problem.src.dtype.is_integer and stage.takes_planes
     return stage.in_words(image_of(problem, work.descs[work.source]))
 
 
@@ -165,7 +165,7 @@ def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
         descs["weights"] = in_panels(
             problem._weights_shape, problem.groups, weights.dtype, first.width, work.widen, dot
         )
-    if work.may_choose_blocks and first.prefers_planes and problem.src.dtype in ("f32", "u8"):
+    if work.may_choose_blocks and first.prefers_planes and problem.src.dtype in PLANE_TYPES:
         work.choose_blocks()
     source, (chain, bias) = image_of(problem, descs[work.source]), work.start_chain()
     post_ops = list(post.named(problem.post_ops))

@@ -20,6 +20,7 @@ from adapter.primitives.window import Axis
 
 CHUNK = 6144  # words of weights, which stay in the first-level cache while a tile's positions pass
 PATCH = 65536  # words, for the second-level cache
+PLANE_TYPES = ("f32", "u8", "s8")  # whose blocks a depthwise kernel reads where they lie
 _MOST_NIBBLE_WORDS = 62
 _FEWEST_PLANE_TAPS = 200
 _CACHED = 12 << 20  # bytes; not the real size, since the choice changes how results are rounded
@@ -139,7 +140,7 @@ class Stage:
         return is_plain and outputs <= constant("few_outputs") and self.axes[3].target <= widest
 
     def by_planes(self, source: dict[str, int] | None) -> bool:
-        fits = source and source["block"] == self.work.isa.lanes and source["type"] in (constant("f32"), constant("u8"))
+        fits = source and source["block"] == self.work.isa.lanes and source["type"] in map(constant, PLANE_TYPES)
         return bool(fits) and self.takes_planes
 
     def in_words(self, source: dict[str, int] | None) -> bool:
@@ -159,12 +160,11 @@ class Stage:
         if not source or source["block"] != source["channels"] or self.copies > 1:
             return False
         if self.dot == "depthwise":
-            reads_bytes = self.group_size == 1 or self.takes_planes
-            is_read = (
-                reads_bytes
-                if source["type"] == constant("u8")
-                else source["type"] == constant("f32") and not self._is_crowded
-            )
+            is_read = {
+                constant("f32"): not self._is_crowded,
+                constant("u8"): self.takes_planes or self.group_size == 1,
+                constant("s8"): self.takes_planes,
+            }.get(source["type"], False)
             return is_read and source["channels"] % self.work.isa.lanes == 0
         is_f32 = self.dot == "floats" and source["type"] == constant("f32")
         return is_f32 and (all(axis.stays_inside for axis in self.axes) or self._goes_around_padding)

@@ -312,6 +312,9 @@ struct patch {
     int32_t offset, fill;  /* added to each integer, and the word that padding holds */
     int64_t inputs, words; /* of one group, in one pixel */
     int64_t copies;        /* of each channel, side by side, if more than one */
+    /* With a `kernel`, this is the real width, and a pixel of the patch is all the pixels of one of its windows. Their
+     * bytes pair up across pixels, as do those of the weights, which are not stored in pairs. */
+    struct window_axis unfolded;
 };
 
 /* Words that are adjacent in a panel, and in the patch too unless the product has a `step`. */

@@ -5,6 +5,7 @@ from harness import (
     ONLY_ISA,
     cases,
     check,
+    desc,
     every_backend,
     using,
 )
@@ -116,6 +117,30 @@ def test_a_first_layer_on_bytes(channels, width, zero_point):
     options = {"quant": {"src": Quant(1, 201), "weights": Quant(1, zero_point)}, "padding": 1, "bias": "s32"}
     problem = convolution((2, channels, 3, width), 8, 3, "u8:nhwc", weights="s8:any", **options)
     check(problem, directions=["forward_inference"])
+
+
+@pytest.mark.parametrize(
+    ("channels", "kernel", "spec"),
+    cases(
+        [1, 3, 7],
+        [(3, 3), (1, 2), (4, 16), (2, 2, 5), (301,)],
+        ["u8:n{}c", "s8:nc{}", "u8:nC{}8c"],
+        emulated=lambda *case: case in [(3, (3, 3), "u8:n{}c"), (1, (2, 2, 5), "s8:nc{}")],
+    ),
+)
+def test_odd_channels_pair_up_along_the_width(channels, kernel, spec):
+    quant, spec = {"src": Quant(1, 101), "weights": Quant(1, -3)}, spec.format("dhw"[3 - len(kernel) :])
+    for stride, padding, outputs in [(1, 1, 24), (2, 0, 7), (kernel[-1], kernel[-1] + 1, 17)][: 1 if ONLY_ISA else 3]:
+        shape, pads = (2, channels, *(k + 1 for k in kernel[:-1]), kernel[-1] + 17), [1] * (len(kernel) - 1) + [padding]
+        options = {"weights": "s8:any", "bias": "s32", "stride": stride, "padding": pads, "algorithm": "direct"}
+        check(convolution(shape, outputs, kernel, spec, quant=quant, **options), directions=["forward_inference"])
+
+
+def test_unfolded_windows_span_tiles_and_feed_a_fused_layer():
+    quant = {"src": Quant(0.5, 201), "weights": Quant(0.25, -3)}
+    for shape, post_ops in [((1, 3, 4, 2500), []), ((2, 3, 70, 61), [post.DepthwiseConv(desc((16, 1, 3, 3)))])]:
+        options = {"weights": "s8:any", "padding": 1, "quant": quant, "post_ops": post_ops}
+        check(convolution(shape, 16, 3, "u8:nhwc", **options), directions=["forward_inference"])
 
 
 @pytest.mark.parametrize("channels", [16, 3])

@@ -61,12 +61,34 @@ static const char *weights_at(const struct task *task, int64_t panel, int64_t wo
            (panel * task->plan->panel_words + word) * task->plan->width * word_bytes(task->plan);
 }
 
+/* For an unfolded patch: a word is two adjacent inputs of a row of taps, or its last and 0. */
+INLINE void pair_up(int type, const struct task *task, int32_t *to, int64_t panel, const struct segment *segment) {
+    const struct convolution_plan *plan = task->plan;
+    const int64_t width = plan->width, words = plan->patch.words;
+    const int64_t inputs = plan->patch.inputs * plan->patch.unfolded.kernel;
+    const int32_t zero_point = plan->weights_zero_point;
+    int64_t row = panel * plan->panel_words + segment->panel, input = 2 * next_digit(&row, words);
+    const char *from = element(task->weights, (row * inputs + input) * width, U8);
+    for (int64_t left = segment->length; left--; to += width) {
+        const int taken = input + 1 < inputs ? 2 : 1;
+        for (int64_t i = 0; i < width; i += VL) {
+            const vi second = taken == 2 ? load_lanes(from + width + i, type, VL) - zero_point : (vi){0};
+            vi_store(to + i, ((load_lanes(from + i, type, VL) - zero_point) & 0xffff) | second * 0x10000);
+        }
+        from += taken * width, input = input + 2 < inputs ? input + 2 : 0;
+    }
+}
+
 /* Weights that are narrower in memory than the micro-kernel's words are widened a chunk at a time. */
 static void widen_chunk(const struct task *task, int32_t *to, int64_t panel, const struct segment *segment,
                         int64_t count) {
     const int type = task->plan->weights_type;
     for (int64_t words; count--; to += words, segment++) {
         words = segment->length * task->plan->width;
+        if (task->plan->patch.unfolded.kernel) {
+            FOR_TYPE(type, BYTE_CASES, pair_up, task, to, panel, segment)
+            continue;
+        }
         const char *from = weights_at(task, panel, segment->panel);
         if (type == BIN) split_nibbles(task, to, panel, segment);
         if (is_float(type)) read_runs(to, 0, &(struct runs){from, NULL, 0, 1, words, type, 0});

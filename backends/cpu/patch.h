@@ -68,7 +68,7 @@ INLINE size_t patch_bytes(const struct patch *patch) {
     return patch->in_place
                ? 0
                : 4 * (round_up(n->length * n->pitch, LINE) +
-                      (size_of(patch->image.type) == 1) * w->length * max(4 * patch->words, w->pitch) + 2 * LINE);
+                      (size_of(patch->image.type) == 1) * w->length * max(4 * patch->words, w->pitch) + 4 * LINE);
 }
 
 /* Stage `channels` channels, which for integers and bits are whole groups. Returns where the tile's first word is. */

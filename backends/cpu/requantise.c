@@ -77,12 +77,13 @@ INLINE void store_estimates(struct strip strip, const struct requantiser *q, con
     const int pixels = 4 / strip.vectors;
     const struct limits limits = q->limits;
     const vi closeness = q->closeness;
+    const int32_t *last = r->sums + (r->pixels - pixels) * r->pitch;
     vw pairs[2];
     for (estimate(strip.vectors, f, r->sums, r->pitch, pairs); r->pixels >= pixels; move_on(r, pixels)) {
         if (__builtin_expect(is_near_tie(pairs, closeness), false)) return;
         vi bytes = vi_permute(whole_steps(pairs), lane_numbers() % (VL / 4) * 4 + lane_numbers() / (VL / 4));
-        estimate(strip.vectors, f, (const int32_t *)opaque(r->sums + (r->pixels >= 2 * pixels) * pixels * r->pitch),
-                 r->pitch, pairs);
+        const int32_t *next = element(r->sums, pixels * r->pitch, S32);
+        estimate(strip.vectors, f, (const int32_t *)opaque(next < last ? next : last), r->pitch, pairs);
         if (strip.adjusts) bytes = adjusted(bytes, limits);
         store_pixels(strip, r->to, r->step, r->lanes, bytes);
     }

@@ -10,7 +10,7 @@ from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.chain import Chain
 from adapter.engines.cpu.convolution_tiles import fused_tile, tile_of_bundles, tile_of_pixels, tile_of_planes
 from adapter.engines.cpu.direct_runs import refusal
-from adapter.engines.cpu.library import AVX2, Isa, chosen_isa, has, implements, unless_narrower
+from adapter.engines.cpu.library import AVX2, Isa, chosen_isa, constant, has, implements, unless_narrower
 from adapter.engines.cpu.patch import sweeps
 from adapter.engines.cpu.stage import PLANE_TYPES, Stage
 from adapter.engines.cpu.tiling import ceil_div
@@ -43,6 +43,14 @@ def dot_of(problem: Weighted, isa: Isa) -> str:
         return "floats"
     sums_fit = prod(problem._weights_shape[1:]) < 2**17  # times -128, in s32
     return "quads" if isa.name == "avx512" and has("vnni") and has_signed_weights(problem) and sums_fit else "pairs"
+
+
+def unfolds(work: Pass) -> bool:
+    """Whether a few channels of bytes pair up across a window's width, since they would leave half a word empty."""
+    width, pixels = work.axes[-1], work.batch * prod(axis.out for axis in work.axes)
+    is_odd = dot_of(work.problem, work.isa) == "pairs" and work.problem.groups == 1 and work.inputs in (1, 3, 5, 7)
+    is_dense = width.dilation == 1 < width.kernel >= width.stride and not work.widen
+    return is_odd and is_dense and pixels > constant("block_rows")
 
 
 @implements(Weighted, "depthwise", 70, FORWARD_OR_DATA)
@@ -155,15 +163,17 @@ def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
         not problem.src.dtype.is_integer or problem._largest_sum < 2**31, "a sum of so many terms could overflow s32"
     )
     weights, axes = problem.weights, sweeps(work.batch, work.axes, work.widen)
-    first = Stage(work, axes, dot, "weights", problem.groups, work.inputs, work.outputs, is_lengthwise)
+    is_unfolded = dot == "pairs" and not is_lengthwise and unfolds(work)
+    first = Stage(work, axes, dot, "weights", problem.groups, work.inputs, work.outputs, is_lengthwise, is_unfolded)
     if is_lengthwise:
         dtype = DataType.f32 if dot == "floats" else weights.dtype
         descs["weights"] = in_panels(problem._weights_shape, problem.groups, dtype, 1, work.widen, dot)
     elif dot == "nibbles":
         descs["weights"] = _bit_weights(weights, first.width)
     else:
+        stored = "floats" if is_unfolded else dot  # one input to a word
         descs["weights"] = in_panels(
-            problem._weights_shape, problem.groups, weights.dtype, first.width, work.widen, dot
+            problem._weights_shape, problem.groups, weights.dtype, first.width, work.widen, stored
         )
     if work.may_choose_blocks and first.prefers_planes and problem.src.dtype in PLANE_TYPES:
         work.choose_blocks()

@@ -20,6 +20,7 @@ _TILE_CHANNELS = 64
 _BUNDLE_COLUMNS = 64
 _FEW_TASKS = 24
 _SHORT = 48  # words in a sum
+_SLIGHT_TIMES = {"floats": 3, "pairs": 4}  # as many positions, for such sums
 _TASK_WEIGHTS = 16384  # words, enough to repay starting a task
 _Tile = tuple[list[int], int]  # cycles on each axis, and panels
 
@@ -103,8 +104,8 @@ def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
     if in_place and words <= _SHORT:
         # Stores dominate, and all the weights fit the first-level cache: write whole rows of the target in order.
         panels = stage.tile_panels(CHUNK // 2 // words)
-    is_slight = not in_place and stage.dot == "floats" and words <= _SHORT  # a tile's set-up and halo would count
-    most = max(_MOST * (3 if is_slight else 1) // phases, _FEWEST if phases <= 16 else 6)
+    is_slight = not in_place and words <= _SHORT  # a tile's set-up and halo would count
+    most = max(_MOST * (_SLIGHT_TIMES.get(stage.dot, 1) if is_slight else 1) // phases, _FEWEST if phases <= 16 else 6)
     cycles = choose_tile(axes, min(_FEWEST, most), most, PATCH // stage.pitch(panels))
     tiles = tile_count(axes, cycles)
     is_few = tiles * stage.panels < _FEW_TASKS * panels

@@ -10,7 +10,7 @@ from typing import Any
 from adapter.engines.cpu.chunks import phases_of
 from adapter.engines.cpu.depthwise_taps import phases_by_axis
 from adapter.engines.cpu.library import constant, has, type_code
-from adapter.engines.cpu.patch import Patch, Sweep
+from adapter.engines.cpu.patch import Patch, Sweep, sweeps
 from adapter.engines.cpu.tiling import ceil_div, even_piece, outgrows_cache, round_up
 from adapter.engines.cpu.weighted import PER_WORD, Pass, fitted_width, has_signed_weights
 from adapter.layout import DataType
@@ -39,13 +39,19 @@ class Stage:
         inputs: int,
         outputs: int,
         is_lengthwise: bool = False,
+        unfolds: bool = False,
     ) -> None:
+        """If it `unfolds`, each window's row is staged as one pixel."""
+        self.unfolded = axes[3].axis if unfolds else Axis(0, 0, 0)
+        if unfolds:
+            axes = [*axes[:3], sweeps(1, [Axis(axes[3].target, axes[3].target, 1)], False)[3]]
         self.work, self.axes, self.dot, self.weights, self.is_lengthwise = work, axes, dot, weights, is_lengthwise
         self.group_size = inputs if dot == "depthwise" else 1
         self.copies = outputs // inputs if dot == "depthwise" else 1  # of each channel, as it is staged
         sizes = (1, 1, groups * outputs) if dot == "depthwise" else (groups, inputs, outputs)
         self.groups, self.inputs, self.outputs = sizes
-        self.words = 2 * ceil_div(self.inputs, 32) if dot == "nibbles" else ceil_div(self.inputs, PER_WORD[dot])
+        staged = self.inputs * (self.unfolded.kernel or 1)
+        self.words = 2 * ceil_div(staged, 32) if dot == "nibbles" else ceil_div(staged, PER_WORD[dot])
         self.width = fitted_width(work.isa, dot, self.outputs)
         self.per_group = ceil_div(self.outputs, self.width)
         self.panels = self.groups * self.per_group
@@ -232,6 +238,7 @@ class Stage:
                 inputs=self.inputs,
                 words=self.words,
                 copies=self.copies,
+                unfolded=self.unfolded,
                 **integers,
             ),
             "groups": self.groups,

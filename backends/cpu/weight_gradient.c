@@ -8,6 +8,7 @@ struct job {
     const struct weight_gradient_plan *plan;
     const uintptr_t *args;
     int32_t *partials; /* the sums of each split but the first */
+    double *biases;    /* if the bias gradient is wanted, those of each split, in whole panels */
     int64_t panels, panel_size, input_tiles, panel_tiles;
     int64_t tile_groups; /* small ones share a task, since they share cache lines */
 };
@@ -49,11 +50,25 @@ static int64_t read_gradient(const struct job *job, const struct scratch *scratc
 /* What a task sums, in each of its groups. */
 struct share {
     int64_t first_panel, end_panel, input, inputs;
-    int32_t *sums; /* of all the groups */
+    int32_t *sums;  /* of all the groups */
+    double *biases; /* likewise, in the tasks that sum them */
 };
 
+/* A tile's gradient is in the cache already. Tiles add up in f64. */
+static void add_to_bias(double *bias, const int32_t *gradient, int64_t positions, int64_t width) {
+    for (int64_t lane = 0; lane < width; lane += VL) {
+        vf sums[4] = {0};
+        int64_t i = 0;
+        for (; i + 4 <= positions; i += 4)
+            UNROLLED (int u = 0; u < 4; u++) sums[u] += vf_load(gradient + (i + u) * width + lane);
+        for (; i < positions; i++) sums[0] += vf_load(gradient + i * width + lane);
+        const vi sum = (vi)(sums[0] + sums[1] + (sums[2] + sums[3]));
+        UNROLLED (int half = 0; half < 2; half++) ((vd *)(bias + lane))[half] += widen_half(sum, half, true);
+    }
+}
+
 static void sum_tile(const struct job *job, const struct scratch *scratch, const struct share *share, int64_t group,
-                     const struct box *tile) {
+                     const struct box *tile, bool continues) {
     const struct weight_gradient_plan *plan = job->plan;
     const struct patch *patch = &plan->patch;
     struct product p = {.dot = patch->dot,
@@ -64,7 +79,7 @@ static void sum_tile(const struct job *job, const struct scratch *scratch, const
                         .b = scratch->gradient,
                         .width = plan->width,
                         .dense = true,
-                        .continues = true,
+                        .continues = continues,
                         .is_uncut = true};
     const struct source source = whole_source(patch, job->args[0]);
     p.a = stage_patch(patch, &source, tile, group * patch->inputs + share->input, share->inputs, scratch->patch);
@@ -73,6 +88,9 @@ static void sum_tile(const struct job *job, const struct scratch *scratch, const
         p.segment_count = read_gradient(job, scratch, tile, group * plan->outputs + panel * plan->width, p.lanes);
         p.partial = share->sums + (group * job->panels + panel) * job->panel_size;
         multiply(&p);
+        if (share->biases)
+            add_to_bias(share->biases + (group * job->panels + panel) * plan->width, scratch->gradient, box_size(tile),
+                        plan->width);
     }
 }
 
@@ -115,21 +133,26 @@ static void sum_split(const void *context, void *memory, int64_t task) {
                   tiles = tile_count(patch);
     share.sums =
         split ? job->partials + (split - 1) * plan->groups * job->panels * job->panel_size : (int32_t *)job->args[2];
+    share.biases = job->biases && !share.input ? job->biases + split * plan->groups * job->panels * plan->width : NULL;
+    const int64_t first = tiles * split / plan->splits, end = tiles * (split + 1) / plan->splits;
+    /* The first product of a whole panel writes all of it. */
+    const int64_t whole_panels = patch->dot == DEPTHWISE || first == end ? 0 : plan->outputs / plan->width;
     struct row_place *row = scratch.rows;
     for (int64_t tap = 0; tap < plan->taps; tap++) {
         const int64_t at = (tap * patch->inputs + share.input) * plan->width;
         for (int64_t i = 0; i < share.inputs; i++)
             *row++ = (struct row_place){plan->tap_offsets[tap] + i, at + i * plan->width, 0};
         for (int64_t group = first_group; group < end_group; group++)
-            for (int64_t panel = share.first_panel; panel < share.end_panel; panel++)
+            for (int64_t panel = max(share.first_panel, whole_panels); panel < share.end_panel; panel++)
                 memset(share.sums + (group * job->panels + panel) * job->panel_size + at, 0,
                        4 * share.inputs * plan->width);
     }
-    for (int64_t number = tiles * split / plan->splits; number < tiles * (split + 1) / plan->splits; number++) {
+    for (int64_t number = first; number < end; number++) {
         const struct box tile = tile_box(patch, number);
         if (patch->dot == DEPTHWISE) sum_tile_in_lanes(job, &scratch, &share, &tile);
         else
-            for (int64_t group = first_group; group < end_group; group++) sum_tile(job, &scratch, &share, group, &tile);
+            for (int64_t group = first_group; group < end_group; group++)
+                sum_tile(job, &scratch, &share, group, &tile, number > first);
     }
 }
 
@@ -143,6 +166,18 @@ static void add_splits(const void *context, void *scratch, int64_t panel) {
     }
 }
 
+static void write_bias(const struct job *job, float *to) {
+    const struct weight_gradient_plan *plan = job->plan;
+    const int64_t padded = job->panels * plan->width;
+    for (int64_t group = 0; group < plan->groups; group++)
+        for (int64_t output = 0; output < plan->outputs; output++) {
+            double sum = 0;
+            for (int64_t split = 0; split < plan->splits; split++)
+                sum += job->biases[(split * plan->groups + group) * padded + output];
+            *to++ = (float)sum;
+        }
+}
+
 KERNEL(weight_gradient) {
     struct job job = {.plan = plan,
                       .args = args,
@@ -153,11 +188,15 @@ KERNEL(weight_gradient) {
     job.tile_groups = max(plan->tile_panels / job.panels, 1);
     struct arena needed = {0};
     carve(plan, &needed);
-    job.partials = borrow(SHARED, 4 * (plan->splits - 1) * plan->groups * job.panels * job.panel_size);
+    const int64_t partial_bytes = round_up(4 * (plan->splits - 1) * plan->groups * job.panels * job.panel_size, 64);
+    const int64_t bias_bytes = args[3] ? 8 * plan->splits * plan->groups * job.panels * plan->width : 0;
+    job.partials = borrow(SHARED, partial_bytes + bias_bytes);
+    if (job.partials && bias_bytes) job.biases = memset((char *)job.partials + partial_bytes, 0, bias_bytes);
     const int64_t tasks = job.panel_tiles * job.input_tiles * ceil_div(plan->groups, job.tile_groups) * plan->splits;
     const int failed =
         !job.partials || parallel(threads, (struct work){sum_split, &job, tasks, needed.used, needed.used}) ||
         (plan->splits > 1 && parallel(threads, (struct work){add_splits, &job, plan->groups * job.panels, 0, 0}));
+    if (job.biases && !failed) write_bias(&job, (float *)args[3]);
     give_back(SHARED, job.partials, 1);
     return failed;
 }

@@ -56,10 +56,12 @@ class _Sums:
             tap_offsets=kernel.table("int64_t", [offset for _, offset in patch.taps([0] * 4)]),
             **fields,
         )
-        sum_weights = kernel.on(*self.sides, "diff_weights")
-        if not problem.bias:
+        if problem.bias:
+            descs["diff_bias"] = MemoryDesc(problem.bias.shape, DataType.f32)
+        sums_bias = problem.bias and self.sides[1] == "diff_dst" and words["dot"] == constant("floats")
+        sum_weights = kernel.on(*self.sides, "diff_weights", "diff_bias" if sums_bias else None)
+        if sums_bias or not problem.bias:
             return Plan(descs, sum_weights)
-        descs["diff_bias"] = MemoryDesc(problem.bias.shape, DataType.f32)
         sum_bias = pieces.sums(self.isa, Chain(descs), "diff_dst")
 
         def run(tensors: Mapping[str, Tensor]) -> None:

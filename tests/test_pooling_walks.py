@@ -56,6 +56,26 @@ def test_short_pixels_share_vectors(channels, dtype):
             check(Pooling(desc(src.shape, f"{dtype}:nhwc"), algorithm, **window), src=src)
 
 
+@pytest.mark.parametrize(
+    ("plane", "window"),
+    cases(
+        [(131,), (5, 67), (4, 4, 61)],
+        [(2, 2, 0), (3, 2, 1), (3, 1, 1), (3, 3, 2), (4, 4, 0), (4, 3, 1)],
+        emulated=lambda plane, window: plane == (131,) and window in [(3, 2, 1), (4, 4, 0)],
+    ),
+)
+def test_long_rows_of_single_vectors(plane, window):
+    """A NaN at any tap of any of the windows that go together must win."""
+    kernel, stride, padding = window
+    for block in (8, 16):
+        source = desc((1, 19, *plane), f"f32:nC{'dhw'[3 - len(plane) :]}{block}c")
+        src = np.random.default_rng(0).normal(size=source.shape)
+        for algorithm, column in [("avg_exclude_padding", None), *(("max", at) for at in (None, 20, 23, 25, 30))]:
+            spoilt = np.where(np.arange(plane[-1]) == column, np.nan, src)
+            problem = Pooling(source, algorithm, kernel=kernel, stride=stride, padding=padding)
+            check(problem, directions=["forward_inference"], src=spoilt, streams=[False, True][: 2 * (column is None)])
+
+
 @pytest.mark.parametrize("batch", [3, 4, pytest.param(5, marks=pytest.mark.kernels), 9])
 def test_large_windows_of_short_pixels_at_the_tensor_s_end(batch):
     for shape, kernel in [((batch, 3, 5, 5), 5), ((batch, 2, 17, 17), 17), ((1, 3, 5, 5 * batch), 5)]:

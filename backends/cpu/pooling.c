@@ -201,9 +201,10 @@ static void pool_rows(const struct job *job, const struct tile *tile, const stru
     row.next = &next, row.prefetches = ceil_div((next.left + 1) * ceil_div(next.length, 64) * TOGETHER, vectors);
     const int64_t blocks = row.repeats;
     const struct place block = row.repeat;
-    row.ahead = 4 * (blocks == 1 ? max(1024, plan->axes[H].stride * size[W] * row.pixel) : blocks * block.source);
+    const bool is_in_order = blocks == 1 || size[D] * size[H] == 1;
+    row.ahead = 4 * (is_in_order ? max(1024, plan->axes[H].stride * size[W] * row.pixel) : blocks * block.source);
     /* Long rows would push out those in use, and only memory is slow enough for that to pay. */
-    if (VL < 16 && blocks == 1 && row.ahead > 12288 && !plan->stream) row.ahead = 2048;
+    if (VL < 16 && is_in_order && row.ahead > 12288 && !plan->stream) row.ahead = 2048;
     const bool keeps_lines = plan->axes[W].stride == 1 && plan->op != MAX_BACKWARD; /* as strips go down the rows */
     for (const struct run *high = scratch->runs[H]; high < scratch->runs[H] + scratch->cuts[H]->run_count; high++) {
         /* What repeats is either the blocks, or the rows that lie alike. */

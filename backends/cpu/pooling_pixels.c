@@ -1,11 +1,12 @@
 /* Forward rows of f32 with several vectors in each pixel, where the order of memory counts for more than sharing taps.
- * Each window is reduced by itself, a few adjacent vectors at a time. */
+ * Each window is reduced by itself, a few adjacent vectors at a time. Pixels of one vector go a few windows at a time.
+ */
 #include "pooling.h"
 
 /* Constants, of which each combination has its own loop. A count of taps of 0 is known only at run time. */
 struct shape {
     int op, taps;
-    bool fetches;
+    bool fetches, is_thin;
 };
 
 /* A run's windows in one row. Distances are in bytes. */
@@ -21,11 +22,12 @@ struct windows {
 #define EACH_VECTOR(v) UNROLLED (int v = 0; v < vectors; v++)
 
 /* A plain maximum drops NaN. Rather than test each tap, add up the fresh ones, and look at that in the end. */
-INLINE void add_tap(struct shape shape, int vectors, bool is_fresh, const char *from, int64_t ahead, vf value[],
-                    vf probe[]) {
+INLINE void add_tap(struct shape shape, int vectors, bool is_fresh, const struct windows *w, const char *from,
+                    vf value[], vf probe[]) {
     EACH_VECTOR (v) {
-        if (shape.fetches && is_fresh && v * VL % LINE == 0) prefetch(from + 4 * v * VL, ahead);
-        const vf x = load_tap(is_fresh ? shape.op : MEAN, from + 4 * v * VL);
+        const char *tap = from + v * (shape.is_thin ? w->advance : 4 * VL);
+        if (shape.fetches && is_fresh && v * VL % LINE == 0) prefetch(tap, w->ahead);
+        const vf x = load_tap(is_fresh ? shape.op : MEAN, tap);
         value[v] = shape.op == MAX ? vf_max(value[v], x) : value[v] + x;
         if (is_fresh) probe[v % TOGETHER] += x;
     }
@@ -34,9 +36,9 @@ INLINE void add_tap(struct shape shape, int vectors, bool is_fresh, const char *
 INLINE void add_line(struct shape shape, int vectors, bool is_fresh, const struct windows *w, const char *from,
                      vf value[], vf probe[]) {
     UNROLLED (int tap = 0; tap < shape.taps; tap++, from = opaque(from + w->tap_step))
-        add_tap(shape, vectors, is_fresh, from, w->ahead, value, probe);
+        add_tap(shape, vectors, is_fresh, w, from, value, probe);
     for (int64_t left = w->taps; !shape.taps && left; left--, from = opaque(from + w->tap_step))
-        add_tap(shape, vectors, is_fresh, from, w->ahead, value, probe);
+        add_tap(shape, vectors, is_fresh, w, from, value, probe);
 }
 
 INLINE void reduce_vectors(struct shape shape, int vectors, const struct windows *w, int64_t at, vf probe[]) {
@@ -49,7 +51,7 @@ INLINE void reduce_vectors(struct shape shape, int vectors, const struct windows
     while (++line < w->end);
     EACH_VECTOR (v)
         put_lanes((int32_t *)(w->target + at) + v * VL, (vi)(shape.op == MAX ? value[v] : value[v] / w->divisor), false,
-                  shape.fetches && w->stream);
+                  (shape.fetches || shape.is_thin) && w->stream);
 }
 
 /* A last vector that is not whole overlaps the one before it. */
@@ -59,13 +61,16 @@ INLINE bool reduce_windows(struct shape shape, struct windows w) {
     /* A pixel that fits the registers comes from memory fastest in one go. */
     const int64_t groups = VL == LINE && shape.fetches ? whole / GROUP : 0;
     vf probe[TOGETHER] = {0};
+    for (; shape.is_thin && w.count >= TOGETHER; w.count -= TOGETHER, w.target += GROUP)
+        reduce_vectors(shape, TOGETHER, &w, 0, probe), w.source = element(w.source, TOGETHER * w.advance, U8);
     for (; w.count; w.count--, w.source = element(w.source, w.advance, U8), w.target += w.pixel) {
-        if (groups == 4) reduce_vectors(shape, 4 * TOGETHER, &w, 0, probe);
+        if (shape.is_thin) reduce_vectors(shape, 1, &w, 0, probe);
+        else if (groups == 4) reduce_vectors(shape, 4 * TOGETHER, &w, 0, probe);
         else if (groups == 3) reduce_vectors(shape, 3 * TOGETHER, &w, 0, probe);
         else if (groups == 2) reduce_vectors(shape, 2 * TOGETHER, &w, 0, probe);
         else
             for (int64_t at = 0; at < whole; at += GROUP) reduce_vectors(shape, TOGETHER, &w, at, probe);
-        if (!rest) continue;
+        if (shape.is_thin || !rest) continue;
         if (rest >= 3 * VECTOR) reduce_vectors(shape, 3, &w, whole, probe);
         else if (rest >= 2 * VECTOR) reduce_vectors(shape, 2, &w, whole, probe);
         if (rest % VECTOR || rest == VECTOR) reduce_vectors(shape, 1, &w, w.bytes - VECTOR, probe);
@@ -74,16 +79,18 @@ INLINE bool reduce_windows(struct shape shape, struct windows w) {
     return shape.op != MAX || !mask_bits(vf_is_nan(probe[0] + probe[1] + probe[2] + probe[3]));
 }
 
-#define WINDOWS_FUNCTION(name, op, fetches) \
+#define WINDOWS_FUNCTION(name, op, ...) \
     static __attribute__((noinline)) bool name(const struct windows *w) { \
-        return w->taps == 2   ? reduce_windows((struct shape){op, 2, fetches}, *w) \
-               : w->taps == 3 ? reduce_windows((struct shape){op, 3, fetches}, *w) \
-                              : reduce_windows((struct shape){op, 0, fetches}, *w); \
+        return w->taps == 2   ? reduce_windows((struct shape){op, 2, __VA_ARGS__}, *w) \
+               : w->taps == 3 ? reduce_windows((struct shape){op, 3, __VA_ARGS__}, *w) \
+                              : reduce_windows((struct shape){op, 0, __VA_ARGS__}, *w); \
     }
-WINDOWS_FUNCTION(cached_maxima, MAX, false)
-WINDOWS_FUNCTION(fetched_maxima, MAX, true)
-WINDOWS_FUNCTION(cached_means, MEAN, false)
-WINDOWS_FUNCTION(fetched_means, MEAN, true)
+WINDOWS_FUNCTION(cached_maxima, MAX, false, false)
+WINDOWS_FUNCTION(fetched_maxima, MAX, true, false)
+WINDOWS_FUNCTION(thin_maxima, MAX, false, true)
+WINDOWS_FUNCTION(cached_means, MEAN, false, false)
+WINDOWS_FUNCTION(fetched_means, MEAN, true, false)
+WINDOWS_FUNCTION(thin_means, MEAN, false, true)
 
 /* How many of the first lines the repeat before also had. */
 static int64_t shared_lines(const struct row *row) {
@@ -94,10 +101,10 @@ static int64_t shared_lines(const struct row *row) {
 
 bool pixel_row(const struct row *row) {
     if (!row->line_count || row->lanes < VL) return false;
-    bool (*const reduce)(const struct windows *) = row->plan->op == MAX
-                                                       ? row->plan->prefetch ? fetched_maxima : cached_maxima
-                                                   : row->plan->prefetch ? fetched_means
-                                                                         : cached_means;
+    static bool (*const loops[][2])(const struct windows *) = {
+        {cached_means, cached_maxima}, {fetched_means, fetched_maxima}, {thin_means, thin_maxima}};
+    bool (*const reduce)(const struct windows *) =
+        loops[row->pixel == VL ? 2 : row->plan->prefetch][row->plan->op == MAX];
     const int64_t shared = shared_lines(row);
     struct windows w = {.lines = row->lines,
                         .fresh = row->lines,

@@ -17,7 +17,7 @@ struct pass {
     float *target;
     int64_t wide, narrow, pixel, line_count, ahead;
     const struct line *lines;
-    vf open[WIDEST][BURST / VL], all[PAIR];
+    vf open[WIDEST][BURST / VL], all[2];
     vf divisor;       /* of a window that has no padding along the row */
     vu codes[WIDEST]; /* that a window records if this tap of a line wins */
 };
@@ -46,6 +46,10 @@ INLINE vf reduce_column(struct shape shape, struct pass *pass, int64_t tap, int 
         best = is_first ? value : vf_max(value, best), sum = is_first ? value : sum + value;
     }
     pass->all[v % PAIR] += sum;
+    if (shape.lines == 1 && shape.vectors == 1) { /* each addition would wait for the last */
+        const vf latest = pass->all[0];
+        pass->all[0] = pass->all[1], pass->all[1] = latest;
+    }
     return shape.op == MAX ? best : sum;
 }
 
@@ -152,7 +156,8 @@ INLINE bool slide_lanes(struct shape shape, const struct row *restrict row, int6
     const int64_t prefetches = ceil_div(row->prefetches * shape.vectors * row->columns, TOGETHER);
     struct line lines[4];
     UNROLLED (int l = 0; l < shape.lines; l++) lines[l] = row->lines[l];
-    const int64_t ahead = forward ? row->ahead : 4 * max(256, row->columns * row->pixel);
+    const bool has_rows = row->plan->axes[1].size > 1;
+    const int64_t ahead = forward ? row->ahead : 4 * max(256, has_rows * row->columns * row->pixel);
     bool is_right = true;
     const int64_t passes = (row->lanes - first_lane) / (shape.vectors * VL);
     const bool descends = shape.stride == 1; /* so that the rows which it shares are still in the first cache */
@@ -187,7 +192,7 @@ INLINE bool slide_lanes(struct shape shape, const struct row *restrict row, int6
                     _Pragma("GCC unroll 2") for (const int64_t end = done + course.middle; done < end; done++)
                         step(shape, false, false, row, &pass);
             }
-            is_right &= shape.op != MAX || !mask_bits(vf_is_nan(pass.all[0] + pass.all[PAIR - 1]));
+            is_right &= shape.op != MAX || !mask_bits(vf_is_nan(pass.all[0] + pass.all[1]));
         }
     return is_right;
 }

@@ -17,6 +17,7 @@ from adapter.primitives.pooling import Pooling
 
 SLIDING = ((2, 1), (2, 2), (3, 1), (3, 2), (3, 3))  # kernels and strides whose open windows fit the registers
 _MOST_STAGED = 1 << 18  # elements
+_LONG_ROW = 60  # pixels
 _F32_TAPS = 256  # a mean of more adds partial sums in f64; so many bytes' sum also fits 16 bits
 
 
@@ -150,11 +151,15 @@ def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
     is_thick = method == "channels" and block > max(gather.vector, 16) and (is_whole or block > 4 * gather.vector)
     if slides_in_fours(gather, method, block):
         return "sliding"
-    if gather.is_forward and is_thick and (not is_regular or width.kernel <= max(3, 3 * width.stride - 1)):
+    lines = gather.axes[0].kernel * gather.axes[1].kernel
+    is_long, is_apart = has_long_rows(gather, method, block), width.kernel <= width.stride
+    if is_long and (width.kernel < 3 * width.stride if lines == 1 else is_apart and width.kernel > 2):
+        return "by_pixels"
+    shares_little = width.kernel < 3 * width.stride or (width.kernel == 3 and lines <= 4)
+    if gather.is_forward and is_thick and (not is_regular or shares_little):
         return "by_pixels"
     if not is_regular:
         return "by_windows"
-    lines = gather.axes[0].kernel * gather.axes[1].kernel
     slides = not gather.is_forward or (width.stride < 3 and (lines <= 4 or width.kernel == width.stride))
     slides &= not (operation == "mean_backward" and width.stride == 1 and lines > 4 and not is_thick)
     if is_whole and (width.kernel, width.stride) in SLIDING and slides:
@@ -163,7 +168,7 @@ def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
         separates = is_disjoint(problem) and method != "planes" and problem._code[1] is DataType.u8
     else:
         is_padded = any(axis.before or axis.after for axis in gather.axes)
-        overlaps = width.kernel >= (width.stride + 1 if is_padded else 2 * width.stride)
+        overlaps = width.kernel >= (width.stride + 1 if is_padded or is_long or lines > 9 else 2 * width.stride)
         is_large = min(lines, width.kernel) >= 7  # window by window, it would be read against the order of memory
         separates = operation == "mean_backward" or overlaps or is_large or not is_whole
     fits = max(width.kernel, width.stride) <= min(256, _MOST_STAGED // block)  # its line holds the padding too
@@ -202,6 +207,15 @@ def slides_in_fours(gather: Gather, method: str, block: int) -> bool:
         return False
     nbytes = 8 * src.size  # the last cache is read fastest in order
     return nbytes <= current().threads << 20 or nbytes > cache_bytes()
+
+
+def has_long_rows(gather: Gather, method: str, block: int) -> bool:
+    """Whether single vectors, forward, lie in rows so long that those are best read one at a time."""
+    depth, height, width = gather.axes
+    is_line = depth.size * height.size == 1
+    is_long = width.out >= 16 if is_line else width.out >= 8 and width.size >= _LONG_ROW and block == 8
+    is_plain = gather.is_forward and gather.problem.src.dtype is DataType.f32 and gather.problem.output_size is None
+    return is_plain and is_long and method == "channels" and block == gather.vector
 
 
 def is_disjoint(problem: Pooling) -> bool:

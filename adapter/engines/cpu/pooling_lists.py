@@ -16,6 +16,7 @@ from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, imple
 from adapter.engines.cpu.pooling import (
     block_fields,
     descs_in,
+    has_long_rows,
     is_disjoint,
     is_packed,
     operation_of,
@@ -129,8 +130,13 @@ def _rival_forward(gather: Gather, walk: str, block: int, tensors: list[MemoryDe
             return "bands and channels read long pixels faster"
     elif vectors == 3 and block % gather.vector == 0 and prod(problem.src.shape[2:]) > _FEW_PIXELS:
         return "its groups of vectors would read each plane twice"
+    if has_long_rows(gather, "channels", block):
+        return "channels reads such long rows in the order of memory"
     if walk == "sliding" and slides_in_fours(gather, "channels", block):
         return "its windows share most taps"
+    depth, _, width = gather.axes
+    if block == gather.vector == 8 and depth.kernel > max(depth.stride, 2) and width.out >= 8:
+        return "it would keep too many slices of its planes in the first-level cache"
     row_bytes = problem.src.shape[-1] * block * problem.src.dtype.bits // 8
     if block == gather.vector == 8 and problem.src.ndim > 3 and row_bytes > 2048 and (row_bytes + 64) % 4096 <= 128:
         return "the rows of its planes would share a set of the first-level cache"
@@ -153,7 +159,8 @@ def _rival(problem: Pooling, direction: Direction, block: int, tensors: list[Mem
     if direction.is_forward and (reason := _rival_forward(gather, walk, block, tensors)):
         return reason
     shares_sums = width.stride == 1 and (walk == "by_pixels" or operation == "mean_backward")
-    if walk == "sliding" and lanes < 16 and block >= _LONG_PIXEL and not shares_sums:
+    is_thick_line = problem.src.ndim == 3 and block >= _TOGETHER * lanes and not direction.is_forward
+    if walk == "sliding" and lanes < 16 and (is_thick_line if shares_sums else block >= _LONG_PIXEL):
         return None  # it would cross each row once for every cache line of a pixel
     if walk == "sliding" and sum(each.nbytes for each in tensors) > cache_bytes():
         return "channels is faster on these windows, past the cache"

@@ -77,7 +77,8 @@ class Gather:
             return Tile(1, lanes, shared_piece(height, budget // width, 1, others), columns)
         # Each row of targets goes through all the blocks, which is against the order of memory, so take few.
         most = _TILE // (lanes * prod(plane)) if self.is_forward and height > 1 else budget
-        blocks = round_up(max(min(budget // pixels, most), 1), 4 if lanes < 4 * self.vector and height < 6 else 1)
+        takes_fours = lanes < 4 * self.vector and height < 6 and 2 * pixels <= budget
+        blocks = round_up(max(min(budget // pixels, most), 1), 4 if takes_fours else 1)
         return Tile(blocks, lanes, shared_piece(height, height, 1, images) if blocks == 1 else height, width)
 
     def deepened(self, tile: Tile) -> Tile:

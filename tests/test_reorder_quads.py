@@ -49,6 +49,16 @@ def test_every_pair_of_types(types, problem, always_in_quads):
         compare(dst.replace(dtype=src.dtype), src.replace(dtype=dst.dtype), seed=seed)
 
 
+@pytest.mark.parametrize("types", ["u8 u8", "f32 f32", "bf16 f32"])
+@pytest.mark.parametrize("channels", [2, 3])
+def test_fewer_rows_than_a_square_read_nothing_past_the_last(types, channels, always_in_quads):
+    src, dst = types.split()
+    for pixels in range(4, 14):
+        for pitch in (channels, 4, 7):
+            view = adapter.MemoryDesc((5, channels, pixels), src, strides=(pixels * pitch, 1, pitch))
+            compare(view, desc(view.shape, f"{dst}:ncw"))
+
+
 def test_a_last_tile_that_is_shorter_than_a_square(always_in_quads):
     def last_rows(pixels):
         [nest] = plan_loops(desc((1, 5, pixels), "f32:ncw"), desc((1, 5, pixels), "f32:nwc"))

@@ -35,12 +35,22 @@ INLINE vi load_four(int size, const void *const places[SIDE]) {
     return size == 4 ? words : load_bytes(&joined, SIDE * size);
 }
 
-/* Fewer rows than a square has, whose elements are gathered one by one. */
+/* Fewer rows than a square has. Columns far enough apart are loaded with what follows them, except for the last four,
+ * which are gathered one by one. */
 INLINE void gather_rows(int from, int to, const char *src, char *dst, const struct reorder_nest *nest, int64_t rows,
                         int64_t last_column) {
+    const int64_t step = nest->column_step;
+    int64_t first = 0;
+    for (; rows > 1 && step >= rows && first < last_column; first += SIDE) {
+        vi v[SIDE];
+        EACH (k) v[k] = load_bytes(element(src, (first + k) * step, from), SIDE * size_of(from));
+        transpose_square(size_of(from), v);
+        UNROLLED (int k = 0; k < SIDE - 1; k++)
+            if (k < 2 || k < rows) store_four(from, to, element(dst, nest->row_dst[k] + first, to), v[k]);
+    }
     for (int64_t row = 0; row < rows; row++) {
         char *const target = element(dst, nest->row_dst[row], to);
-        for (int64_t column = 0;; column = min(column + SIDE, last_column)) {
+        for (int64_t column = min(first, last_column);; column = min(column + SIDE, last_column)) {
             const void *places[SIDE];
             EACH (k) places[k] = element(src, row + nest->column_src[column + k], from);
             store_four(from, to, element(target, column, to), load_four(size_of(from), places));

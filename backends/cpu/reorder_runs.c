@@ -19,19 +19,31 @@ INLINE void copy_runs(int piece, bool stream, char *to, const struct runs runs, 
     }
 }
 
-static void copy_row(char *to, const struct runs *runs, bool stream) {
+/* Runs of between one piece and two, which overlap. */
+INLINE void copy_short_runs(int piece, char *to, const struct runs runs, int64_t bytes) {
+    const int64_t size = size_of(runs.type), last = bytes - piece;
+    _Pragma("GCC unroll 4") for (int64_t column = 0; column < runs.count; column++, to += bytes) {
+        const char *from = (const char *)runs.base + runs.offsets[column] * size;
+        store_bytes(to, load_bytes(from, piece), piece), store_bytes(to + last, load_bytes(from + last, piece), piece);
+    }
+}
+
+/* Runs of 16 bytes or more are fetched ahead, unless they are short, uneven and cached. */
+static void copy_row(char *to, const struct runs *runs, bool stream, bool is_cached) {
     const int64_t bytes = runs->length * size_of(runs->type);
 #define PIECES(piece, bytes) \
     (piece >= min(32, 4 * VL) && stream ? copy_runs(min(piece, 4 * VL), true, to, *runs, bytes) \
                                         : copy_runs(min(piece, 4 * VL), false, to, *runs, bytes))
+#define UNEVEN(piece) \
+    (piece < 16 || (piece <= 4 * VL && is_cached) ? copy_short_runs(piece, to, *runs, bytes) : PIECES(piece, bytes))
     if (bytes >= 1024)
         for (int64_t i = 0; i < runs->count; i++)
             write_bytes(to + i * bytes, element(runs->base, runs->offsets[i], runs->type), bytes, stream);
     else if (bytes >= 64) bytes == 64 ? PIECES(64, 64) : PIECES(64, bytes);
-    else if (bytes >= 32) bytes == 32 ? PIECES(32, 32) : PIECES(32, bytes);
-    else if (bytes >= 16) bytes == 16 ? PIECES(16, 16) : PIECES(16, bytes);
-    else if (bytes >= 8) bytes == 8 ? PIECES(8, 8) : PIECES(8, bytes);
-    else if (bytes >= 4) bytes == 4 ? PIECES(4, 4) : PIECES(4, bytes);
+    else if (bytes >= 32) bytes == 32 ? PIECES(32, 32) : UNEVEN(32);
+    else if (bytes >= 16) bytes == 16 ? PIECES(16, 16) : UNEVEN(16);
+    else if (bytes >= 8) bytes == 8 ? PIECES(8, 8) : UNEVEN(8);
+    else if (bytes >= 4) bytes == 4 ? PIECES(4, 4) : UNEVEN(4);
     else bytes == 1 ? PIECES(1, 1) : bytes == 2 ? PIECES(2, 2) : PIECES(1, 3);
 }
 
@@ -46,7 +58,7 @@ static void copy_tile(const struct job *job, const struct tile *tile, char *scra
         const bool join = job->plan->stream && bytes < 1024 && ((uintptr_t)dst | bytes) & (unit - 1);
         for (int64_t row = 0; row < together; row++) {
             const struct runs runs = runs_of_row(job, tile, first + row);
-            copy_row((join ? scratch : dst) + row * row_bytes, &runs, job->plan->stream && !join);
+            copy_row((join ? scratch : dst) + row * row_bytes, &runs, job->plan->stream && !join, !job->plan->stream);
         }
         if (join) write_bytes(dst, scratch, together * row_bytes, true);
     }

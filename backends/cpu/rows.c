@@ -38,6 +38,9 @@ INLINE void read_runs_as(struct reading how, int32_t *lanes, int64_t pitch, cons
         }
     } else if (VL == 16 && runs.length == 8) {
         EACH_RUN prefetch(from, ahead), store_bytes(lanes, read_lanes(how, from, VL / 2), 2 * VL);
+    } else if (runs.length == 4 && runs.offsets) {
+        _Pragma("GCC unroll 4") for (int64_t r = 0; r < runs.count; r++, lanes += pitch)
+            read_ends(how, 4, lanes, element(runs.base, runs.offsets[r], type), 4);
     } else if (VL < 16 && runs.length >= 4 && runs.length < 8) {
         EACH_RUN read_ends(how, 4, lanes, from, runs.length);
     } else if (VL < 16 && runs.length >= 2 && runs.length < 4) {

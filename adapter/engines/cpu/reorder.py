@@ -60,6 +60,27 @@ def same_bits(dtype: DataType) -> DataType:
     return _SAME_BITS.get(dtype, dtype)
 
 
+def _in_words(nest: Nest, ways: int) -> Nest | None:
+    """The same moves, of words of so many elements, if it moves nothing but whole ones."""
+    first, *rest = nest.loops
+    counts = [first.extent, nest.padding, nest.src, nest.dst, *(step for loop in rest for step in (loop.src, loop.dst))]
+    if first.dst != 1 or first.src != (not nest.zeros) or any(count % ways for count in counts):
+        return None
+    loops = [Loop(loop.extent, loop.src // ways, loop.dst // ways) for loop in rest]
+    if first.extent > ways or nest.padding or not loops:
+        loops.insert(0, first._replace(extent=first.extent // ways))
+    return Nest(tuple(loops), nest.src // ways, nest.dst // ways, 0, nest.padding // ways, nest.zeros)
+
+
+def _as_transposed_words(nests: list[Nest], dtype: DataType) -> list[Nest] | None:
+    """Runs of four bytes are slow to copy one by one, and quick to transpose."""
+    ways = 32 // dtype.bits
+    if ways not in (2, 4) or not nests or nests[0].loops[0].extent != ways:
+        return None
+    words = [each for nest in nests if (each := _in_words(nest, ways))]
+    return words if len(words) == len(nests) and any(loop.src == 1 for loop in words[0].loops) else None
+
+
 def _cuts_most_lines(nest: Nest, dst: DataType) -> bool:
     """Whether it writes short rows with gaps between, whose ends share their lines with what lies there."""
     first, *free = nest.loops
@@ -75,8 +96,12 @@ def _is_in_order(tile: Tile) -> bool:
 
 def _are_quads_doubtful(cuts: list[Tile]) -> bool:
     """Whole squares always win on tiny matrices, short of AVX-512's shuffles. Elsewhere only the clock can tell."""
-    sides = [(cut.columns.size, cut.rows.size, cut.move.lanes) for cut in cuts if cut.in_quads]
-    return any(rows < 4 or columns * rows > 128 or lanes == 16 for columns, rows, lanes in sides)
+    for cut in cuts:
+        (src, dst, *_), rows = cut.move, cut.rows.size
+        most = 256 if src is dst and dst.bits < 32 else 128  # those would stop in lanes
+        if cut.in_quads and (rows < 4 or cut.columns.size * rows > most or cut.move.lanes == 16):
+            return True
+    return False
 
 
 def _tiles(nests: list[Nest], move: Move) -> list[Tile]:
@@ -98,6 +123,9 @@ def _copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantiz
     streams, fitting = stream_choices(moved), _fitting(nests)
     if any(streams) and nests and _cuts_most_lines(nests[sizes.index(max(sizes))], dst.dtype):
         streams = [False]
+    is_copy = source is target and not quantized and not any(streams)  # streamed words would have to be aligned
+    if is_copy and (words := _as_transposed_words(fitting, source)):
+        fitting, source, target = words, DataType.s32, DataType.s32
     both_orders = not any(streams) and moved >= _SHARED
     moves = [Move(source, target, quantized, stream, isa.lanes, not any(streams)) for stream in streams]
     ways, rivals = [_tiles(fitting, move) for move in moves], []

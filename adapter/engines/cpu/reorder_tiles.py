@@ -281,8 +281,11 @@ class Tile:
 
     def _columns_in_a_set(self, pitch: int) -> int:
         """Few, if they are many blocks whose runs lie so far apart that they crowd the first-level cache's sets."""
-        across = (loop for loop in self.free if loop.dst == pitch in (8, 16) and loop.extent > 32)
+        across = (loop for loop in self.free if loop.dst == pitch and loop.extent > 32)
         apart = next((loop.src * self.move.src.bits // 8 for loop in across), 0)
+        if pitch not in (8, 16):  # a run that ends within a line needs it to stay until the next row
+            is_cut = 16 <= pitch * self.move.src.bits // 8 < 64 and not self.move.stream
+            return 8 if is_cut and apart and apart % 4096 == 0 else 4 * TILE
         cuts_lines = self.move.stream and pitch * min(self.move.src.bits, self.move.dst.bits) < 512
         return 4 * TILE if apart % 1024 or not apart or cuts_lines else (256 if apart % 2048 else 128) // pitch
 
@@ -302,7 +305,10 @@ class Tile:
             self.columns.grow(self.free, min(tile // 2 // pitch, self._columns_in_a_set(pitch)), "dst", pitch)
         elif first.dst == 1 and not run.steps:
             most = tile // _rows_needed(self.free, run.size, pitch, tile, src) // pitch
-            most = min(max(most, 16 if pitch * 16 <= tile else 1), self._columns_in_a_set(pitch))
+            uncrowded = self._columns_in_a_set(pitch)
+            most = min(max(most, 16 if pitch * 16 <= tile else 1), uncrowded)
+            if most == uncrowded and pitch not in (8, 16):
+                tile = 64 * most * pitch  # its short rows share lines with the next tile's, which must come soon
             self.columns.grow(self.free, most, "dst", pitch)
         if not run.steps:
             row = self.columns.size * pitch

@@ -1,0 +1,52 @@
+"""Runs of a few elements: those of four bytes are transposed as words, and uneven ones are copied in two pieces."""
+
+import numpy as np
+import pytest
+from harness import cases, desc
+from test_reorder import compare
+
+import adapter
+from adapter.engines.cpu.reorder import _as_transposed_words
+from adapter.layout.loops import plan_loops
+
+WORDS = [
+    ((20, 24, 3, 2), "s8:ohwi", "s8:OIhw4i16o4i"),
+    ((33, 40, 1, 1), "s8:oihw", "s8:OIhw4i16o4i_s8s8"),
+    ((17, 6, 2, 2), "bf16:ohwi", "bf16:OIhw8i16o2i"),
+    ((2, 20, 5, 7), "u8:nhwc", "u8:nChw4c"),
+    ((2, 20, 5, 7), "u8:nChw16c", "u8:nChw4c"),
+    ((3, 8, 1, 1100), "s8:nChw4c", "s8:nChw8c"),
+]
+
+
+@pytest.mark.parametrize(("problem", "seed"), cases(WORDS, [0, 3], emulated=lambda each, seed: each == WORDS[seed]))
+def test_words_are_transposed(problem, seed):
+    shape, *specs = problem
+    src, dst = (desc(shape, spec) for spec in specs)
+    assert _as_transposed_words(plan_loops(src, dst), src.dtype)
+    compare(src, dst, seed=seed)
+    compare(dst, src, seed=seed)
+
+
+@pytest.mark.parametrize("channels", [5, 18, 21])
+def test_a_cut_word_is_not_moved_whole(channels):
+    for source in ("u8:nhwc", "u8:nChw16c"):
+        compare(desc((2, channels, 5, 7), source), desc((2, channels, 5, 7), "u8:nChw4c"))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_words_need_not_be_aligned(stream, stores):
+    blocked, x = desc((2, 64, 9, 16), "u8:nChw4c"), np.random.default_rng(0).integers(0, 256, 18433, np.uint8)
+    pixels = x[1:].reshape(2, 9, 16, 64)
+    for offset in (1, 2):
+        out = adapter.from_buffer(np.zeros(blocked.nbytes + offset, np.uint8)[offset:], blocked)
+        adapter.reorder(adapter.as_tensor(pixels, "NHWC"), out=out, engine="cpu")
+        np.testing.assert_array_equal(out.data, pixels.reshape(2, 9, 16, 16, 4).transpose(0, 3, 1, 2, 4))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "taps"), cases(["s8", "f32"], [3, 5, 7, 9, 15, 17, 49], emulated=lambda *case: case == ("f32", 9))
+)
+def test_windows_change_places(dtype, taps):
+    for shape in [(5, 7, taps), (35, 1024, taps)][: 1 if taps > 7 else 2]:  # the second's rows share a set of the cache
+        compare(desc(shape, f"{dtype}:oiw"), desc(shape, f"{dtype}:iow"))

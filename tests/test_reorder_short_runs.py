@@ -34,6 +34,20 @@ def test_a_cut_word_is_not_moved_whole(channels):
         compare(desc((2, channels, 5, 7), source), desc((2, channels, 5, 7), "u8:nChw4c"))
 
 
+@pytest.mark.parametrize("images", [96, 97, 100])
+def test_many_tiny_matrices_are_cut_evenly_or_not(images):
+    compare(desc((images, 3, 9), "f32:ncw"), desc((images, 3, 9), "f32:nwc"))
+    compare(desc((images, 4, 4), "f32:ncw"), desc((images, 4, 4), "s8:nwc"), axis=0, quantized=True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("types", ["f32 f32", "u8 f32", "bf16 s8"])
+def test_a_few_planes_are_padded_to_a_block(types, stream, stores):
+    src, dst = types.split()
+    for channels, pixels, block in [(1, 8, 8), (2, 9, 16), (3, 31, 8), (4, 16, 16), (19, 13, 16), (5, 13, 8)]:
+        compare(desc((2, channels, pixels), f"{src}:ncw"), desc((2, channels, pixels), f"{dst}:nCw{block}c"))
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_words_need_not_be_aligned(stream, stores):
     blocked, x = desc((2, 64, 9, 16), "u8:nChw4c"), np.random.default_rng(0).integers(0, 256, 18433, np.uint8)

@@ -47,6 +47,17 @@ class Side:
             free.remove(loop)
             (self.take if stride else self.follow)(loop, most)
 
+    def give_back_steps(self, free: list[Loop]) -> None:
+        """Cut its last loop into equal pieces, if those are not much shorter, so that another side can take several."""
+        if not self.steps:
+            return
+        cut, (step,) = self.loops[-1], self.steps
+        extent = (step["step"][0] - 1) * cut.extent + step["last"] * cut.extent // self.size
+        piece = max(n for n in range(1, cut.extent + 1) if extent % n == 0)
+        if 3 * piece >= cut.extent:
+            self.loops[-1], self.steps = cut._replace(extent=piece), []
+            free.insert(0, Loop(extent // piece, *(stride * piece for stride in cut[1:])))
+
     def step(self, stride: str) -> int:
         """From each offset to the next, or 0 if that varies."""
         steps = [getattr(loop, stride) for loop in self.loops]

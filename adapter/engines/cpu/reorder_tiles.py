@@ -358,6 +358,7 @@ class Tile:
             return None
         free, columns = _in_source_order(list(self.nest.loops[1:])), Side("columns")
         columns.grow(free, _SHUFFLED_ROW // pitch, "dst", pitch)
+        columns.give_back_steps(free)
         shuffles = Shuffles(self.nest, columns, self.move.lanes)
         if shuffles.steps > most:
             return None

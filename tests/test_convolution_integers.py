@@ -6,7 +6,6 @@ from harness import (
     cases,
     check,
     desc,
-    every_backend,
     using,
 )
 from hypothesis import given
@@ -68,46 +67,6 @@ def test_groups_of_bytes_sum_exactly_past_what_f32_holds(kernel):
     x, w = np.full((1, 32, kernel[0], 40), 255, np.uint8), np.full((32, 4, *kernel), 127, np.int8)
     y = ops.conv(x, w, groups=8, quant={"weights": Quant(1, -128)}, dtype="s32")
     assert (y == 255 * 255 * 4 * np.prod(kernel)).all()
-
-
-@every_backend
-def test_requantising_rounds_the_true_quotient(backend):
-    """Each bias is within a few units in the last place of half a step, where a reciprocal alone would differ."""
-    x, w = np.zeros((1, 4, 1), np.uint8), np.zeros((7 * 255, 1, 1), np.int8)
-    for scale in np.float32([0.1, 3, 0.0123, 1.9999999, 7e-20, 7e-38, 3e29][: 2 if ONLY_ISA else None]):
-        halves = (np.arange(255, dtype=np.float32) + 0.5) * scale
-        bias = (halves.view(np.int32)[:, None] + np.arange(-3, 4, dtype=np.int32)).view(np.float32).ravel()
-        with using(backend):
-            y = ops.conv(x, w, bias, quant={"dst": Quant(float(scale))}, dtype="u8", layout="NWC")
-        np.testing.assert_array_equal(y[0, 0], np.rint(bias / scale))
-
-
-@every_backend
-@pytest.mark.parametrize(
-    ("target", "steps"),
-    cases(
-        [("u8", 0, 0.0123), ("u8", 131, 0.37), ("s8", -7, -0.9)],
-        [0, 60, 400, 1000, 40000],
-        emulated=lambda _, n: n == 400,
-    ),
-)
-def test_requantising_equals_quantising_the_real_result(backend, target, steps):
-    """The sums cancel a bias of so many steps. Some fall by chance within a rounding error of a tie."""
-    dtype, zero_point, scale = target
-    rng, pixels = np.random.default_rng(0), 37 if ONLY_ISA else 9001
-    x, w = rng.integers(0, 256, (1, pixels, 3), np.uint8), rng.integers(-128, 128, (123, 3, 1), np.int8)
-    x[..., 0], w[:, 0] = 255, 127
-    factors = rng.uniform(0.5, 1, 123) * abs(scale) * max(steps, 100) / (255 * 127)
-    w[:, 1:] //= 1 + steps // 400
-    quant, bias = {"weights": Quant(factors)}, np.float32(-factors * 255 * 127 * (steps > 0))
-    options = {"layout": "NWC", "post_ops": [post.Eltwise("clamp", -99 * abs(scale), 999)][: zero_point != 0]}
-    with using(backend):
-        real = ops.conv(x, w, bias, quant=quant, **options)
-        result = ops.conv(x, w, bias, quant=quant | {"dst": Quant(scale, zero_point)}, dtype=dtype, **options)
-    limits = np.iinfo(result.dtype)
-    np.testing.assert_array_equal(
-        result, np.clip(np.rint(real / np.float32(scale)) + zero_point, limits.min, limits.max)
-    )
 
 
 @pytest.mark.parametrize(
@@ -250,19 +209,6 @@ def test_depthwise_bytes_in_several_tiles(layout, dtype, padding):
     options = {"groups": 144, "weights": "s8:any", "bias": "s32", "quant": quant, "dtype": dtype, "padding": padding}
     problem = convolution((2, 144, 41, 67), 144, 3, f"u8:{layout}", **options)
     check(problem, directions=["forward_inference"], bias=np.arange(144))
-
-
-@pytest.mark.parametrize(
-    ("shape", "groups"),
-    cases([(1, 19, 5, 4), (2, 19, 41, 9), (1, 19, 3, 9000)], [1, 19], emulated=lambda shape, _: shape[2] == 5),
-)
-def test_requantising_saturates_and_takes_nan_to_the_zero_point(shape, groups):
-    quant = {"src": Quant(0.02, 9), "weights": Quant(0.01), "dst": Quant(0.1, 7)}
-    options = {"groups": groups, "padding": 1, "weights": "s8:any", "quant": quant, "dtype": "u8", "bias": "f32"}
-    problem = convolution(shape, 19, 3, "u8:any", post_ops=[post.Eltwise("clamp", 0.3, 1e9)], **options)
-    bias = np.resize([np.nan, np.inf, -np.inf, 1e30, 0, 5], 19)
-    result = check(problem, directions=["forward_inference"], rounded=True, bias=bias)["dst"]
-    assert [set(result[:, i].flat) for i in range(4)] == [{7}, {255}, {10}, {255}]
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,36 @@ INLINE void apply_periodically(int kind, struct pass pass, struct piece piece, c
     }
 }
 
+INLINE void apply_at(int kind, struct pass pass, int64_t i, const vf p[3]) {
+    put_lanes(pass.out + i, apply(kind, 0, vi_load(pass.in + i), pass.operand + i, p), false, pass.stream);
+}
+
+/* The first `wide` lanes of each pixel. Parameters that are the same for all come from a table that never moves on. */
+INLINE void apply_across(int kind, struct pass pass, struct piece piece, int64_t wide, const float *const vectors[3],
+                         const vf same[3]) {
+    const int64_t end = piece.pixels * piece.pitch;
+    vf tables[3][2], p[2][3];
+    const float *first[3];
+    int64_t moves[3];
+    UNROLLED (int k = 0; k < 3; k++) {
+        tables[k][0] = tables[k][1] = same[k];
+        first[k] = vectors[k] ? vectors[k] : (const float *)tables[k], moves[k] = vectors[k] ? -1 : 0;
+    }
+    if (wide == 2 * VL) {
+        UNROLLED (int k = 0; k < 3; k++) p[0][k] = vf_load(first[k]), p[1][k] = vf_load(first[k] + VL);
+        for (int64_t row = 0; row < end; row += piece.pitch)
+            apply_at(kind, pass, row, p[0]), apply_at(kind, pass, row + VL, p[1]);
+        return;
+    }
+    for (int64_t row = 0; row < end; row += piece.pitch)
+        for (int64_t i = 0; i < wide; i += 2 * VL)
+            UNROLLED (int u = 0; u < 2; u++) {
+                if (u && i + VL == wide) break;
+                UNROLLED (int k = 0; k < 3; k++) p[u][k] = vf_load(first[k] + (i & moves[k]) + u * VL);
+                apply_at(kind, pass, row + i + u * VL, p[u]);
+            }
+}
+
 INLINE void run_step(int kind, int algorithm, const struct step *step, const struct chain_run *run, struct pass pass) {
     const struct piece piece = run->piece;
     const int64_t end = piece.pixels * piece.pitch;
@@ -113,11 +143,7 @@ INLINE void run_step(int kind, int algorithm, const struct step *step, const str
     } else {
         /* Whole vectors of a wide row go in memory order. The others go down the rows, with their parameters held. */
         const int64_t wide = piece.pitch > VL ? piece.channels / VL * VL : 0;
-        for (int64_t row = 0; wide && row < end; row += piece.pitch)
-            for (int64_t i = 0; i < wide; i += VL) {
-                UNROLLED (int k = 0; k < 3; k++) p[k] = vectors[k] ? vf_load(vectors[k] + i) : p[k];
-                apply_span(kind, algorithm, pass, row + i, row + i + 1, VL, p);
-            }
+        if (wide) apply_across(kind, pass, piece, wide, vectors, p);
         if (wide == piece.channels) return;
         UNROLLED (int k = 0; k < 3; k++)
             p[k] = vectors[k] ? (vf)load_bytes(vectors[k] + wide, 4 * (int)(piece.channels - wide)) : p[k];

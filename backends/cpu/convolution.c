@@ -114,13 +114,11 @@ static void finish_tile(const struct task *task, const uintptr_t *args, int32_t 
                                         task->channel,
                                         task->channels,
                                         task->pitch};
-            if (plan->requantises) {
-                const int64_t first = image_offset(&plan->target, piece.image, piece.channel, piece.pixel);
-                requantise(&task->requantiser, &piece, lanes, element(target, first, U8), plan->target.block);
-                continue;
-            }
-            run_chain(&plan->chain, &(struct chain_run){args, piece, false, lanes, lanes, lanes, operand, false});
-            if (target) write_pixels(target, &plan->target, &piece, lanes, plan->floats);
+            const struct chain *chain = plan->requantises ? &task->requantiser.leading : &plan->chain;
+            if (chain->count)
+                run_chain(chain, &(struct chain_run){args, piece, false, lanes, lanes, lanes, operand, false});
+            if (plan->requantises) requantise(&task->requantiser, &piece, lanes);
+            else if (target) write_pixels(target, &plan->target, &piece, lanes, plan->floats);
         }
     } while (next_position(at, count, outer));
 }
@@ -151,7 +149,7 @@ static void convolve(struct task *task, const uintptr_t *args, struct staged *st
     task->sums = scratch.sums, task->pitch = round_up(task->channels, VL), task->scratch = scratch.algorithm;
     if (plan->requantises)
         task->requantiser =
-            requantiser(&plan->chain, args, plan->target.type, task->channel, task->channel + task->channels);
+            requantiser(&plan->chain, &plan->target, args, task->channel, task->channel + task->channels);
     if (plan->in_kernel) finish_in_kernel(&task->finish, plan, args);
 
     const bool depthwise = patch->dot == DEPTHWISE;

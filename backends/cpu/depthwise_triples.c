@@ -112,7 +112,7 @@ static __attribute__((noinline)) vi packed_in_full(const struct requantiser *q, 
                                                    const vi sums[4]) {
     struct factors f[4];
     EACH (u) f[u] = filters[u & (parts - 1)].factors;
-    return vi_permute(in_full(4, q, f, (const int32_t *)sums, 0), (vi){0, 2, 4, 6, 1, 3, 5, 7});
+    return vi_permute(in_full(q, f, adjacent_sums(4, sums)), (vi){0, 2, 4, 6, 1, 3, 5, 7});
 }
 
 struct target {
@@ -139,10 +139,10 @@ INLINE void store_strip(struct shape shape, bool adjusts, const struct requantis
         const struct limits limits = q->limits;
         const vi closeness = q->closeness;
         vw pairs[2];
-        for (estimate(parts, f, (const int32_t *)sums, 2 * VL, pairs); sums < end; sums += 4) {
+        for (estimate(f, adjacent_sums(parts, sums), 0, pairs); sums < end; sums += 4) {
             if (__builtin_expect(is_near_tie(pairs, closeness), false)) break;
             const vi bytes = whole_steps(pairs);
-            estimate(parts, f, (const int32_t *)(sums + 4), 2 * VL, pairs);
+            estimate(f, adjacent_sums(parts, sums + 4), 0, pairs);
             store_four(shape, adjusts, &target, adjusts ? adjusted(bytes, limits) : bytes);
         }
         if (sums == end) return;
@@ -263,7 +263,7 @@ static void convolve_tile(const void *context, void *scratch, int64_t task) {
 }
 
 KERNEL(depthwise_triples) {
-    const struct job job = {plan, args, requantiser(&plan->chain, args, plan->target.type, 0, plan->target.channels)};
+    const struct job job = {plan, args, requantiser(&plan->chain, &plan->target, args, 0, plan->target.channels)};
     const int64_t tasks = ceil_div(plan->images, plan->tile_images) * ceil_div(plan->rows, plan->tile_rows) *
                           ceil_div(plan->source.channels, plan->tile_channels);
     const size_t filters = plan->source.block == VL ? 2 : round_up(plan->tile_channels, BUNDLE) / VL;

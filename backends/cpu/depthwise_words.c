@@ -220,17 +220,13 @@ INLINE void convolve_plane(const struct task *task, int64_t n, int64_t channel, 
         sum(plan->vnni, &filter, &band);
         return;
     }
-    const int64_t *first = task->tile.first, step = plan->target.block;
-    char *to =
-        (char *)task->finish.out + image_offset(&plan->target, first[N] + n, channel, first[H] * w->target + first[W]);
+    const int64_t *first = task->tile.first;
+    struct piece piece = {first[N] + n, first[H] * w->target + first[W], 0, channel, lanes, VL};
     for (int64_t left = band.rows; left > 0;
-         left -= most, band.from += most * w->stride * band.line, to += most * w->target * step) {
-        band.rows = min(left, most);
+         left -= most, band.from += most * w->stride * band.line, piece.pixel += most * w->target) {
+        band.rows = min(left, most), piece.pixels = band.rows * band.count;
         sum(plan->vnni, &filter, &band);
-        const struct piece piece = {
-            .pixels = band.rows * band.count, .channel = channel, .channels = lanes, .pitch = VL};
-        requantise(&task->requantiser, &piece, band.sums, to, step);
-        if (lanes < VL) zero_runs(to + lanes, piece.pixels, VL, VL - lanes);
+        requantise(&task->requantiser, &piece, band.sums);
     }
 }
 

@@ -1,15 +1,17 @@
 /* Requantises a piece of sums, in strips of channels whose factors stay in registers. */
 #include "requantise_lanes.h"
 
+enum source { SUMS, SUMS_AND_RESIDUAL, REALS };
+
 /* Constants, of which each combination has its own loop. */
 struct strip {
+    enum source source;
     int vectors; /* of each pixel, so that four are one, two or four pixels */
     enum {
         APART,
         ADJOINING,
         RAGGED
     } spacing; /* of the target's pixels; ragged ones have less than a vector of channels */
-    bool adjusts;
 };
 
 /* The bound on the errors of these channels' estimates. Those whose bias is over MOST_BIAS have none. */
@@ -17,28 +19,43 @@ static int32_t margin_of(const struct requantiser *q, int64_t first, int64_t end
     const struct parameter *shifts = &q->dequantise->parameters[2];
     vf most = {0};
     for (int64_t channel = first; channel < (shifts->arg ? end : first + 1); channel += VL) {
-        const vf bias = vf_abs(parameter_lanes(shifts, q->args, channel, (int)min(VL, end - channel)) * q->gain);
+        const vf bias = bias_bound(q, parameter_lanes(shifts, q->args, channel, (int)min(VL, end - channel)) * q->gain);
         most = vf_max(vf_where(is_estimated(bias), bias), most);
     }
     UNROLLED (int half = VL / 2; half; half /= 2) most = vf_max(most, (vf)vi_permute((vi)most, lane_numbers() ^ half));
     return LEAST_MARGIN + (int32_t)(most[0] / (BIAS_PER_UNIT * STEP));
 }
 
-struct requantiser requantiser(const struct chain *chain, const uintptr_t *args, int type, int64_t first, int64_t end) {
-    const struct step *clamp = chain->count == 3 ? chain->steps + 1 : NULL, *last = chain->steps + chain->count - 1;
-    const int32_t sign = type == S8 ? 128 : 0, zero_point = (int32_t)last->parameters[1].value + sign;
-    struct requantiser q = {.limits.sign = in_each_byte(sign),
-                            .dequantise = chain->steps,
-                            .args = args,
-                            .low = clamp ? clamp->parameters[0].value : -INFINITY,
-                            .high = clamp ? clamp->parameters[1].value : INFINITY,
-                            .scale = last->parameters[0].value,
-                            .gain = STEP / last->parameters[0].value,
-                            .zero_point = zero_point};
+/* Takes what it can from the end of some steps, of which the first makes reals. */
+static void take_steps(struct requantiser *q, const struct step *first, const struct step *end) {
+    static const struct step UNCHANGED = {.parameters = {[1] = {.value = 1}, [2] = {.value = -0.0f}}};
+    if (end > first && end[-1].kind == ELTWISE && end[-1].algorithm == CLAMP)
+        end--, q->low = end->parameters[0].value, q->high = end->parameters[1].value;
+    const bool adds = end - first == 2 && first[1].kind == ADD && size_of(first[1].image.type) == 1;
+    if (end - first != 1 + adds || first->kind != DEQUANTISE) {
+        q->dequantise = &UNCHANGED, q->leading = (struct chain){end - first, first};
+        return;
+    }
+    q->dequantise = first, q->add = adds ? first + 1 : NULL;
+    if (!adds) return;
+    q->residual_zero_point = q->add->parameters[0].value + 128 * (q->add->image.type == S8);
+    q->residual_scale = q->add->parameters[1].value;
+}
+
+struct requantiser requantiser(const struct chain *chain, const struct image *target, const uintptr_t *args,
+                               int64_t first, int64_t end) {
+    const struct step *last = chain->steps + chain->count - 1;
+    struct requantiser q = {.target = target, .args = args, .low = -INFINITY, .high = INFINITY};
+    take_steps(&q, chain->steps, last + (target->type == F32));
+    if (target->type == F32) return q;
+    const int32_t sign = target->type == S8 ? 128 : 0;
+    q.scale = last->parameters[0].value, q.gain = STEP / q.scale;
+    q.zero_point = (int32_t)last->parameters[1].value + sign;
     const int32_t margin = margin_of(&q, first, end);
-    q.origin = (float)((zero_point - 128) * STEP + STEP / 2 + margin), q.closeness = closeness_within(margin);
+    q.origin = (float)((q.zero_point - 128) * STEP + STEP / 2 + margin), q.closeness = closeness_within(margin);
     const vi ends = in_steps(&q, (vf){-INFINITY, INFINITY}); /* the scale may be negative */
-    q.limits.lowest = in_each_byte(min(ends[0], ends[1])), q.limits.highest = in_each_byte(max(ends[0], ends[1]));
+    q.limits =
+        (struct limits){in_each_byte(min(ends[0], ends[1])), in_each_byte(max(ends[0], ends[1])), in_each_byte(sign)};
     q.adjusts = sign || q.limits.lowest[0] || ~q.limits.highest[0];
     return q;
 }
@@ -63,69 +80,150 @@ struct rest {
     const int32_t *sums;
     char *to;
     int64_t pixels, pitch, step;
-    int lanes; /* of each vector */
+    int lanes;        /* of each vector */
+    int64_t residual; /* from the target to it, in bytes */
+    int32_t sign;     /* which turns it into u8 */
 };
 
-INLINE void move_on(struct rest *rest, int64_t pixels) {
-    rest->sums += pixels * rest->pitch, rest->to += pixels * rest->step, rest->pixels -= pixels;
+INLINE struct rest moved_on(struct rest rest, int64_t pixels) {
+    rest.sums = element(rest.sums, pixels * rest.pitch, S32), rest.to = element(rest.to, pixels * rest.step, U8);
+    rest.pixels -= pixels;
+    return rest;
+}
+
+INLINE struct terms load_terms(struct strip strip, int count, const struct rest *r) {
+    struct terms terms = {.vectors = strip.vectors, .adds = strip.source == SUMS_AND_RESIDUAL};
+    UNROLLED (int u = 0; u < count; u++) {
+        const int pixel = u / strip.vectors, lane = u % strip.vectors * VL;
+        const vi sums = vi_load(r->sums + pixel * r->pitch + lane);
+        terms.sums[u] = strip.source == REALS ? (vf)sums : to_float(sums);
+        if (!terms.adds) continue;
+        const void *from = element(r->to, r->residual + pixel * r->step + lane, U8);
+        terms.residuals[u] = to_float(load_lanes(from, U8, strip.spacing == RAGGED ? r->lanes : VL) ^ r->sign);
+    }
+    return terms;
 }
 
 #ifndef ISA_portable
 /* Stops at four vectors that it cannot tell. The next four are estimated meanwhile, since each step waits on the last.
  */
-INLINE void store_estimates(struct strip strip, const struct requantiser *q, const struct factors f[], struct rest *r) {
+INLINE struct rest store_estimates(struct strip strip, bool adjusts, const struct requantiser *q,
+                                   const struct factors f[], struct rest r) {
     const int pixels = 4 / strip.vectors;
     const struct limits limits = q->limits;
     const vi closeness = q->closeness;
-    const int32_t *last = r->sums + (r->pixels - pixels) * r->pitch;
+    const float residual_slope = q->residual_scale * q->gain;
     vw pairs[2];
-    for (estimate(strip.vectors, f, r->sums, r->pitch, pairs); r->pixels >= pixels; move_on(r, pixels)) {
-        if (__builtin_expect(is_near_tie(pairs, closeness), false)) return;
-        vi bytes = vi_permute(whole_steps(pairs), lane_numbers() % (VL / 4) * 4 + lane_numbers() / (VL / 4));
-        const int32_t *next = element(r->sums, pixels * r->pitch, S32);
-        estimate(strip.vectors, f, (const int32_t *)opaque(next < last ? next : last), r->pitch, pairs);
-        if (strip.adjusts) bytes = adjusted(bytes, limits);
-        store_pixels(strip, r->to, r->step, r->lanes, bytes);
+    estimate(f, load_terms(strip, 4, &r), residual_slope, pairs);
+    while (__builtin_expect(!is_near_tie(pairs, closeness), true)) {
+        const vi bytes = vi_permute(whole_steps(pairs), lane_numbers() % (VL / 4) * 4 + lane_numbers() / (VL / 4));
+        char *const to = r.to;
+        r = moved_on(r, pixels), r.sums = (const int32_t *)opaque(r.sums);
+        if (r.pixels >= pixels) estimate(f, load_terms(strip, 4, &r), residual_slope, pairs);
+        store_pixels(strip, to, r.step, r.lanes, adjusts ? adjusted(bytes, limits) : bytes);
+        if (r.pixels < pixels) break;
     }
+    return r;
 }
 #endif
-
-/* The last few pixels overlap those before them. */
-INLINE void requantise_strip(int vectors, int spacing, const struct requantiser *q, int64_t channel, struct rest rest) {
-    const int pixels = 4 / vectors;
-    struct factors f[4];
-    UNROLLED (int k = 0; k < vectors; k++) f[k] = factors(q, channel + k * VL, spacing == RAGGED ? rest.lanes : VL);
-    while (rest.pixels) {
-        if (rest.pixels < pixels) move_on(&rest, rest.pixels - pixels);
-#ifndef ISA_portable
-        if (q->adjusts) store_estimates((struct strip){vectors, spacing, true}, q, f, &rest);
-        else store_estimates((struct strip){vectors, spacing, false}, q, f, &rest);
-        if (rest.pixels < pixels) continue;
-#endif
-        store_pixels((struct strip){vectors, spacing, true}, rest.to, rest.step, rest.lanes,
-                     in_full(vectors, (const struct requantiser *)opaque(q), f, rest.sums, rest.pitch));
-        move_on(&rest, pixels);
-    }
-}
 
 /* Fewer than four pixels. */
-static void requantise_few(const struct requantiser *q, int64_t channel, struct rest rest) {
+INLINE void requantise_few(int source, const struct requantiser *q, int64_t channel, struct rest rest) {
     const struct factors f = factors(q, channel, rest.lanes);
-    for (; rest.pixels; move_on(&rest, 1)) {
-        const vi steps = in_steps(q, sum_at(1, rest.sums, 0, 0) * f.factor + f.shift);
-        store_bytes(rest.to, narrow_u8(steps) ^ q->limits.sign, rest.lanes);
+    for (; rest.pixels; rest = moved_on(rest, 1)) {
+        const struct terms terms = load_terms((struct strip){source, 1, RAGGED}, 1, &rest);
+        store_bytes(rest.to, narrow_u8(in_steps(q, real_value(q, &f, &terms, 0))) ^ q->limits.sign, rest.lanes);
     }
 }
 
-void requantise(const struct requantiser *q, const struct piece *piece, const int32_t *sums, char *to, int64_t step) {
-    for (int64_t done = 0, left = piece->channels, taken; left > 0; done += taken, left -= taken) {
-        const struct rest rest = {sums + done, to + done, piece->pixels, piece->pitch, step, (int)min(left, VL)};
-#define STRIP(vectors, spacing) \
-    (taken = vectors * VL, requantise_strip(vectors, spacing, q, piece->channel + done, rest))
-        if (left >= 4 * VL) STRIP(4, APART);
-        else if (left >= 2 * VL && rest.pixels >= 2) STRIP(2, APART);
-        else if (rest.pixels < 4) taken = VL, requantise_few(q, piece->channel + done, rest);
-        else if (left < VL) STRIP(1, RAGGED);
-        else step == VL ? STRIP(1, ADJOINING) : STRIP(1, APART);
+/* The pixels are at least one group. The last group overlaps the one before it. */
+INLINE void requantise_strip(struct strip strip, const struct requantiser *q, int64_t channel, struct rest rest) {
+    const int pixels = 4 / strip.vectors;
+    struct factors f[4];
+    UNROLLED (int k = 0; k < strip.vectors; k++)
+        f[k] = factors(q, channel + k * VL, strip.spacing == RAGGED ? rest.lanes : VL);
+    while (rest.pixels) {
+        if (rest.pixels < pixels) rest = moved_on(rest, rest.pixels - pixels);
+#ifndef ISA_portable
+        if (q->adjusts || strip.source != SUMS) rest = store_estimates(strip, true, q, f, rest);
+        else rest = store_estimates(strip, false, q, f, rest);
+        if (rest.pixels < pixels) continue;
+#endif
+        store_pixels(strip, rest.to, rest.step, rest.lanes,
+                     in_full((const struct requantiser *)opaque(q), f, load_terms(strip, 4, &rest)));
+        rest = moved_on(rest, pixels);
+    }
+}
+
+/* Of the channels that are left. Returns how many it took. */
+INLINE int64_t requantise_some(int source, const struct requantiser *q, int64_t channel, int64_t left,
+                               struct rest rest) {
+    const int vectors = left >= 4 * VL ? 4 : left >= 2 * VL ? 2 : 1, group = 4 / vectors;
+    /* The target may be the residual, so then no pixel is done twice. */
+    const int64_t few = source == SUMS_AND_RESIDUAL || rest.pixels < group ? rest.pixels & (group - 1) : 0;
+    for (int k = 0; few && k < vectors; k++) {
+        struct rest last = moved_on(rest, rest.pixels - few);
+        last.sums += k * VL, last.to += k * VL;
+        requantise_few(source, q, channel + k * VL, last);
+    }
+    rest.pixels -= few;
+#define STRIP(vectors, spacing) requantise_strip((struct strip){source, vectors, spacing}, q, channel, rest)
+    if (vectors == 4) STRIP(4, APART);
+    else if (vectors == 2) STRIP(2, APART);
+    else if (left < VL) STRIP(1, RAGGED);
+    else source == SUMS &&rest.step == VL ? STRIP(1, ADJOINING) : STRIP(1, APART);
+    return vectors * VL;
+}
+
+INLINE void dequantise_strip(int vectors, const struct requantiser *q, int64_t channel, struct rest rest) {
+    const vf low = vf_splat(q->low), high = vf_splat(q->high);
+    const int lanes = vectors > 1 ? VL : rest.lanes;
+    struct factors f[4];
+    UNROLLED (int k = 0; k < vectors; k++) f[k] = factors(q, channel + k * VL, lanes);
+    for (; rest.pixels; rest = moved_on(rest, 1))
+        UNROLLED (int k = 0; k < vectors; k++) {
+            const vf real = to_float(vi_load(rest.sums + k * VL)) * f[k].factor + f[k].shift;
+            store_bytes(rest.to + 4 * k * VL, (vi)vf_clamp(real, low, high), 4 * lanes);
+        }
+}
+
+typedef int64_t strip_function(const struct requantiser *q, int64_t channel, int64_t left, const struct rest *rest);
+#define STRIP_FUNCTION(name, source) \
+    static int64_t name(const struct requantiser *q, int64_t channel, int64_t left, const struct rest *rest) { \
+        return requantise_some(source, q, channel, left, *rest); \
+    }
+STRIP_FUNCTION(from_sums, SUMS)
+STRIP_FUNCTION(with_residual, SUMS_AND_RESIDUAL)
+STRIP_FUNCTION(from_reals, REALS)
+
+static int64_t to_floats(const struct requantiser *q, int64_t channel, int64_t left, const struct rest *rest) {
+    if (left >= 4 * VL) return dequantise_strip(4, q, channel, *rest), 4 * VL;
+    if (left >= 2 * VL) return dequantise_strip(2, q, channel, *rest), 2 * VL;
+    return dequantise_strip(1, q, channel, *rest), VL;
+}
+
+void requantise(const struct requantiser *q, const struct piece *piece, const int32_t *sums) {
+    const struct image *target = q->target;
+    const int64_t size = size_of(target->type), block = target->block, end = piece->channel + piece->channels;
+    strip_function *const take = size == 4                           ? to_floats
+                                 : q->add                            ? with_residual
+                                 : q->dequantise->kind == DEQUANTISE ? from_sums
+                                                                     : from_reals;
+    struct rest rest = {.pixels = piece->pixels, .pitch = piece->pitch, .step = block * size};
+    if (q->add)
+        rest.residual = (int64_t)(q->args[q->add->operand] - q->args[1]), rest.sign = 128 * (q->add->image.type == S8);
+    for (int64_t channel = piece->channel; channel < end;) {
+        const int64_t block_end = block < target->channels ? min(end, round_up(channel + 1, block)) : end;
+        char *const first =
+            element((void *)q->args[1], image_offset(target, piece->image, channel, piece->pixel), target->type);
+        for (int64_t done = 0, left; (left = block_end - channel - done) > 0;) {
+            rest.sums = sums + (channel + done - piece->channel), rest.to = first + done * size,
+            rest.lanes = (int)min(left, VL);
+            done += take(q, channel + done, left, &rest);
+        }
+        if (block_end == target->channels && block_end != block && block_end % block)
+            zero_runs(first + (block_end - channel) * size, piece->pixels, rest.step,
+                      (block - block_end % block) * size);
+        channel = block_end;
     }
 }

@@ -1,4 +1,5 @@
-/* The usual end of an int8 layer, in one step: a chain of DEQUANTISE, perhaps a CLAMP, and QUANTISE to bytes. */
+/* The usual ends of an int8 layer, each in one step: DEQUANTISE, perhaps an ADD of bytes, perhaps a CLAMP, and QUANTISE
+ * to bytes; or the first and third alone, to f32. Any other chain to bytes ends here too, once its other steps ran. */
 #pragma once
 #include "chain.h"
 
@@ -10,19 +11,23 @@ struct limits {
     vi lowest, highest, sign;
 };
 
-/* What all the channels share. Results are worked out as u8. */
+/* What all the channels share. Bytes are worked out as u8. */
 struct requantiser {
     struct limits limits;
     vi closeness; /* for is_near_tie */
-    const struct step *dequantise;
+    const struct step *dequantise, *add;
+    const struct image *target; /* its blocks are whole vectors, or it has only one */
     const uintptr_t *args;
+    struct chain leading;                 /* the caller runs these steps first, which leave reals */
     float low, high, scale, gain, origin; /* an estimate is origin + gain * real */
+    float residual_zero_point, residual_scale;
     int32_t zero_point;
     bool adjusts; /* the limits change some byte */
 };
 
-/* For the channels from `first` to `end`. */
-struct requantiser requantiser(const struct chain *chain, const uintptr_t *args, int type, int64_t first, int64_t end);
+/* For the channels from `first` to `end`. The target is args[1], and a residual lies as it does. */
+struct requantiser requantiser(const struct chain *chain, const struct image *target, const uintptr_t *args,
+                               int64_t first, int64_t end);
 
-/* The piece's channels are adjacent in the target, whose pixels are `step` apart. */
-void requantise(const struct requantiser *q, const struct piece *piece, const int32_t *sums, char *to, int64_t step);
+/* Writing the last channel also zeroes the padding after it. */
+void requantise(const struct requantiser *q, const struct piece *piece, const int32_t *sums);

@@ -4,8 +4,9 @@
 #include "requantise.h"
 #include "simd/functions.h"
 
-/* In units of its last bit, an estimate is within 7 + b / 64 of the true value, for a bias of b steps. */
-enum { FRACTION_BITS = 16, STEP = 1 << FRACTION_BITS, LEAST_MARGIN = 8, BIAS_PER_UNIT = 64, MOST_BIAS = 1024 };
+/* In units of its last bit, an estimate is within 7 + b / 64 of the true value, for a bias of b steps. A
+ * residual that can reach r steps makes that 2 b + 2 r + 64. */
+enum { FRACTION_BITS = 16, STEP = 1 << FRACTION_BITS, LEAST_MARGIN = 8, BIAS_PER_UNIT = 64, MOST_BIAS = 3072 };
 
 /* For one vector of channels: from a sum to its real value, and to its estimate. */
 struct factors {
@@ -20,7 +21,13 @@ INLINE vi in_steps(const struct requantiser *q, vf real) {
 
 INLINE vi in_each_byte(int64_t value) { return vi_splat((int32_t)(0x01010101 * min(max(value, 0), 255))); }
 
-INLINE vmask is_estimated(vf bias) { return vf_less(vf_abs(bias), vf_splat(MOST_BIAS * STEP)); }
+/* The b of the bound, in units. */
+INLINE vf bias_bound(const struct requantiser *q, vf bias) {
+    const float reach = (255 + __builtin_fabsf(q->residual_zero_point)) * __builtin_fabsf(q->residual_scale * q->gain);
+    return q->add ? 2 * vf_abs(bias) + (2 * reach + BIAS_PER_UNIT * STEP) : vf_abs(bias);
+}
+
+INLINE vmask is_estimated(vf bound) { return vf_less(bound, vf_splat(MOST_BIAS * STEP)); }
 
 /* Estimates are raised by the margin, so a fraction is close if it is under twice that. */
 INLINE vi closeness_within(int32_t margin) {
@@ -31,18 +38,32 @@ INLINE vi closeness_within(int32_t margin) {
 INLINE struct factors factors(const struct requantiser *q, int64_t channel, int lanes) {
     const vf factor = parameter_lanes(&q->dequantise->parameters[1], q->args, channel, lanes);
     const vf shift = parameter_lanes(&q->dequantise->parameters[2], q->args, channel, lanes), bias = shift * q->gain;
+    const vf intercept = bias + q->origin - q->residual_zero_point * (q->residual_scale * q->gain);
     return (struct factors){factor, shift, factor * q->gain,
-                            vf_select(is_estimated(bias), bias + q->origin, vf_splat(NAN))};
+                            vf_select(is_estimated(bias_bound(q, bias)), intercept, vf_splat(NAN))};
 }
 
-INLINE vf sum_at(int vectors, const int32_t *sums, int64_t pitch, int u) {
-    return to_float(vi_load(sums + u / vectors * pitch + u % vectors * VL));
+/* Four vectors of sums, which are `vectors` of each of some pixels, and if they have one, of their residual as u8. */
+struct terms {
+    vf sums[4], residuals[4];
+    int vectors;
+    bool adds;
+};
+
+INLINE struct terms adjacent_sums(int vectors, const vi sums[4]) {
+    struct terms terms = {.vectors = vectors};
+    EACH (u) terms.sums[u] = to_float(sums[u]);
+    return terms;
 }
 
-INLINE vi in_full(int vectors, const struct requantiser *q, const struct factors f[], const int32_t *sums,
-                  int64_t pitch) {
+INLINE vf real_value(const struct requantiser *q, const struct factors f[], const struct terms *terms, int u) {
+    const vf real = terms->sums[u] * f[u % terms->vectors].factor + f[u % terms->vectors].shift;
+    return terms->adds ? held(real) + (terms->residuals[u] - q->residual_zero_point) * q->residual_scale : real;
+}
+
+INLINE vi in_full(const struct requantiser *q, const struct factors f[], struct terms terms) {
     vi v[4], bytes;
-    EACH (u) v[u] = in_steps(q, sum_at(vectors, sums, pitch, u) * f[u % vectors].factor + f[u % vectors].shift);
+    EACH (u) v[u] = in_steps(q, real_value(q, f, &terms, u));
 #ifdef ISA_portable
     EACH (u) store_lanes((char *)&bytes + u * VL, v[u], U8, VL);
 #else
@@ -59,11 +80,13 @@ INLINE vi in_full(int vectors, const struct requantiser *q, const struct factors
 #endif
 
 /* Both halves of each lane saturate to a byte: the whole steps as s8, and the fraction, which stays if it is small. */
-INLINE void estimate(int vectors, const struct factors f[], const int32_t *sums, int64_t pitch, vw pairs[2]) {
+INLINE void estimate(const struct factors f[], struct terms terms, float residual_slope, vw pairs[2]) {
     vi v[4];
-    EACH (u)
-        v[u] =
-            INTRINSIC(cvtps_epi32, sum_at(vectors, sums, pitch, u) * f[u % vectors].slope + f[u % vectors].intercept);
+    EACH (u) {
+        const struct factors *own = f + u % terms.vectors;
+        const vf rest = terms.adds ? terms.residuals[u] * residual_slope + own->intercept : own->intercept;
+        v[u] = INTRINSIC(cvtps_epi32, terms.sums[u] * own->slope + rest);
+    }
     UNROLLED (int i = 0; i < 2; i++) pairs[i] = (vw)INTRINSIC(packs_epi16, M(v[2 * i]), M(v[2 * i + 1]));
 }
 

@@ -20,7 +20,7 @@ from adapter.primitives.weighted import UNIT, Weighted
 from adapter.primitives.window import Axis
 
 FORWARD_OR_DATA = (Direction.forward_inference, Direction.forward_training, Direction.backward_data)
-_REQUANTISING = (("dequantise", "relu"), ("eltwise", "clamp"), ("quantise", "relu"))
+_WITHOUT_STOPS = [["dequantise", *clamp, *end] for clamp in ([], ["clamp"]) for end in ([], ["quantise"])]
 PER_WORD = {"floats": 1, "depthwise": 1, "pairs": 2, "quads": 4}
 
 
@@ -72,11 +72,19 @@ def require_direct(problem: Weighted) -> None:
     require(problem.weights.format != "wino_fmt", "the weights are packed for Winograd")
 
 
+def _kinds(chain: Chain) -> list[str]:
+    """The names of those steps that a kernel may take over, and "" for the others."""
+    names = {constant(kind): kind for kind in ("dequantise", "add", "quantise")}
+    clamp = (constant("eltwise"), constant("clamp"))
+    return [
+        "clamp" if (step["kind"], step["algorithm"]) == clamp else names.get(step["kind"], "") for step in chain.steps
+    ]
+
+
 def _only_adds_and_clamps(chain: Chain) -> bool:
-    steps = list(chain.steps)
-    if steps and steps[0]["kind"] == constant("add") and not steps[0]["parameters"][0]["value"]:
-        steps.pop(0)
-    return [(step["kind"], step["algorithm"]) for step in steps] in ([], [(constant("eltwise"), constant("clamp"))])
+    kinds = _kinds(chain)
+    adds = kinds[:1] == ["add"] and not chain.steps[0]["parameters"][0]["value"]
+    return kinds[adds:] in ([], ["clamp"])
 
 
 class Pass:
@@ -158,9 +166,10 @@ class Pass:
         is_in_order = all(each["block"] == block for each in images.values())
         is_f32 = all(each["type"] == constant("f32") for each in images.values())
         sums_are_floats = self.problem.src.dtype.is_float or weights != "weights"
-        requantises = is_in_order and dtype.bits == 8 and self._requantises(chain)
+        requantises = is_last and self._requantises(chain, list(images.values()))
         finishes_floats = is_in_order and is_f32 and sums_are_floats and _only_adds_and_clamps(chain)
-        in_kernel = is_last and (finishes_floats or (requantises and in_words))
+        finishes_sums = requantises and in_words and is_in_order and _kinds(chain) in _WITHOUT_STOPS
+        in_kernel = is_last and (finishes_floats or finishes_sums)
         return {
             "weights": chain.index(weights),
             "bias": chain.index(bias) if bias else 0,
@@ -171,11 +180,17 @@ class Pass:
             "target": target,
         }
 
-    def _requantises(self, chain: Chain) -> bool:
-        """Whether requantise.c can run the chain. Its estimate cannot tell that a real value has overflowed."""
-        kinds = [(step["kind"], step["algorithm"]) for step in chain.steps]
-        usual = [(constant(kind), constant(name)) for kind, name in _REQUANTISING]
-        return kinds in (usual, usual[::2]) and bool(np.abs(self.problem._quants.dst.scale) < 1e30)
+    def _requantises(self, chain: Chain, images: list[dict[str, int]]) -> bool:
+        """Whether requantise.c can end the chain, given its target and operands."""
+        target, kinds = images[0], _kinds(chain)
+        if target["block"] != target["channels"] and target["block"] % self.isa.lanes:
+            return False
+        if target["type"] == constant("f32"):
+            return kinds in (["dequantise"], ["dequantise", "clamp"])
+        is_bytes = self.descs[self.target].dtype.bits == 8 and kinds[-1:] == ["quantise"]
+        are_alike = all(each["block"] == target["block"] for each in images)
+        # Its estimate cannot tell that a real value has overflowed.
+        return is_bytes and are_alike and bool(np.abs(self.problem._quants.dst.scale) < 1e30)
 
     def plan(self, fields: dict[str, Any]) -> Plan:
         return Plan(self.descs, self.kernel.fill(**fields).on(*self.arguments))

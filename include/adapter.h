@@ -376,7 +376,7 @@ struct convolution_plan {
     int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */
     struct chain chain;
     int32_t floats;      /* the chain's result */
-    int32_t in_kernel;   /* the algorithm writes the target: f32 after at most an ADD and a CLAMP, or bytes */
+    int32_t in_kernel;   /* the algorithm writes the target: f32 after at most an ADD and a CLAMP, or by requantise.c */
     int32_t requantises; /* see requantise.h */
     struct image target;
     const struct convolution_plan *producer; /* if any, it makes the source, tile by tile */

@@ -1,8 +1,10 @@
 """3x3 depthwise bytes on AVX2, whose taps are split so that products of bytes cannot saturate."""
 
+from itertools import product
+
 import numpy as np
 import pytest
-from harness import ISAS, cases, check, run
+from harness import ISAS, check, run
 from hypothesis import given
 from hypothesis import strategies as st
 from test_convolution import convolution
@@ -26,9 +28,9 @@ def compare(problem, seed=0):
     np.testing.assert_array_equal(run(problem, FORWARD, "triples:avx2", known, seed % 2 == 0)["dst"], known["dst"])
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize(
-    ("layout", "dtype", "stride", "padding"),
-    cases(["nChw8c", "nhwc"], ["u8", "s8"], [1, 2], [0, 1], emulated=lambda *case: False),
+    ("layout", "dtype", "stride", "padding"), list(product(["nChw8c", "nhwc"], ["u8", "s8"], [1, 2], [0, 1]))
 )
 def test_every_edge(layout, dtype, stride, padding):
     quant = {"src": Quant(1, 201 if dtype == "u8" else -100), "weights": Quant(1), "dst": Quant(512, 128)}

@@ -62,7 +62,8 @@ INLINE struct source whole_source(const struct patch *patch, uintptr_t data) {
     return source;
 }
 
-/* The patch, and after it one row of lanes for integers to pass through. */
+/* The patch, and after it one row of lanes for integers to pass through. A row to unfold takes half of that, and a
+ * quarter as s16, each with a vector or two to spare. */
 INLINE size_t patch_bytes(const struct patch *patch) {
     const struct patch_axis *n = &patch->axes[N], *w = &patch->axes[W];
     return patch->in_place

@@ -4,9 +4,10 @@
 #include "requantise.h"
 #include "simd/functions.h"
 
-/* In units of its last bit, an estimate is within 7 + b / 64 of the true value, for a bias of b steps. A
- * residual that can reach r steps makes that 2 b + 2 r + 64. */
+/* In units of its last bit, an estimate is within 7 + b / 64 of the true value, for a bias of b steps. With a residual
+ * that can reach r steps, b is instead twice the bias, plus 2 r + 64. */
 enum { FRACTION_BITS = 16, STEP = 1 << FRACTION_BITS, LEAST_MARGIN = 8, BIAS_PER_UNIT = 64, MOST_BIAS = 3072 };
+_Static_assert(2 * (LEAST_MARGIN + MOST_BIAS / BIAS_PER_UNIT) < 128, "is_near_tie sees fractions saturated to s8");
 
 /* For one vector of channels: from a sum to its real value, and to its estimate. */
 struct factors {

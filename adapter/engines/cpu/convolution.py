@@ -171,9 +171,9 @@ def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
     elif dot == "nibbles":
         descs["weights"] = _bit_weights(weights, first.width)
     else:
-        stored = "floats" if is_unfolded else dot  # one input to a word
+        order = "floats" if is_unfolded else dot  # direct.c pairs up bytes that lie as floats do
         descs["weights"] = in_panels(
-            problem._weights_shape, problem.groups, weights.dtype, first.width, work.widen, stored
+            problem._weights_shape, problem.groups, weights.dtype, first.width, work.widen, order
         )
     if work.may_choose_blocks and first.prefers_planes and problem.src.dtype in PLANE_TYPES:
         work.choose_blocks()

@@ -20,7 +20,7 @@ from adapter.primitives.weighted import UNIT, Weighted
 from adapter.primitives.window import Axis
 
 FORWARD_OR_DATA = (Direction.forward_inference, Direction.forward_training, Direction.backward_data)
-_WITHOUT_STOPS = [["dequantise", *clamp, *end] for clamp in ([], ["clamp"]) for end in ([], ["quantise"])]
+_PLAIN_ENDINGS = [["dequantise", *clamp, *end] for clamp in ([], ["clamp"]) for end in ([], ["quantise"])]
 PER_WORD = {"floats": 1, "depthwise": 1, "pairs": 2, "quads": 4}
 
 
@@ -168,7 +168,7 @@ class Pass:
         sums_are_floats = self.problem.src.dtype.is_float or weights != "weights"
         requantises = is_last and self._requantises(chain, list(images.values()))
         finishes_floats = is_in_order and is_f32 and sums_are_floats and _only_adds_and_clamps(chain)
-        finishes_sums = requantises and in_words and is_in_order and _kinds(chain) in _WITHOUT_STOPS
+        finishes_sums = requantises and in_words and is_in_order and _kinds(chain) in _PLAIN_ENDINGS
         in_kernel = is_last and (finishes_floats or finishes_sums)
         return {
             "weights": chain.index(weights),

@@ -4,8 +4,8 @@ import os
 import re
 
 import gpu  # noqa: F401 (whichever tests are chosen, they all see the same engines)
+import harness
 import pytest
-from harness import storing
 from hypothesis import HealthCheck, settings
 
 from adapter.core import registry
@@ -40,13 +40,17 @@ def fresh_plans():
 @pytest.fixture
 def stores(stream):
     """For a test with a `stream` parameter."""
-    with storing(stream):
+    with harness.storing(stream):
         yield
 
 
-def pytest_ignore_collect(collection_path, config):
+def pytest_configure(config):
+    harness.only_kernels = config.option.markexpr == "kernels"
+
+
+def pytest_ignore_collect(collection_path):
     """The `kernels` tests run where Paddle and PyTorch are absent and every import is slow."""
-    if config.option.markexpr == "kernels" and collection_path.match("test_*.py"):
+    if harness.only_kernels and collection_path.match("test_*.py"):
         return not re.search(r"mark\.kernels|emulated=", collection_path.read_text()) or None
 
 

@@ -26,6 +26,7 @@ from adapter.engines.reference.reorder import read, write
 ONLY_ISA = os.environ.get("ONLY_ISA")
 ISAS = [ONLY_ISA] if ONLY_ISA else supported_isas()
 TOLERANCE = {"f32": 2e-5, "bf16": 2**-7, "f16": 2**-10}
+only_kernels = False  # Set by conftest. An emulator is slow even to collect the tests that it then leaves out.
 _spare_mappings = defaultdict(list)
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
@@ -48,7 +49,9 @@ class Producer:
 
 def cases(*axes, emulated):
     """Every combination. An emulated processor is slow, so it gets only those that `emulated` picks."""
-    return [pytest.param(*each, marks=[pytest.mark.kernels] * bool(emulated(*each))) for each in product(*axes)]
+    picked = ((each, bool(emulated(*each))) for each in product(*axes))
+    marked = [pytest.param(*each, marks=[pytest.mark.kernels] * is_picked) for each, is_picked in picked]
+    return [each for each in marked if each.marks or not only_kernels]
 
 
 def using(backend):

@@ -92,16 +92,18 @@ def test_a_residual_is_added_before_rounding(isa, dtype, steps, ends):
 @pytest.mark.parametrize(
     ("layout", "groups", "end"),
     cases(
-        ["nhwc", "nChw8c", "nChw16c", "nChw64c"],
+        ["nchw", "nhwc", "nChw8c", "nChw16c", "nChw64c"],
         [1, 3, 57],
         ["f32", "sum", "abs"],
-        emulated=lambda *case: case in [("nChw16c", 1, "f32"), ("nhwc", 3, "sum"), ("nChw16c", 57, "abs")],
+        emulated=lambda *case: (
+            case in [("nChw16c", 1, "f32"), ("nhwc", 3, "sum"), ("nchw", 3, "abs"), ("nChw16c", 57, "abs")]
+        ),
     ),
 )
 def test_every_ending_in_every_layout(layout, groups, end):
     quant = {"src": Quant(1, 77), "weights": Quant(2.0 ** -(np.arange(57) % 3))}
     options = {"groups": groups, "padding": 1, "weights": "s8:any", "bias": "s32", "algorithm": "direct"}
-    for plane in [(1, 1), (1, 3), (3, 7)][2 * bool(ONLY_ISA) :]:
+    for plane in [(1, 1), (1, 3), (9, 31), (3, 23 if layout == "nchw" else 7)][3 * bool(ONLY_ISA) :]:
         shape = (2, 57, *plane)
         step = {"f32": RELU, "sum": post.Sum(desc(shape, f"s8:{layout}"), 256.0, 5), "abs": post.Eltwise("abs")}[end]
         ending = (

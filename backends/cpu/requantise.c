@@ -1,4 +1,5 @@
 /* Requantises a piece of sums, in strips of channels whose factors stay in registers. */
+#include "narrowing.h"
 #include "requantise_lanes.h"
 
 enum source { SUMS, SUMS_AND_RESIDUAL, REALS };
@@ -157,28 +158,62 @@ static int64_t to_floats(const struct requantiser *q, int64_t channel, int64_t l
     return dequantise_strip(1, q, channel, *rest), VL;
 }
 
-void requantise(const struct requantiser *q, const struct piece *piece, const int32_t *sums) {
+/* Some adjacent channels, whose first pixel is where `rest` says. */
+static void requantise_channels(const struct requantiser *q, int64_t channel, int64_t count, struct rest rest) {
+    const int size = size_of(q->target->type);
+    strip_function *const from_integers = q->add ? with_residual : from_sums;
+    strip_function *const take = size == 4 ? to_floats : q->dequantise->kind == DEQUANTISE ? from_integers : from_reals;
+    for (int64_t taken; count > 0; count -= taken, channel += taken, rest.sums += taken, rest.to += taken * size) {
+        rest.lanes = (int)min(count, VL);
+        taken = take(q, channel, count, &rest);
+    }
+}
+
+/* Bytes are transposed once they are narrow, unless they are too few. */
+static void requantise_planes(const struct requantiser *q, const struct piece *piece, int32_t *sums) {
+    enum { CHANNELS = 64, PIXELS = 256 };
+    const struct image *target = q->target;
+    _Alignas(64) char bytes[PIXELS * CHANNELS];
+    int64_t pixels[PIXELS], planes[CHANNELS];
+    for (int64_t c = 0; c < piece->channels; c += CHANNELS)
+        for (int64_t i = 0; i < piece->pixels; i += PIXELS) {
+            const struct piece part = {piece->image,
+                                       piece->pixel + i,
+                                       min(PIXELS, piece->pixels - i),
+                                       piece->channel + c,
+                                       min(CHANNELS, piece->channels - c),
+                                       piece->pitch};
+            int32_t *const lanes = sums + i * part.pitch + c;
+            requantise_channels(q, part.channel, part.channels,
+                                (struct rest){lanes, bytes, part.pixels, part.pitch, CHANNELS, 0, 0, 0});
+            for (int64_t k = 0; k < part.pixels; k++) pixels[k] = k * CHANNELS;
+            for (int64_t k = 0; k < part.channels; k++) planes[k] = k * target->pixels;
+            const struct runs runs = {bytes, pixels, 0, part.pixels, part.channels, target->type, 0};
+            void *first = element((void *)q->args[1], image_offset(target, part.image, part.channel, part.pixel), U8);
+            if (transpose_narrowing(
+                    &(struct narrow_rows){.base = first, .offsets = planes, .type = target->type, .is_cached = true},
+                    &runs))
+                continue;
+            read_runs(lanes, part.pitch, &runs);
+            write_pixels((void *)q->args[1], target, &part, lanes, false);
+        }
+}
+
+void requantise(const struct requantiser *q, const struct piece *piece, int32_t *sums) {
     const struct image *target = q->target;
     const int64_t size = size_of(target->type), block = target->block, end = piece->channel + piece->channels;
-    strip_function *const take = size == 4                           ? to_floats
-                                 : q->add                            ? with_residual
-                                 : q->dequantise->kind == DEQUANTISE ? from_sums
-                                                                     : from_reals;
+    if (block == 1 && target->channels > 1) return requantise_planes(q, piece, sums);
     struct rest rest = {.pixels = piece->pixels, .pitch = piece->pitch, .step = block * size};
-    if (q->add)
-        rest.residual = (int64_t)(q->args[q->add->operand] - q->args[1]), rest.sign = 128 * (q->add->image.type == S8);
-    for (int64_t channel = piece->channel; channel < end;) {
-        const int64_t block_end = block < target->channels ? min(end, round_up(channel + 1, block)) : end;
-        char *const first =
-            element((void *)q->args[1], image_offset(target, piece->image, channel, piece->pixel), target->type);
-        for (int64_t done = 0, left; (left = block_end - channel - done) > 0;) {
-            rest.sums = sums + (channel + done - piece->channel), rest.to = first + done * size,
-            rest.lanes = (int)min(left, VL);
-            done += take(q, channel + done, left, &rest);
-        }
-        if (block_end == target->channels && block_end != block && block_end % block)
-            zero_runs(first + (block_end - channel) * size, piece->pixels, rest.step,
-                      (block - block_end % block) * size);
-        channel = block_end;
+    if (q->add) {
+        rest.residual = (int64_t)(q->args[q->add->operand] - q->args[1]);
+        rest.sign = 128 * (q->add->image.type == S8);
+    }
+    for (int64_t channel = piece->channel, count; channel < end; channel += count) {
+        count = (block < target->channels ? min(end, round_up(channel + 1, block)) : end) - channel;
+        rest.sums = sums + (channel - piece->channel);
+        rest.to = element((void *)q->args[1], image_offset(target, piece->image, channel, piece->pixel), target->type);
+        requantise_channels(q, channel, count, rest);
+        if (channel + count == target->channels && end != block && end % block)
+            zero_runs(rest.to + count * size, piece->pixels, rest.step, (block - end % block) * size);
     }
 }

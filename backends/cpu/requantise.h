@@ -16,7 +16,7 @@ struct requantiser {
     struct limits limits;
     vi closeness; /* for is_near_tie */
     const struct step *dequantise, *add;
-    const struct image *target; /* its blocks are whole vectors, or it has only one */
+    const struct image *target; /* channels last, in blocks of whole vectors, or planes of bytes */
     const uintptr_t *args;
     struct chain leading;                 /* the caller runs these steps first, which leave reals */
     float low, high, scale, gain, origin; /* an estimate is origin + gain * real */
@@ -25,9 +25,9 @@ struct requantiser {
     bool adjusts; /* the limits change some byte */
 };
 
-/* For the channels from `first` to `end`. The target is args[1], and a residual lies as it does. */
+/* For the channels from `first` to `end`. The target is args[1], and a residual of bytes lies as it does. */
 struct requantiser requantiser(const struct chain *chain, const struct image *target, const uintptr_t *args,
                                int64_t first, int64_t end);
 
-/* Writing the last channel also zeroes the padding after it. */
-void requantise(const struct requantiser *q, const struct piece *piece, const int32_t *sums);
+/* Writing the last channel also zeroes the padding after it. The sums may be overwritten. */
+void requantise(const struct requantiser *q, const struct piece *piece, int32_t *sums);

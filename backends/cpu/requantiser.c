@@ -18,7 +18,8 @@ static void take_steps(struct requantiser *q, const struct step *first, const st
     static const struct step UNCHANGED = {.kind = AFFINE, .parameters = {[1] = {.value = 1}, [2] = {.value = -0.0f}}};
     if (end > first && end[-1].kind == ELTWISE && end[-1].algorithm == CLAMP)
         end--, q->low = end->parameters[0].value, q->high = end->parameters[1].value;
-    const bool adds = end - first == 2 && first[1].kind == ADD && size_of(first[1].image.type) == 1;
+    const bool is_planar = q->target->block == 1 && q->target->channels > 1;
+    const bool adds = end - first == 2 && first[1].kind == ADD && size_of(first[1].image.type) == 1 && !is_planar;
     if (end - first != 1 + adds || first->kind != DEQUANTISE) {
         q->dequantise = &UNCHANGED, q->leading = (struct chain){end - first, first};
         return;

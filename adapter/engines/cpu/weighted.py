@@ -183,10 +183,11 @@ class Pass:
     def _requantises(self, chain: Chain, images: list[dict[str, int]]) -> bool:
         """Whether requantise.c can end the chain, given its target and operands."""
         target, kinds = images[0], _kinds(chain)
-        if target["block"] != target["channels"] and target["block"] % self.isa.lanes:
-            return False
+        is_in_vectors = target["block"] == target["channels"] or target["block"] % self.isa.lanes == 0
         if target["type"] == constant("f32"):
-            return kinds in (["dequantise"], ["dequantise", "clamp"])
+            return is_in_vectors and kinds in (["dequantise"], ["dequantise", "clamp"])
+        if not is_in_vectors and target["block"] > 1:
+            return False
         is_bytes = self.descs[self.target].dtype.bits == 8 and kinds[-1:] == ["quantise"]
         are_alike = all(each["block"] == target["block"] for each in images)
         # Its estimate cannot tell that a real value has overflowed.

@@ -48,6 +48,34 @@ def test_a_few_planes_are_padded_to_a_block(types, stream, stores):
         compare(desc((2, channels, pixels), f"{src}:ncw"), desc((2, channels, pixels), f"{dst}:nCw{block}c"))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "block"), cases(["u8", "bf16", "f32"], [4, 8, 16], emulated=lambda *case: case == ("u8", 8))
+)
+def test_a_few_channels_are_padded_in_their_own_type(dtype, block):
+    for channels, source in [(1, "nCw32c"), (3, "nwc"), (block - 1, "nCw32c"), (2 * block + 3, "nwc")]:
+        compare(desc((2, channels, 70), f"{dtype}:{source}"), desc((2, channels, 70), f"{dtype}:nCw{block}c"))
+    for strides in [(30, 1, -3), (-30, 1, 3), (3, 1, 0)]:
+        compare(adapter.MemoryDesc((2, 3, 10), dtype, strides=strides), desc((2, 3, 10), f"{dtype}:nCw{block}c"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "tags"),
+    [
+        ((24, 20, 3), "OIw8o8i oiw"),
+        ((300, 20, 3), "Owi16o iow"),
+        ((40, 3, 9), "Oiw16o owi"),
+        ((200, 24, 5), "OIw8o8i wio"),
+        ((16, 152, 2), "OIw8i8o owi"),
+        ((40, 3, 49), "wio OIw8i8o"),
+        ((40, 3, 49), "oiw OIw16o16i"),
+    ],
+)
+def test_weights_with_few_taps_or_inputs(shape, tags):
+    source, target = tags.split()
+    for dtype in ("f32", "s8"):
+        compare(desc(shape, f"f32:{source}"), desc(shape, f"{dtype}:{target}"))
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_words_need_not_be_aligned(stream, stores):
     blocked, x = desc((2, 64, 9, 16), "u8:nChw4c"), np.random.default_rng(0).integers(0, 256, 18433, np.uint8)

@@ -197,6 +197,40 @@ static bool convert_directly(const struct job *job, const struct tile *tile) {
     return true;
 }
 
+/* A block of `bytes` is a run and what follows it, masked, if that is before the end of the last run. */
+INLINE void pad_blocks(int bytes, char *to, int64_t pitch, const struct runs runs) {
+    static const int8_t ONES[32] = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1};
+    const int size = size_of(runs.type), length = (int)runs.length * size;
+    const vi real = load_bytes(ONES + 16 - length, bytes);
+    const int64_t limit = runs.offsets[runs.count - 1] * size + length - bytes;
+    _Pragma("GCC unroll 2") for (int64_t i = 0; i < runs.count; i++, to += pitch) {
+        const int64_t at = runs.offsets[i] * size;
+        const char *from = (const char *)runs.base + at;
+        if (__builtin_expect(at <= limit, true)) store_bytes(to, load_bytes(from, bytes) & real, bytes);
+        else memset(to, 0, bytes), copy_short(to, from, length);
+    }
+}
+
+/* Runs that keep their type, and are padded to 4, 8 or 16 bytes. */
+static bool pad_short_runs(const struct job *job, const struct tile *tile) {
+    const struct reorder_plan *plan = job->plan;
+    const struct reorder_nest *nest = job->nest;
+    const int type = plan->dst_type;
+    const int64_t bytes = tile->run_pitch * size_of(type);
+    const bool is_copy = type == plan->src_type && type != BIN && !plan->quantized && !plan->stream;
+    const bool is_run = nest->gather == RUNS && nest->run.src == 1 && nest->run.dst == 1;
+    if (!is_copy || !is_run || (bytes != 4 && bytes != 8 && bytes != 16)) return false;
+    const bool by_columns = is_tall(tile) && nest->row_step;
+    const int64_t pitch = by_columns ? nest->row_step * size_of(type) : bytes;
+    for (int64_t i = 0; i < tile->size[by_columns ? COLUMNS : ROWS]; i++) {
+        const struct runs runs = by_columns ? runs_of_column(job, tile, i) : runs_of_row(job, tile, i);
+        char *to = element(job->dst, tile->dst + (by_columns ? i * tile->run_pitch : nest->row_dst[i]), type);
+        if (bytes == 4) pad_blocks(4, to, pitch, runs);
+        else bytes == 8 ? pad_blocks(8, to, pitch, runs) : pad_blocks(16, to, pitch, runs);
+    }
+    return true;
+}
+
 /* Runs that are padded to a block of 32-bit elements, or that are only padding, need no scratch either. */
 static bool pad_directly(const struct job *job, const struct tile *tile) {
     const struct reorder_plan *plan = job->plan;
@@ -219,7 +253,7 @@ static bool pad_directly(const struct job *job, const struct tile *tile) {
 bool move_runs_directly(const struct job *job, const struct tile *tile, char *scratch) {
     const struct reorder_nest *nest = job->nest;
     if (nest->shuffles) return shuffle_directly(job, tile);
-    if (nest->gather == ZEROS || nest->padding) return pad_directly(job, tile);
+    if (nest->gather == ZEROS || nest->padding) return pad_short_runs(job, tile) || pad_directly(job, tile);
     if (nest->run.src != 1 || nest->run.dst != 1) return false;
     if (copy_row_pairs(job, tile)) return true;
     /* Joined, a row that ends within a line would have part of it written twice. */

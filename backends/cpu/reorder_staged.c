@@ -165,7 +165,11 @@ static void write_tile(const struct job *job, const struct tile *tile, int32_t *
     const int type = plan->dst_type;
     const bool floats = is_float(plan->quantized ? type : plan->src_type);
     const int64_t rows = tile->size[ROWS], pitch = tile->row_pitch;
-    if (nest->dense) write_piece(job, tile->dst, lanes, floats, rows * pitch);
+    int64_t together = nest->dense ? rows : 1; /* a tile's rows adjoin in equal groups, if at all */
+    while (nest->run.dst == 1 && together < rows && nest->row_dst[together] == together * pitch) together++;
+    if (together > 1 || nest->dense)
+        for (int64_t row = 0; row < rows; row += together)
+            write_piece(job, tile->dst + nest->row_dst[row], lanes + row * pitch, floats, together * pitch);
     else if (type != BIN && nest->run.dst == 1 && !(plan->stream && pitch * size_of(type) >= 64))
         convert_runs(&(struct runs){.base = element(job->dst, tile->dst, type), .offsets = nest->row_dst, .type = type},
                      &(struct runs){lanes, NULL, pitch, rows, pitch, floats ? F32 : S32, 0});

@@ -191,8 +191,9 @@ INLINE void transpose_thin(int type, struct rows rows, struct runs runs) {
 }
 
 #ifdef ISA_avx2
-/* At most four runs into adjacent blocks, which are otherwise zeros. The last vector overlaps the one before it. */
-INLINE void pad_few_runs(int type, int block, bool stream, const struct rows *rows, const struct runs *runs) {
+/* At most four runs into blocks, which are otherwise zeros. The last vector overlaps the one before it. */
+INLINE void pad_few_runs(int type, int block, bool adjoin, bool stream, const struct rows rows,
+                         const struct runs *runs) {
     const char *from[4];
     UNROLLED (int r = 0; r < 4; r++) from[r] = run_start(runs, min(r, runs->count - 1), type);
     const vi real = lane_numbers() < (int32_t)runs->count;
@@ -201,15 +202,21 @@ INLINE void pad_few_runs(int type, int block, bool stream, const struct rows *ro
         vi v[4];
         UNROLLED (int r = 0; r < 4; r++) {
             v[r] = load_lanes(element(from[r], i, type), type, VL);
-            if (!is_float(type) && rows->to_float) v[r] = (vi)to_float(v[r]);
+            if (!is_float(type) && rows.to_float) v[r] = (vi)to_float(v[r]);
         }
         transpose_halves(v);
-        int32_t *to = rows->base + i * block;
-        UNROLLED (int r = 0; r < VL; r++, to += block) {
+        UNROLLED (int r = 0; r < VL; r++) {
+            int32_t *to = adjoin ? rows.base + (i + r) * block : row_start(&rows, i + r);
             put_lanes(to, (r < 4 ? v[r] : from_low(high(v[r - 4]))) & real, false, stream);
             if (block > VL) put_lanes(to + VL, (vi){0}, false, stream);
         }
     }
+}
+
+INLINE void pad_to_block(int type, int block, const struct rows rows, const struct runs *runs) {
+    if (rows.offsets || rows.stride != block) pad_few_runs(type, block, false, rows.stream, rows, runs);
+    else if (rows.stream) pad_few_runs(type, block, true, true, rows, runs);
+    else pad_few_runs(type, block, true, false, rows, runs);
 }
 #endif
 
@@ -234,11 +241,9 @@ INLINE void transpose_runs_of(int type, const struct rows rows, const struct run
     (rows.stream ? transpose_either((struct strip){type, width, height, true}, &rows, &runs) \
                  : transpose_either((struct strip){type, width, height, false}, &rows, &runs))
 #ifdef ISA_avx2
-#define PAD(block) \
-    (rows.stream ? pad_few_runs(type, block, true, &rows, &runs) : pad_few_runs(type, block, false, &rows, &runs))
-    const bool are_blocks = !rows.offsets && rows.stride == rows.width && (rows.width == VL || rows.width == LINE);
+    const bool are_blocks = rows.width == VL || rows.width == LINE;
     if (are_blocks && runs.count >= 1 && runs.count <= 4 && runs.length >= VL)
-        return rows.width == VL ? PAD(VL) : PAD(LINE);
+        return rows.width == VL ? pad_to_block(type, VL, rows, &runs) : pad_to_block(type, LINE, rows, &runs);
 #endif
     const bool is_narrow = rows.width % LINE && (rows.stream || rows.width < (VL < LINE ? 4 * LINE : LINE));
     if (VL == 16 && rows.width >= 16 && runs.length >= 8 && (runs.length < 16 || share_a_set(&rows))) STRIPS(16, 8);

@@ -51,6 +51,8 @@ def bands(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     lanes = block if is_thin else even_piece(block, min(_HELD, max(block // pieces, 64)), 4 * isa.lanes)
     lanes = block if 0 < block % lanes < isa.lanes else lanes
     columns = even_piece(wide.out, min(_HELD // lanes, max(wide.out * rows // few_tasks(), 4 if is_thin else 1)))
+    has_long_lines = pixel_bytes >= 256 and wide.size * pixel_bytes >= _PAGE
+    is_one_sum = isa.lanes < 16 and wide.out == 1 and pixel_bytes <= 1024  # which a line keeps in registers
     kernel = Kernel("bands", isa, descs["dst"].size * (1 + taps)).fill(
         axes=axes,
         op=constant("max" if problem.algorithm == "max" else "mean"),
@@ -60,7 +62,7 @@ def bands(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
         prefetch=outgrows_cache(descs["src"]),
         blocks=blocks,
         block=block,
-        side_by_side=even_piece(high.kernel, 5) if pixel_bytes >= 256 and wide.size * pixel_bytes >= _PAGE else 1,
+        side_by_side=even_piece(high.kernel, 5) if has_long_lines and not is_one_sum else 1,
         tile_rows=even_piece(rows, min(_TILE // (columns * lanes * taps), rows // few_tasks())),
         tile_columns=columns,
         tile_lanes=lanes,

@@ -57,7 +57,8 @@ class Tile:
     def __init__(self, nest: Nest, move: Move, leader: Tile | None = None) -> None:
         """The rows follow a `leader`'s where they can, so that one thread writes the lines that both nests share."""
         self.nest, self.move = nest, move
-        pieces = leader._pieces if leader else {}
+        fills_lines = nest.zeros and nest.loops[0].extent * move.dst.bits >= 1024
+        pieces = leader._pieces if leader and not fills_lines else {}
         self.first, self.free = nest.loops[0], _in_source_order(list(nest.loops[1:]))
         self.run, self.columns, self.rows = Side("run"), Side("columns"), Side("rows", pieces=pieces)
         self.repeats = Side("repeats", pieces=pieces)
@@ -154,7 +155,15 @@ class Tile:
                 across.take(channels, step)
                 along.take(pixels, TILE // step)
                 size = step * along.size
-                if self.free and not along.steps:
+                onward = next((loop for loop in self.free if loop.dst == pixels.extent < 16), None)
+                if onward and gather == "from_blocks" and not are_adjacent:  # or it would write parts of lines
+                    self.free.remove(onward)
+                    self.run.take(onward, TILE // 8 // size)
+                    if self.free:
+                        self.repeats.take(
+                            self._loop_to_repeat(size * self.run.size), TILE // 2 // (size * self.run.size)
+                        )
+                elif self.free and not along.steps:
                     self.run.take(self._loop_to_repeat(size), TILE // size)
                     size *= self.run.size
                     if self.free and not self.run.steps and size <= TILE // 8:
@@ -234,7 +243,7 @@ class Tile:
             most = shared_piece(self.first.extent, most, 16)
         columns.take(self.first, TILE if padding else most)
         if not padding:
-            is_word = self.first.extent in (2, 4) and not any(loop[1:3] == (1, columns.size) for loop in self.free)
+            is_word = self.first.extent <= 4 and not any(loop[1:3] == (1, columns.size) for loop in self.free)
             beyond = [loop for loop in self.free if not 0 < loop.src < min(along_source, 8 if is_word else _ROW)]
             for_rows = [loop for loop in self.free if loop not in beyond]
             columns.grow(beyond, most, "dst")

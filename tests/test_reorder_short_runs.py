@@ -59,6 +59,16 @@ def test_a_few_channels_are_padded_in_their_own_type(dtype, block):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "step"), cases(["u8", "f16", "f32"], [2, -3], emulated=lambda *case: case == ("u8", 2))
+)
+def test_elements_that_lie_apart(dtype, step):
+    for length in (5, 513, 1100):
+        view = adapter.MemoryDesc((2, 3, length), dtype, strides=(4 * length * 9, length * 9, step))
+        compare(view, desc(view.shape, "f32"))
+    compare(desc((2, 3, 70), f"{dtype}:nCw8c"), desc((2, 3, 70), "bf16:nCw4c"))
+
+
+@pytest.mark.parametrize(
     ("shape", "tags"),
     [
         ((24, 20, 3), "OIw8o8i oiw"),

@@ -80,7 +80,7 @@ INLINE bool pads_to_block(const struct job *job, const struct tile *tile) {
     const struct reorder_nest *nest = job->nest;
     const bool is_plain =
         nest->gather == RUNS && nest->run.src == 1 && nest->run.dst == 1 && job->plan->src_type != BIN;
-    return is_plain && nest->padding && (tile->run_pitch == 8 || tile->run_pitch == 16);
+    return is_plain && nest->padding && (tile->run_pitch == 4 || tile->run_pitch == 8 || tile->run_pitch == 16);
 }
 
 static const struct channel_scales UNSCALED = {{1, 1, 1, 1}, {0}};

@@ -1,23 +1,28 @@
 /* Any tile of a reorder: gathered into scratch in the destination's order, scaled, and written out in whole rows. */
 #include "reorder.h"
 
+/* Elements are packed many at a time, since a vector that is loaded just after its parts are stored waits for them. */
+INLINE void read_apart(int type, int32_t *lanes, const char *from, int64_t step, int64_t count) {
+    enum { PACKED = 512 };
+    const int size = size_of(type);
+    char buffer[2 * PACKED];
+    for (int64_t n; count > 0; count -= n, lanes += n) {
+        char *const packed = size == 4 ? (char *)lanes : buffer;
+        n = min(count, PACKED);
+        _Pragma("GCC unroll 8") for (int64_t i = 0; i < n; i++, from = element(from, step, type))
+            memcpy(packed + i * size, from, size);
+        for (int64_t i = 0; size < 4 && i < n; i += VL) vi_store(lanes + i, load_lanes(packed + i * size, type, VL));
+    }
+}
+
 /* A run whose elements are not adjacent. Steps of 0 and -1 are common enough to load whole. */
 INLINE void read_strided(int type, int32_t *lanes, const void *src, int64_t step, int64_t count) {
-    const int size = size_of(type);
+    if (step != 0 && step != -1) return read_apart(type, lanes, src, step, count);
     for (int64_t i = 0; i < count; i += VL) {
         const int n = (int)min(VL, count - i);
-        vi v;
-        if (step == 0) {
-            v = vi_permute(load_lanes(src, type, 1), (vi){0});
-        } else if (step == -1) {
-            v = vi_permute(load_lanes(element(src, 1 - i - n, type), type, n), n - 1 - lane_numbers());
-        } else {
-            char packed[4 * VL];
-            for (int k = 0; k < VL; k++)
-                memcpy(packed + k * size, element(src, (i + min(k, n - 1)) * step, type), size);
-            v = load_lanes(packed, type, VL);
-        }
-        vi_store(lanes + i, v);
+        vi_store(lanes + i, step
+                                ? vi_permute(load_lanes(element(src, 1 - i - n, type), type, n), n - 1 - lane_numbers())
+                                : vi_permute(load_lanes(src, type, 1), (vi){0}));
     }
 }
 

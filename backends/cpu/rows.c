@@ -79,8 +79,9 @@ INLINE void pad_runs_as(int type, int block, int32_t *lanes, int64_t pitch, bool
 }
 
 INLINE void pad_runs_of(int type, int32_t *lanes, int64_t pitch, int block, bool to_floats, const struct runs *runs) {
-    block == 8 ? pad_runs_as(type, 8, lanes, pitch, to_floats, *runs)
-               : pad_runs_as(type, 16, lanes, pitch, to_floats, *runs);
+    if (block == 4) pad_runs_as(type, 4, lanes, pitch, to_floats, *runs);
+    else if (block == 8) pad_runs_as(type, 8, lanes, pitch, to_floats, *runs);
+    else pad_runs_as(type, 16, lanes, pitch, to_floats, *runs);
 }
 
 void pad_runs(int32_t *lanes, int64_t pitch, int block, bool to_floats, const struct runs *runs) {

@@ -54,7 +54,7 @@ INLINE void read_runs(int32_t *lanes, int64_t pitch, const struct runs *runs) {
     runs_to_rows(&(struct rows){.base = lanes, .stride = pitch}, runs);
 }
 
-/* Blocks of 8 or 16 lanes, `pitch` apart, each a shorter run and then zeros. */
+/* Blocks of 4, 8 or 16 lanes, `pitch` apart, each a shorter run and then zeros. */
 void pad_runs(int32_t *lanes, int64_t pitch, int block, bool to_floats, const struct runs *runs);
 
 /* `height` elements of each of VL runs, as rows. */

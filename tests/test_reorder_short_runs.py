@@ -1,12 +1,16 @@
 """Runs of a few elements: those of four bytes are transposed as words, and uneven ones are copied in two pieces."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 from harness import cases, desc
 from test_reorder import compare
 
 import adapter
+from adapter import DataType
 from adapter.engines.cpu.reorder import _as_transposed_words
+from adapter.engines.cpu.reorder_tiles import TILE, Move, Tile
 from adapter.layout.loops import plan_loops
 
 WORDS = [
@@ -32,6 +36,14 @@ def test_words_are_transposed(problem, seed):
 def test_a_cut_word_is_not_moved_whole(channels):
     for source in ("u8:nhwc", "u8:nChw16c"):
         compare(desc((2, channels, 5, 7), source), desc((2, channels, 5, 7), "u8:nChw4c"))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_tiles_of_short_runs_do_not_grow_with_the_tensor(stream):
+    for source, target in permutations(["nhwc", "nChw2c", "nChw4c", "nChw16c"], 2):
+        for nest in plan_loops(*(desc((64, 64, 512, 512), f"u8:{tag}") for tag in (source, target))):
+            cut = Tile(nest, Move(DataType.u8, DataType.u8, False, stream, 8))
+            assert cut.run.size * cut.columns.size * cut.rows.size <= 32 * TILE, (source, target)
 
 
 @pytest.mark.parametrize("images", [96, 97, 100])

@@ -316,7 +316,7 @@ class Tile:
             most = tile // _rows_needed(self.free, run.size, pitch, tile, src) // pitch
             uncrowded = self._columns_in_a_set(pitch)
             most = min(max(most, 16 if pitch * 16 <= tile else 1), uncrowded)
-            if most == uncrowded and pitch not in (8, 16):
+            if most == uncrowded < TILE and pitch not in (8, 16):
                 tile = 64 * most * pitch  # its short rows share lines with the next tile's, which must come soon
             self.columns.grow(self.free, most, "dst", pitch)
         if not run.steps:

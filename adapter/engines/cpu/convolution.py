@@ -163,7 +163,7 @@ def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
         not problem.src.dtype.is_integer or problem._largest_sum < 2**31, "a sum of so many terms could overflow s32"
     )
     weights, axes = problem.weights, sweeps(work.batch, work.axes, work.widen)
-    is_unfolded = dot == "pairs" and not is_lengthwise and unfolds(work)
+    is_unfolded = not is_lengthwise and unfolds(work)
     first = Stage(work, axes, dot, "weights", problem.groups, work.inputs, work.outputs, is_lengthwise, is_unfolded)
     if is_lengthwise:
         dtype = DataType.f32 if dot == "floats" else weights.dtype

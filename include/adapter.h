@@ -23,13 +23,14 @@ struct loop {
     int64_t extent, src, dst, scale;
 };
 
-/* A tile is `rows` pieces of the destination, each made of `columns` runs. The first four gathers need no scratch, and
- * have runs of their own: interleaved (WORDS), a window's taps (WINDOWS), or repeats of the rows and columns. */
+/* A tile is `rows` pieces of the destination, each made of `columns` runs. Up to FROM_BLOCKS, gathers need no scratch,
+ * and have runs of their own: interleaved (WORDS), a window's taps (WINDOWS), or repeats of the rows and columns. */
 enum tile_side { RUN, COLUMNS, ROWS, REPEATS, WHOLE };
 enum gather {
     WORDS,
     SPLIT_WORDS,
     WINDOWS,
+    JOINED_WINDOWS,
     TO_BLOCKS,
     FROM_BLOCKS,
     FROM_WORDS,

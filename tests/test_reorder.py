@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import permutations, product
 from pathlib import Path
 from unittest import mock
@@ -21,7 +22,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import adapter
-from adapter import MemoryDesc
+from adapter import DataType, MemoryDesc
 from adapter.core.arrays import host_array, raw_bytes
 from adapter.core.exchange import on_host
 from adapter.engines.cpu.library import supported_isas
@@ -721,3 +722,47 @@ def test_packed_weights_are_split_into_rows_of_outputs(packed, shape):
 )
 def test_small_matrices_repeat_along_a_long_loop(shape, source, target):
     compare(desc(shape, source), desc(shape, target))
+
+
+@pytest.mark.parametrize(
+    ("taps", "tag"), cases([2, 3, 4], ["OIw16o16i", "OIw8i8o", "Owi16o"], emulated=lambda taps, tag: "16i" in tag)
+)
+def test_short_windows_part_into_their_taps_and_join(taps, tag):
+    for plain in ("oiw", "iow"):
+        for source, target in permutations([plain, tag]):
+            shape = (16, 16, taps) if ONLY_ISA else (35, 48, taps)
+            compare(desc(shape, f"f32:{source}"), desc(shape, f"f32:{target}"))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "tag"), cases([2, 3, 4], ["OIw16o16i", "OIw8o8i"], emulated=lambda inputs, tag: inputs == 3)
+)
+def test_a_few_inputs_that_lie_apart_are_padded(inputs, tag):
+    for source in ("oiw", "wio", "Owi16o"):
+        compare(desc((19, inputs, 5), f"f32:{source}"), desc((19, inputs, 5), f"f32:{tag}"))
+
+
+@pytest.mark.parametrize("is_runner_up", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "source", "target"),
+    [
+        ((8, 64, 512), "u8:nwc", "u8:cwn"),
+        ((8, 16, 512), "f32:cwn", "f32:nCw8c"),
+        ((32, 8, 512), "f32:cwn", "s8:nCw8c"),
+        ((32, 32, 3), "s8:OIw4i16o4i", "f32:oiw"),
+        ((32, 32, 3), "f32:OIw2i8o4i", "s8:oiw"),
+        ((70, 20, 25), "u8:nCw4c", "f32:nCw16c"),
+    ],
+)
+def test_short_rows_that_later_ones_adjoin(shape, source, target, is_runner_up, monkeypatch, fresh_plans):
+    monkeypatch.setattr("adapter.engines.cpu.reorder.Move", partial(Move, is_runner_up=is_runner_up))
+    compare(desc(shape, source), desc(shape, target))
+    if source[0] != target[0]:
+        compare(desc(shape, source), desc(shape, target), 0, True)
+
+
+@pytest.mark.parametrize(("channels", "columns"), [(64, [256, 256]), (16, [8, 256]), (4, [8, 8])])
+def test_rows_that_would_crowd_a_set_of_the_cache_are_made_longer(channels, columns):
+    (nest,) = plan_loops(desc((8, channels, 512), "u8:nwc"), desc((8, channels, 512), "u8:cwn"))
+    moves = [Move(DataType.u8, DataType.u8, False, False, 8, is_runner_up=each) for each in (False, True)]
+    assert [min(_tiles([nest], move)[0].columns.size, 256) for move in moves] == columns

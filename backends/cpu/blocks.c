@@ -2,6 +2,8 @@
 
 #include "simd/interleave.h"
 
+#include "simd/interleave.h"
+
 /* `v` with lane `r` of `other`. */
 INLINE vi with_lane(vi v, int r, vi other) {
 #ifdef ISA_avx2 /* the blend by a constant is one step, where the other is up to three */
@@ -29,6 +31,23 @@ void split_windows(const struct rows *rows, int64_t step, const struct runs *run
         UNROLLED (int r = 1; r < VL; r++) last = with_lane(last, r, vi_load(first + (r + 1) * (TAPS - 1)));
         vi_store((void *)row, last);
     }
+}
+
+INLINE void shuffle_windows_of(bool joins, int taps, const struct rows to, int64_t step, const struct runs from) {
+    for (int64_t i = 0; i < from.count; i++) {
+        const int32_t *source = (const int32_t *)from.base + from.offsets[i];
+        int32_t *target = to.base + to.offsets[i];
+        vi v[4];
+        UNROLLED (int k = 0; k < taps; k++) v[k] = vi_load(source + k * (joins ? step : VL));
+        shuffle_ways(v, taps, joins);
+        UNROLLED (int k = 0; k < taps; k++) vi_store(target + k * (joins ? VL : step), v[k]);
+    }
+}
+
+void shuffle_windows(bool joins, int taps, const struct rows *rows, int64_t step, const struct runs *runs) {
+#define WITH_TAPS(taps) \
+    (joins ? shuffle_windows_of(true, taps, *rows, step, *runs) : shuffle_windows_of(false, taps, *rows, step, *runs))
+    taps == 2 ? WITH_TAPS(2) : taps == 3 ? WITH_TAPS(3) : WITH_TAPS(4);
 }
 
 /* Planes in fours, whose addresses are a pointer for each four plus one of three steps, and so take no instructions. */

@@ -34,11 +34,14 @@ static struct tile locate(const struct reorder_nest *nest, int64_t task) {
     return tile;
 }
 
-static void split_windows_of(const struct job *job, const struct tile *tile) {
+static void move_windows_of(const struct job *job, const struct tile *tile) {
     const struct reorder_nest *nest = job->nest;
-    split_windows(
-        &(struct rows){.base = element(job->dst, tile->dst, S32), .offsets = nest->row_dst}, nest->run.dst,
-        &(struct runs){.base = element(job->src, tile->src, S32), .offsets = nest->row_src, .count = tile->size[ROWS]});
+    const struct rows rows = {.base = element(job->dst, tile->dst, S32), .offsets = nest->row_dst};
+    const struct runs runs = {
+        .base = element(job->src, tile->src, S32), .offsets = nest->row_src, .count = tile->size[ROWS]};
+    const bool joins = nest->gather == JOINED_WINDOWS;
+    if (tile->size[RUN] == 9) split_windows(&rows, nest->run.dst, &runs);
+    else shuffle_windows(joins, (int)tile->size[RUN], &rows, joins ? nest->run.src : nest->run.dst, &runs);
 }
 
 static void transpose_slabs_of(const struct job *job, const struct tile *tile) {
@@ -72,7 +75,7 @@ static void reorder_tile(const struct job *job, void *memory, int64_t task) {
     if (nest->gather <= FROM_BLOCKS) {
         (nest->gather == WORDS         ? join_words_of
          : nest->gather == SPLIT_WORDS ? split_words
-         : nest->gather == WINDOWS     ? split_windows_of
+         : nest->gather < TO_BLOCKS    ? move_windows_of
                                        : transpose_slabs_of)(job, &tile);
         return;
     }

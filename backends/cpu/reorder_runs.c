@@ -231,6 +231,33 @@ static bool pad_short_runs(const struct job *job, const struct tile *tile) {
     return true;
 }
 
+INLINE void pad_gathered(int length, int block, int32_t *to, int64_t step, const struct runs runs) {
+    for (int64_t i = 0; i < runs.count; i++, to += block) {
+        const int32_t *from = (const int32_t *)runs.base + runs.offsets[i];
+        int32_t __attribute__((vector_size(16))) four = {0};
+        UNROLLED (int k = 0; k < length; k++) four[k] = from[k * step];
+        UNROLLED (int k = 0; k < block; k += VL)
+            store_bytes(to + k, k ? (vi){0} : load_bytes(&four, 16), 4 * min(block, VL));
+    }
+}
+
+/* Two to four 32-bit elements that lie apart, such as the inputs of a first layer's weights, padded to 8 or 16. */
+static bool pad_few_apart(const struct job *job, const struct tile *tile) {
+    const struct reorder_nest *nest = job->nest;
+    const int64_t length = tile->size[RUN], block = tile->run_pitch;
+    const bool is_copy = job->plan->src_type == S32 && job->plan->dst_type == S32 && !job->plan->quantized;
+    const bool is_apart = nest->gather == RUNS && nest->run.src != 1 && nest->run.dst == 1;
+    if (!is_copy || !is_apart || length < 2 || length > 4 || (block != 8 && block != 16)) return false;
+    for (int64_t row = 0; row < tile->size[ROWS]; row++) {
+        int32_t *to = element(job->dst, tile->dst + nest->row_dst[row], S32);
+#define PAD(length) \
+    (block == 8 ? pad_gathered(length, 8, to, nest->run.src, runs_of_row(job, tile, row)) \
+                : pad_gathered(length, 16, to, nest->run.src, runs_of_row(job, tile, row)))
+        length == 2 ? PAD(2) : length == 3 ? PAD(3) : PAD(4);
+    }
+    return true;
+}
+
 /* Runs that are padded to a block of 32-bit elements, or that are only padding, need no scratch either. */
 static bool pad_directly(const struct job *job, const struct tile *tile) {
     const struct reorder_plan *plan = job->plan;
@@ -253,7 +280,8 @@ static bool pad_directly(const struct job *job, const struct tile *tile) {
 bool move_runs_directly(const struct job *job, const struct tile *tile, char *scratch) {
     const struct reorder_nest *nest = job->nest;
     if (nest->shuffles) return shuffle_directly(job, tile);
-    if (nest->gather == ZEROS || nest->padding) return pad_short_runs(job, tile) || pad_directly(job, tile);
+    if (nest->gather == ZEROS || nest->padding)
+        return pad_short_runs(job, tile) || pad_few_apart(job, tile) || pad_directly(job, tile);
     if (nest->run.src != 1 || nest->run.dst != 1) return false;
     if (copy_row_pairs(job, tile)) return true;
     /* Joined, a row that ends within a line would have part of it written twice. */

@@ -132,6 +132,9 @@ def _copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantiz
     if _are_quads_doubtful(ways[0]):
         rivals = nest_choices(kernel, moves[0], ways[0], False) if both_orders else []
         ways = [_tiles(fitting, moves[0]._replace(tries_quads=False))]
+    if both_orders:
+        others = _tiles(fitting, runner_up := ways[0][0].move._replace(is_runner_up=True)) if fitting else []
+        rivals += [] if all(map(Tile.is_like, ways[0], others)) else nest_choices(kernel, runner_up, others, False)
     choices = [
         each for move, cuts in zip(moves, ways, strict=True) for each in nest_choices(kernel, move, cuts, both_orders)
     ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from adapter.engines.cpu.library import constant
@@ -28,6 +28,7 @@ class Move(NamedTuple):
     stream: bool
     lanes: int
     tries_quads: bool = False
+    is_runner_up: bool = False  # where either of two cuts may be the faster, it takes the less likely
 
 
 def _contiguous(loops: list[Loop]) -> int:
@@ -78,6 +79,9 @@ class Tile:
         self.in_quads = move.tries_quads and only_moves and self._may_suit_quads
         self.shuffles = None if self.in_quads else self._recut_for_shuffles()
 
+    def is_like(self, other: Tile) -> bool:
+        return (self.gather, self.run, self.columns, self.rows) == (other.gather, other.run, other.columns, other.rows)
+
     @property
     def _pieces(self) -> dict[int, int]:
         """How much of its outermost loop and of each that it cuts is in a tile, by their strides in the destination."""
@@ -120,18 +124,34 @@ class Tile:
         return "split_words"
 
     def _cut_windows(self) -> str | None:
-        """Adjacent 3x3 windows of 32-bit weights that go to whole vectors, tap by tap."""
+        """Adjacent windows of 32-bit weights that go to a vector for each tap: 3x3, or 2 to 4 taps either way."""
         first, lanes = self.first, self.move.lanes
-        taps = next((loop for loop in self.free if (loop.extent, loop.src) == (9, 1)), None)
-        if not (taps and first.src == 9 and self.move.src is self.move.dst is DataType.s32) or first.extent % lanes:
+        other = next((loop for loop in self.free if loop.src == 1), None)
+        if not (other and self.move.src is self.move.dst is DataType.s32):
             return None
-        self.free.remove(taps)
-        self.free = _in_source_order([Loop(first.extent // lanes, 9 * lanes, lanes), *self.free])
-        self.run.take(taps, 9)
-        if taps.dst >= 1024:  # each tap's row would leave the cache before its neighbour came
-            self.rows.grow(self.free, 128 // lanes, "dst", lanes)
-        self.rows.grow(self.free, TILE // (9 * lanes))
-        return "windows"
+        joins = other.dst == first.extent <= 4
+        taps, windows = (first, other) if joins else (other, first)
+        is_few = (
+            2 <= taps.extent <= 4 and windows.extent <= 64 and not self.move.is_runner_up
+        )  # more are the pixels of an image
+        if windows.extent % lanes or not (is_few or taps.extent == 9) or not (joins or first.src == taps.extent):
+            return None
+        self.free.remove(other)
+        vectors = Loop(windows.extent // lanes, windows.src * lanes, windows.dst * lanes)
+        self.free = _in_source_order([vectors, *self.free])
+        self.run.take(taps, taps.extent)
+        if joins or taps.dst >= 1024:  # or a line would leave the cache before the rest of it came
+            self.rows.grow(self.free, 128 // lanes, "dst", vectors.dst)
+        self.rows.grow(self.free, TILE // (taps.extent * lanes))
+        return "joined_windows" if joins else "windows"
+
+    @property
+    def _pads_few_apart(self) -> bool:
+        """Whether a few 32-bit elements make each block, and a transpose would not write those in their order."""
+        first, pitch = self.first, self.first.extent + self.nest.padding
+        is_copy = self.move.src is self.move.dst is DataType.s32 and not (self.move.quantized or self.move.stream)
+        is_in_order = any(loop[1:3] == (1, pitch) and loop.extent >= 32 for loop in self.free)
+        return is_copy and 2 <= first.extent <= 4 and pitch in (8, 16) and not (is_in_order or self.move.is_runner_up)
 
     def _loop_to_repeat(self, elements: int) -> Loop:
         """The nearest free one that makes a small matrix worth a task, or else the longest."""
@@ -212,7 +232,7 @@ class Tile:
 
     def _cut_singles(self) -> str | None:
         """Many tiny matrices, each transposed by itself, are faster as one list of elements than as a call for each."""
-        (src, dst, quantized, _, lanes, _), first, loops = self.move, self.first, self.nest.loops
+        (src, dst, quantized, _, lanes, *_), first, loops = self.move, self.first, self.nest.loops
         if len(loops) < 3 or self.nest.padding or DataType.bin in (src, dst):
             return None
         sides, is_copy = (first.extent, loops[1].extent), src is dst and not quantized
@@ -227,10 +247,23 @@ class Tile:
         self.rows.grow(self.free, TILE // self.columns.size)
         return "copy" if is_copy else "runs"
 
+    @property
+    def _rows_crowd(self) -> bool:
+        """Whether short rows would push each other's lines out of the cache, before the rows that finish those came."""
+        inner, bits = self.free[0], self.move.dst.bits
+        in_a_set = inner.extent * gcd(inner.dst * bits // 8, 4096) // 4096
+        return self.first.extent * bits < 512 and in_a_set >= (8 if self.move.is_runner_up else 32)
+
     def _cut_transpose(self) -> str | None:
         (src, dst, quantized, stream, *_), padding = self.move, self.nest.padding
         columns, rows, along_source = self.columns, self.rows, _contiguous(self.free)
-        if self.first.dst != 1 or self.first.src == 1 or along_source == 1 or src is DataType.bin:
+        if (
+            self.first.dst != 1
+            or self.first.src == 1
+            or along_source == 1
+            or src is DataType.bin
+            or self._pads_few_apart
+        ):
             return None
         # The ends of a streamed row share their lines with other tiles, and are slow, so such rows are longer.
         is_ragged = stream and any(loop.dst > 64 and loop.dst * dst.bits % 512 for loop in self.free)
@@ -244,7 +277,8 @@ class Tile:
         columns.take(self.first, TILE if padding else most)
         if not padding:
             is_word = self.first.extent <= 4 and not any(loop[1:3] == (1, columns.size) for loop in self.free)
-            beyond = [loop for loop in self.free if not 0 < loop.src < min(along_source, 8 if is_word else _ROW)]
+            of_rows = min(along_source, 8 if is_word or self._rows_crowd else _ROW)
+            beyond = [loop for loop in self.free if not 0 < loop.src < of_rows]
             for_rows = [loop for loop in self.free if loop not in beyond]
             columns.grow(beyond, most, "dst")
             self.free = _in_source_order(for_rows + beyond)
@@ -299,7 +333,7 @@ class Tile:
         return 4 * TILE if apart % 1024 or not apart or cuts_lines else (256 if apart % 2048 else 128) // pitch
 
     def _cut_runs(self) -> str:
-        (src, dst, quantized, stream, lanes, _), nest, first, run = self.move, self.nest, self.first, self.run
+        (src, dst, quantized, stream, lanes, *_), nest, first, run = self.move, self.nest, self.first, self.run
         is_copy = src is dst is not DataType.bin and first.src == first.dst == 1 and not quantized and not nest.padding
         gather = "zeros" if nest.zeros else "copy" if is_copy else "runs"
         tile = TILE * 32 // src.bits if gather == "copy" or (self._is_in_lines and not stream) else TILE
@@ -321,8 +355,12 @@ class Tile:
             self.columns.grow(self.free, most, "dst", pitch)
         if not run.steps:
             row = self.columns.size * pitch
-            if self.free and row < self.free[0].dst <= 128 and self.free[0].extent >= 64 and not stream:
+            needs_even_rows = row <= 12 and (nest.zeros or src.bits < dst.bits == 32)  # or each is a call
+            fewest = 24 if needs_even_rows else 64
+            if self.free and row < self.free[0].dst <= 128 and self.free[0].extent >= fewest and not stream:
                 self.rows.follow(self.free.pop(0), tile // row)  # evenly spaced, short rows can go a column at a time
+                if self.free and self.rows.size < 64 and not self.rows.steps:
+                    self.repeats.follow(self.free.pop(0), tile // (row * self.rows.size))
             else:
                 self.rows.grow(self.free, tile // row)
         return gather
@@ -339,7 +377,7 @@ class Tile:
     @property
     def _most_shuffles(self) -> float:
         """How many windows for each vector would be as fast as the present cut."""
-        (src, dst, quantized, stream, lanes, _), run, padding = self.move, self.run.size, self.nest.padding
+        (src, dst, quantized, stream, lanes, *_), run, padding = self.move, self.run.size, self.nest.padding
         if DataType.bin in (src, dst) or self.first.dst != 1 or self.packs_windows or lanes < 8:
             return 0
         if self.gather == "runs" and run < 8 and run + padding < lanes:
@@ -351,6 +389,9 @@ class Tile:
         if self.gather == "transpose":
             start = 80 if min(sides) >= 8 and max(sides) >= lanes else 160  # a thinner matrix goes through masks
         elif self.gather in ("interleave", "deinterleave"):
+            first_rows = self.rows.offsets("dst")[:16]
+            if self.gather == "interleave" and first_rows != [i * sides[0] for i in range(len(first_rows))]:
+                return 6  # each few rows that adjoin would be a call
             is_staged = (src is not dst or quantized) and dst is not DataType.f32
             start = 128 if is_staged or max(sides) < lanes or prod(sides) <= 32 else 0
         else:
@@ -379,7 +420,7 @@ class Tile:
     @property
     def suits_halves(self) -> bool:
         """Whether vectors of 8 lanes would keep it in registers, while these of 16 cannot."""
-        (src, dst, quantized, stream, lanes, _), row = self.move, self.columns.size * self.move.dst.bits // 8
+        (src, dst, quantized, stream, lanes, *_), row = self.move, self.columns.size * self.move.dst.bits // 8
         if lanes < 16 or self.nest.padding or self.nest.zeros or self.gather not in ("transpose", "runs"):
             return False
         if src is dst is DataType.s32:

@@ -62,6 +62,33 @@ def test_a_sum_past_s32_does_not_wrap():
     assert ops.conv(x, w, dtype="f32").item() == np.float32(70000 * 255 * 127)
 
 
+LONG = {"src": Quant(0.01, 3), "weights": Quant([0.001, 0.002, 0.003], -2), "dst": Quant(40, 100)}
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        adapter.InnerProduct(desc((2, 140001), "u8"), desc((3, 140001), "s8:any")),
+        adapter.InnerProduct(
+            desc((2, 1400, 7, 7), "u8:nChw8c"), desc((3, 1400, 7, 7), "s8"), desc((3,), "s32"), quant=LONG
+        ),
+        adapter.Convolution(
+            desc((1, 1403, 3, 4), "u8:nhwc"),
+            desc((3, 1403, 7, 7), "s8:hwio"),
+            desc((3,)),
+            padding=3,
+            post_ops=[post.Sum(), post.Eltwise("relu")],
+            dtype="u8",
+            quant=LONG,
+        ),
+    ],
+    ids=["sums", "blocks", "post-ops"],
+)
+def test_sums_that_could_overflow_are_taken_in_parts(problem):
+    assert adapter.primitive(problem).impl.startswith("parts:")
+    check(problem, directions=["forward_inference"], rounded=problem.dtype == "u8")
+
+
 @pytest.mark.parametrize("kernel", [(21, 3), (22, 3), (31, 31)])
 def test_groups_of_bytes_sum_exactly_past_what_f32_holds(kernel):
     x, w = np.full((1, 32, kernel[0], 40), 255, np.uint8), np.full((32, 4, *kernel), 127, np.int8)

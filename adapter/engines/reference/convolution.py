@@ -80,6 +80,13 @@ def forward(problem: Weighted, src: np.ndarray, weights: np.ndarray, **given: np
     x = x.reshape(x.shape[: problem._dst.ndim])
     if fill:
         x += by_channel(fill * weights.reshape(len(weights), -1).sum(1), x)
+    return {"dst": from_sums(problem, x, given)}
+
+
+@np.errstate(all="ignore")
+def from_sums(problem: Weighted, x: Any, given: Arrays) -> Any:
+    """The result, by way of the scales, the bias and the post-ops."""
+    quants = problem._quants
     scale, bias = quants.src.scale * by_channel(quants.weights.scale, x), by_channel(given.get("bias", 0), x)
     x = (x + bias) * scale if problem.bias and problem.bias.dtype is DataType.s32 else x * scale + bias
     for post_op, names in post.named(problem.post_ops):
@@ -89,7 +96,7 @@ def forward(problem: Weighted, src: np.ndarray, weights: np.ndarray, **given: np
             np.rint(np.nan_to_num(x.astype(np.float32) / np.array(quants.dst.scale, np.float32)))
             + quants.dst.zero_point
         )
-    return {"dst": x}
+    return x
 
 
 @defines(Weighted, Direction.backward_data, accepts=_accepts)

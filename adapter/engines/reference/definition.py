@@ -27,6 +27,13 @@ def cast(values: np.ndarray, dtype: DataType) -> np.ndarray:
     return whole.clip(*integer_range(dtype)).astype(numpy_dtype(dtype))
 
 
+@np.errstate(all="ignore")
+def store(tensor: Tensor, values: Any, dtype: DataType) -> None:
+    """Into a tensor of the descriptor that `plain` gives for this type."""
+    if (array := host_array(tensor)).size:
+        array[...] = cast(np.asarray(np.where(values > 0, 1, -1) if dtype == "bin" else values), tensor.dtype)
+
+
 def by_channel(values: Any, like: np.ndarray) -> np.ndarray:
     return np.reshape(values, (-1, *[1] * (like.ndim - 2)))
 
@@ -49,14 +56,10 @@ def defines(
             def run(tensors: Mapping[str, Tensor]) -> None:
                 with np.errstate(all="ignore"):
                     results = function(problem, **{name: host_array(tensors[name]).astype(float) for name in inputs})
-                    for name in outputs:
-                        if (array := host_array(tensors[name])).size:
-                            values = (
-                                np.where(results[name] > 0, 1, -1) if outputs[name].dtype == "bin" else results[name]
-                            )
-                            array[...] = cast(np.asarray(values), tensors[name].dtype)
+                for name, desc in outputs.items():
+                    store(tensors[name], results.get(name), desc.dtype)
 
-            return Plan({name: _plain(desc) for name, desc in (inputs | outputs).items()}, run)
+            return Plan({name: plain(desc) for name, desc in (inputs | outputs).items()}, run)
 
         IMPLEMENTATIONS.append(Implementation(problem_type, directions, "cpu", "ref", 0, plan))
         return function
@@ -64,5 +67,5 @@ def defines(
     return register
 
 
-def _plain(desc: MemoryDesc) -> MemoryDesc:
+def plain(desc: MemoryDesc) -> MemoryDesc:
     return MemoryDesc(desc.shape, DataType.s8 if desc.dtype is DataType.bin else desc.dtype)

@@ -18,16 +18,18 @@ from adapter import MemoryDesc, Tensor
 
 Call = Callable[[], object]
 AGAINST_COPY = ("reorder", "pooling", "lrn", "unusual", "pointwise")
-HEAD_START = 3_000_000  # the GPU's cycles
+CYCLES = 2e9  # of the GPU in a second, at most
 
 
 def seconds(call: Call, repeats: int = 8) -> float:
     """On the GPU's clock. It spins while the calls are queued, so no library's time on the host counts."""
     call()
+    torch.cuda.synchronize()
+    head_start = 1e-3 + 2 * timeit.timeit(call, number=repeats)
     samples = []
     for _ in range(5):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(HEAD_START)
+        torch.cuda._sleep(int(head_start * CYCLES))
         start.record()
         for _ in range(repeats):
             call()
@@ -44,6 +46,8 @@ def random_values(name: str, desc: MemoryDesc, like: MemoryDesc) -> torch.Tensor
         values.zero_()
     elif name in ("scale", "variance"):
         values.abs_().add_(0.02)
+    elif name in ("weights_layer", "weights_iter"):  # larger ones would make the steps chaotic
+        values.mul_(desc.shape[2] ** -0.5)
     elif not desc.dtype.is_float:
         values.mul_(20).abs_().round_()
     last = values.ndim == 4 and like.format == "nhwc"

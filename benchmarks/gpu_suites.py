@@ -1,7 +1,7 @@
 """The problems that the GPU is timed on. All but the convolutions' tensors are several times its last cache."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -157,6 +157,8 @@ LAYERS = [
     (256, 256, 28, 3, 1, 32),
     (144, 144, 56, 3, 1, 144),
     (192, 192, 28, 5, 2, 192),
+    (128, 128, 56, 3, 1, 32),
+    (64, 3, 64, 3, 1, 1),
 ]
 
 
@@ -174,6 +176,29 @@ def _convolutions(specs: tuple[str, ...], directions: tuple[str, ...]) -> Iterat
                 yield Case(f"{_label(src)} > {outputs} k{kernel}s{stride}g{groups}", problem, in_torch, direction)
 
 
+def linear() -> Iterator[Case]:
+    for dtype in ("f32", "f16"):
+        for rows, inputs, outputs in [(1, 25088, 4096), (64, 2048, 1000), (512, 3072, 768), (8192, 768, 3072)]:
+            src, weights = MemoryDesc((rows, inputs), dtype), MemoryDesc((outputs, inputs), dtype)
+            yield Case(f"{_label(src)} > {outputs}", adapter.InnerProduct(src, weights), F.linear)
+
+
+@lru_cache(maxsize=1)
+def _lstm_in_torch(*weights: torch.Tensor) -> torch.nn.LSTM:
+    """A module keeps its weights as cuDNN wants them."""
+    width = weights[0].shape[-1]
+    layer = torch.nn.LSTM(width, width, bias=False, device="cuda").requires_grad_(False).eval()
+    for parameter, values in zip(layer.parameters(), weights, strict=True):
+        parameter.copy_(values.reshape(width, -1).T)
+    return layer
+
+
+def recurrent() -> Iterator[Case]:
+    for batch, width in [(1, 256), (32, 256), (16, 512), (64, 512), (16, 1024), (256, 1024)]:
+        src, weights = MemoryDesc((50, batch, width), "f32"), MemoryDesc((1, 1, width, 4, width), "f32")
+        yield Case(f"{_label(src)} lstm", adapter.RNN(src, weights, weights), lambda x, *w: _lstm_in_torch(*w)(x)[0])
+
+
 SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "reorder": reorder,
     "pooling": pooling,
@@ -183,4 +208,6 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "convolution": partial(_convolutions, ("f32:nchw", "f32:nhwc"), ("forward_inference",)),
     "gradients": partial(_convolutions, ("f32:nhwc",), ("backward_data", "backward_weights")),
     "narrow": partial(_convolutions, ("f16:nhwc", "u8:nhwc"), ("forward_inference",)),
+    "linear": linear,
+    "recurrent": recurrent,
 }

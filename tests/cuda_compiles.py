@@ -74,13 +74,15 @@ def problems():
     yield convolution(IMAGES, 128, 3, "f32:nchw", padding=1)
     yield convolution(IMAGES, 128, 3, "f16:nhwc", padding=1)
     yield convolution(IMAGES, 64, 3, "bf16:nhwc", groups=64)
+    yield convolution(IMAGES, 64, 9, "u8:nhwc", groups=64, bias=None)
+    yield convolution(IMAGES, 3, 3, "f16:nhwc", padding=1)
     yield InnerProduct(
         desc((256, 512), "u8"), desc((256, 512), "u8"), quant={"src": Quant(1, 3), "weights": Quant(1, 5)}
     )
     yield convolution(IMAGES, 128, 3, "u8:nhwc", weights="s8:any", bias=None)
     yield InnerProduct(desc((2, 70000), "u8"), desc((3, 70000), "s8"), dtype="f32")
     yield BinaryConvolution(desc(IMAGES, "bin:any"), desc((64, 64, 3, 3), "bin:any"), padding=1)
-    yield RNN(desc((2, 2, 3)), desc((1, 1, 3, 4, 2)), desc((1, 1, 2, 4, 2)))
+    yield RNN(desc((2, 64, 3)), desc((1, 1, 3, 4, 512)), desc((1, 1, 512, 4, 512)))
     yield ROIPooling(desc(IMAGES), desc((9, 5)), 7)
 
 
@@ -98,6 +100,9 @@ def variants(major):
 @pytest.mark.parametrize(("architecture", "is_usual"), [("sm_80", True), ("sm_90", True), ("sm_75", False)])
 @pytest.mark.parametrize("file", FILES)
 def test_every_kernel_compiles(file, architecture, is_usual):
+    if file == "pipeline" and architecture == "sm_80":
+        pytest.skip("it is for sm_90 alone")
+    architecture = "sm_90" if file == "pipeline" else architecture
     chosen = [variant for variant in variants(int(architecture[3])) if variant.file == file]
     assert {variant.kernel for variant in chosen} == set(kernel_names(text(file)))
     for variant in chosen if is_usual else {each.kernel: each for each in chosen[::-1]}.values():
@@ -108,6 +113,16 @@ def test_every_kernel_compiles(file, architecture, is_usual):
             variant,
             log,
         )
+
+
+@pytest.mark.parametrize("is_usual", [True, False])
+def test_a_pipeline_starts_with_the_registers_that_its_halves_then_trade(is_usual):
+    """With fewer, the half that asks for more would wait for ever."""
+    with gpu.pretending(1, 9), mock.patch.object(launch, "Variant", wraps=Variant) as made:
+        adapter.primitive(InnerProduct(desc((1024, 4096), "f16"), desc((1024, 4096), "f16")), engine="cuda")
+    variant = Variant(*made.call_args.args)._replace(is_aligned=is_usual)
+    assert variant.file == "pipeline"
+    assert "Used 128 registers" in compile_for(variant, "sm_90")[1]
 
 
 def test_tensor_cores_are_refused_before_sm_80():

@@ -9,6 +9,7 @@ import pytest
 
 SCRIPT = """
 import sys
+import gpu
 from harness import check, desc
 import adapter
 from adapter.engines.cuda import launch
@@ -17,21 +18,26 @@ problem, old, new = sys.argv[1:]
 real = launch.source
 
 def faulty(variant):
-    assert real(variant).count(old) == 1
+    assert real(variant).count(old) <= 1
     return real(variant).replace(old, new)
 
-launch.source = faulty
-check(eval(problem), directions=["forward_inference"])
+launch.source, gpu.MOST_EMULATED_WORK = faulty, 1 << 40
+with gpu.pretending(1, 9):
+    check(eval(problem), directions=["forward_inference"])
 """
 TRANSPOSE = "adapter.Reorder(desc((1, 70, 75), 's32:ncw'), desc((1, 70, 75), 's32:nwc'))"
 COPY = "adapter.Reorder(desc((1, 16, 8), 's32:nCw8c'), desc((1, 16, 8), 's32:nwc'))"
 SOFTMAX = "adapter.Softmax(desc((3, 700)))"
 PRODUCT = "adapter.InnerProduct(desc((16, 64), 'f16'), desc((16, 64), 'f16'))"
+LAYER = "adapter.RNN(desc((2, 1, 3)), desc((1, 1, 3, 4, 2)), desc((1, 1, 2, 4, 2)))"
+PIPELINE = "adapter.InnerProduct(desc((128, 512), 'f16'), desc((128, 512), 'f16'))"
 FAULTS = {
     "barrier": (TRANSPOSE, "__syncthreads();\n    char *dst", "char *dst", "depends on the order of the threads"),
     "bound": (TRANSPOSE, "line < lines ? length - along : -PACK_BYTES", "length - along", "heap-buffer-overflow"),
     "alignment": (COPY, "*(const Pack *)first", "*(const Pack *)(first + 4)", "misaligned address"),
     "divergence": (SOFTMAX, "Piece piece;", "if (threadIdx.x == 9) return; Piece piece;", "skipped a barrier"),
+    "steps": (LAYER, "if (!threadIdx.x) publish_and_count_up(finished);", "", "would wait for ever"),
+    "ring": (PIPELINE, "await_phase(ring.filled[ring.stage], ring.lap);", "", "skipped a barrier"),
     "wait": (
         PRODUCT,
         "await_copies(leading - 1)",

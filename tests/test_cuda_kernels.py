@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 from emulator.build import kernel_names
 from harness import check, desc, planned
+from hypothesis import given
+from hypothesis import strategies as st
 from test_convolution import check_all, convolution
 from test_reorder import compare
+from test_rnn import recurrent
 
 import adapter
 from adapter import (
@@ -19,6 +22,7 @@ from adapter import (
     BatchNorm,
     BinaryConvolution,
     Convolution,
+    Deconvolution,
     InnerProduct,
     Pooling,
     Quant,
@@ -29,7 +33,7 @@ from adapter import (
     post,
 )
 from adapter.core.memory import allocate
-from adapter.engines.cuda import gemm, hardware, launch, pooling_bands, threads
+from adapter.engines.cuda import gemm, hardware, launch, pooling_bands, rnn_steps, threads
 from adapter.engines.cuda.sources import text
 from adapter.engines.cuda.tiles import Multiplier
 
@@ -79,6 +83,13 @@ def products():
     check_all(BinaryConvolution(desc((1, 64, 9, 9), "bin:any"), desc((9, 64, 3, 3), "bin:any"), padding=1))
 
 
+def pipelines():
+    if gpu.IS_REAL and not hardware.least().has_warp_groups:
+        pytest.skip("this GPU is not sm_90")
+    with gpu.pretending(2, 9):  # so that a block takes several tiles
+        check_all(convolution((3, 40, 17, 17), 136, 1, "f16:nhwc"))
+
+
 def chains():
     for spec in ("f32:nchw", "bf16:nhwc"):
         check(BatchNorm(desc((6, 3, 57, 59), spec), use_scale_shift=True, fuse_bn_relu=True))
@@ -86,7 +97,8 @@ def chains():
             check(Softmax(desc((1, 300, 2, 37), spec), axis))
     check(Sum([desc((2, 7), "s32")] * 2))
     compare(desc((3, 2, 9000), "s8"), desc((3, 2, 9000), "s8:oiw_s8s8"))
-    check(RNN(desc((2, 2, 3)), desc((1, 1, 3, 4, 2)), desc((1, 1, 2, 4, 2))))
+    for cell, gates in [("lstm", 4), ("gru", 3)]:
+        check(RNN(desc((2, 2, 3)), desc((1, 1, 3, gates, 2)), desc((1, 1, 2, gates, 2)), cell=cell))
     check(ROIPooling(desc((1, 5, 4, 4)), desc((1, 5)), 2), rois=[[0, 0, 0, 3, 2]])
 
 
@@ -95,7 +107,11 @@ def chains():
     [
         (transposes, ["reorder"]),
         (windows, ["pooling", "pooling_tiles", "pooling_bands", "lrn"]),
-        (products, ["convolution", "narrow_groups", "depthwise", "binary", "winograd"]),
+        (
+            products,
+            ["convolution", "few_columns", "narrow_gradient", "narrow_groups", "depthwise", "binary", "winograd"],
+        ),
+        (pipelines, ["pipeline"]),
         (chains, ["pointwise", "softmax", "rnn", "roi_pooling"]),
     ],
 )
@@ -106,7 +122,7 @@ def test_every_kernel_runs(problems, files, monkeypatch, fresh_plans):
     assert {(file, name) for file in files for name in kernel_names(text(file))} <= launched
 
 
-@pytest.mark.parametrize("problems", [transposes, windows, products, chains])
+@pytest.mark.parametrize("problems", [transposes, windows, products, pipelines, chains])
 def test_the_kernels_for_huge_tensors(problems, monkeypatch):
     monkeypatch.setattr(launch, "_LARGE", 1)
     problems()
@@ -141,7 +157,7 @@ def test_every_tile_that_a_product_may_choose(name, monkeypatch):
         pytest.skip("this GPU is not sm_90")
 
     def choose(size, candidates, may_split, *loaded):
-        candidates = [each for each in candidates if major != 9 or each.multiplier is Multiplier.warp_group]
+        candidates = [each for each in candidates if major != 9 or each.multiplier >= Multiplier.warp_group]
         offered.append(len(candidates))
         return candidates[number % len(candidates)], 1 + may_split * (number % 3 == 2)
 
@@ -164,6 +180,20 @@ def test_tall_tiles_of_pixels(spec, window, width):
         for algorithm in ("max", "avg_exclude_padding"):
             check(Pooling(desc(shape, spec), algorithm, *window))
         check(depthwise, directions=["forward_inference", "backward_data"])
+    check(depthwise, directions=["backward_weights"])
+
+
+def test_a_value_that_no_tap_meets_stays_out_of_its_gradient():
+    """The last tile of pixels hangs over the edge, where the first taps would meet the last row and column."""
+    values = np.ones((2, 4, 13, 13), np.float32)
+    values[..., -1, :] = values[..., -1] = np.inf
+    for spec in ("f32:nchw", "f32:nhwc"):
+        check(
+            convolution(values.shape, 4, 3, spec, groups=4),
+            directions=["backward_weights"],
+            src=values,
+            diff_dst=np.ones((2, 4, 11, 11)),
+        )
 
 
 @pytest.mark.parametrize("direction", ["forward_inference", "backward"])
@@ -203,6 +233,74 @@ def test_offsets_past_two_to_the_32_bytes():
     there = adapter.reorder(values, out=allocate(far, "cuda:0"))
     assert there._as(desc((3,), "u8"), 2**32 + 5).numpy().tolist() == [4, 5, 6]
     np.testing.assert_array_equal(there.numpy(), values)
+
+
+@pytest.mark.parametrize("cell", ["vanilla", "lstm", "lbr_gru"])
+@pytest.mark.parametrize(("batch", "hidden", "most"), [(35, 11, 2**28), (3, 132, 2**28), (3, 9, 0)])
+def test_the_steps_of_a_layer_together_or_apart(cell, batch, hidden, most, monkeypatch):
+    monkeypatch.setattr(rnn_steps, "_MOST_PRODUCTS", most)
+    problem, weights = recurrent(cell, 3, batch, 2, hidden, direction="concat" if hidden < 99 else "reverse")
+    check(problem, directions=["forward_inference", "backward"], **weights)
+
+
+@given(st.data())
+def test_a_few_columns_in_each_group(data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    rank, groups, few, many = pick(1, 2, 2, 3), pick(1, 1, 3, 5), pick(1, 2, 3, 4, 6, 8), pick(1, 2, 3, 8, 20, 36)
+    sizes = [pick(3, 4), pick(3, 6), pick(5, 8, 16, 21)][-rank:]
+    kernel, dilation = pick((1, 1), (2, 1), (3, 1), (3, 2), (4, 1), (7, 1))
+    options = {"stride": pick(1, 1, 2, 3), "padding": kernel * dilation // 2, "dilation": dilation, "groups": groups}
+    spec = f"{pick('f32', 'f16', 'bf16')}:{pick(*harness.activation_tags(rank + 2)[:2])}"
+    direction, channels = pick(
+        ("forward_inference", (many, few)), ("backward_data", (few, many)), ("backward_weights", (many, few))
+    )
+    post_ops = pick([], [post.Sum(), post.PRelu()]) if direction == "forward_inference" else []
+    inputs, outputs = (groups * each for each in channels)
+    window = [min(kernel, 2)] * (rank - 1) + [kernel]
+    problem = convolution((2, inputs, *sizes), outputs, window, spec, algorithm="direct", post_ops=post_ops, **options)
+    with gpu.pretending(pick(1, 50)):
+        check(problem, directions=[direction])
+
+
+@pytest.mark.parametrize("spec", ["f32:nc{}", "f16:n{}c"])
+@pytest.mark.parametrize(
+    ("sizes", "kernel", "stride", "padding"),
+    [
+        ((8, 12), (4, 4), 4, 0),
+        ((11, 14), (8, 4), 4, ((5, 1), (0, 3))),
+        ((45,), (16,), 8, 4),
+        ((4, 7, 9), (2, 3, 6), (2, 3, 3), 1),
+        ((3, 20), (1, 8), (1, 8), 0),
+    ],
+)
+def test_many_phases_are_one_product(spec, sizes, kernel, stride, padding, monkeypatch):
+    monkeypatch.setattr("adapter.engines.cuda.convolution.each_phase", None)
+    spec, options = spec.format("dhw"[-len(sizes) :]), {"stride": stride, "padding": padding}
+    forward = convolution((2, 3, *sizes), 10, kernel, spec, weights=spec[:3], **options)
+    check(forward, directions=["backward_data"])
+    post_ops = [post.Sum(), post.PRelu()]
+    check(Deconvolution(forward._dst, forward.weights, desc((3,)), post_ops=post_ops, **options))
+
+
+@pytest.mark.parametrize("weights", ["f32:oi", "f32:io", "bf16:oi"])
+@pytest.mark.parametrize("shape", [(1, 2), (7, 5000), (70, 33)])
+def test_a_product_of_one_row(weights, shape):
+    src, post_ops = desc((1, shape[1]), weights.partition(":")[0]), [post.Sum(), post.Eltwise("relu")]
+    check_all(InnerProduct(src, desc(shape, weights), desc(shape[:1])))
+    check_all(InnerProduct(src, desc(shape, weights), post_ops=post_ops))
+
+
+@pytest.mark.parametrize(("pixels", "is_repacked"), [(1024, True), (1023, False)])
+def test_weights_follow_the_channels_where_many_tiles_read_them(pixels, is_repacked):
+    problem = convolution((1, 16, pixels), 16, 3, "f16:ncw", weights="f16:oiw", padding=1)
+    for direction, name in [("forward_inference", "weights"), ("backward_weights", "diff_weights")]:
+        step = adapter.primitive(problem, direction, "cuda")
+        assert step.descs[name] == problem.weights
+        assert (step._wanted[name] != problem.weights) == is_repacked
+    if is_repacked:
+        check_all(problem)
 
 
 def test_long_chains():

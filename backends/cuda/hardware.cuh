@@ -12,7 +12,7 @@
         Plan plan; \
         arguments args; \
     }; \
-    extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) kernel(const __grid_constant__ Parameters all) { \
+    extern "C" __global__ void __launch_bounds__(BOUNDS) kernel(const __grid_constant__ Parameters all) { \
         name(all.plan, all.args); \
     }
 
@@ -37,6 +37,13 @@ DEVICE unsigned short to_bfloat(float value) {
     unsigned bits = __float_as_uint(value);
     return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 #endif
+}
+
+// Stated so, two conversions and their joining become one instruction.
+DEVICE unsigned halves(unsigned short low, unsigned short high) {
+    unsigned word;
+    asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(low), "h"(high));
+    return word;
 }
 
 // NaN if either is.
@@ -65,6 +72,20 @@ template <class Byte> DEVICE Byte *in_registers(Byte *address) {
 DEVICE char *shared_memory() {
     extern __shared__ __align__(1024) char memory[];
     return memory;
+}
+
+// ---- Counters, by which the blocks of a launch wait for one another
+
+DEVICE int count_up(int *counter) { return atomicAdd(counter, 1); }
+
+// After a barrier, a block that awaits this count sees all that this one wrote.
+DEVICE void publish_and_count_up(int *counter) {
+    asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+DEVICE void await_count(const int *counter, int count) {
+    for (int seen = 0; seen < count;)
+        asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
 }
 
 // ---- Copies of 4, 8 or 16 bytes into shared memory, which pass no register. Before sm_80 they are ordinary ones.

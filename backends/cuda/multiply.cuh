@@ -6,7 +6,7 @@
 constexpr int MAX_SUMS = 128;
 
 DEVICE bool uses_tensor_cores() { return form.tile.multiplier != BY_THREAD; }
-DEVICE bool uses_warp_groups() { return form.tile.multiplier == BY_WARP_GROUP; }
+DEVICE bool uses_warp_groups() { return form.tile.multiplier >= BY_WARP_GROUP; }
 DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int warps_across() { return form.tile.columns / form.tile.warp_columns; }
 DEVICE int group_top() { return threadIdx.x / 128 * form.tile.rows / 2; }
@@ -133,16 +133,16 @@ DEVICE u64 matrix_at(unsigned slice, const factor_form &f, int size, int line, i
 
 DEVICE void start_products(Sums &sums, char *source, char *weights) {
     const tile_form &tile = form.tile;
-    int step = 32 / width_of(form.source.type), columns = lesser(tile.columns, 128);
+    int step = 32 / width_of(form.source.type), most = 128; // columns
     unsigned top = same_in_warp(shared_address(source) + group_top() * tile.depth * width_of(form.source.type)) / 16;
     unsigned left = shared_address(weights) / 16;
     open_products();
     EACH (k, tile.depth / step)
         EACH (i, matrices_down())
-            EACH (j, tile.columns / columns)
-                start_product(sums.values + (i * tile.columns + j * columns) / 2, columns,
+            EACH (j, ceil_div(tile.columns, most))
+                start_product(sums.values + (i * tile.columns + j * most) / 2, lesser(tile.columns - j * most, most),
                               matrix_at(top, form.source, tile.rows, 64 * i, k * step), form.source,
-                              matrix_at(left, form.weights, tile.columns, j * columns, k * step), form.weights);
+                              matrix_at(left, form.weights, tile.columns, j * most, k * step), form.weights);
     close_products();
 }
 

@@ -50,7 +50,9 @@ DEVICE real value_of(const Pack &pack, int type, int lane) { return decode(bits_
 DEVICE void set_bits(Pack &pack, int type, int lane, unsigned value) {
     int width = width_of(type), byte = lane * width % 4;
     unsigned &word = pack.words[lane * width / 4];
-    word = byte ? __byte_perm(word, value, width == 2 ? 0x5410 : byte == 1 ? 0x40 : byte == 2 ? 0x410 : 0x4210) : value;
+    if (!byte) word = value;
+    else if (width == 2) word = halves(word, value);
+    else word = __byte_perm(word, value, byte == 1 ? 0x40 : byte == 2 ? 0x410 : 0x4210);
 }
 
 // A word with these bits in every lane.

@@ -1,6 +1,7 @@
 // What Python tells the kernels. Both NVRTC and cffi read this file, so it is plain C.
 // A kernel is compiled for its form: the types, the window, the steps and the tile, but never a tensor's size. A form
-// holds nothing but ints. The kernel takes its plan and its `arguments` by value, in a line of blocks of THREADS.
+// holds nothing but ints. The kernel takes its plan and its `arguments` by value, in a line of blocks of THREADS, or
+// for a pipeline, twice that.
 #pragma once
 
 typedef long long i64;
@@ -234,7 +235,8 @@ struct softmax_plan {
     struct divisor inner;
 };
 
-// ---- convolution.cu, narrow_groups.cu and binary.cu: target(row, column) = chain(sum over depth of source * weights).
+// ---- convolution.cu, pipeline.cu, few_columns.cu, narrow_groups.cu and binary.cu:
+// target(row, column) = chain(sum over depth of source * weights).
 // Arguments: source, weights. The chain's axes are those that `axes` names.
 
 enum product_axis { LEAD, GROUP, COLUMN, PIXEL, SPLIT };
@@ -249,15 +251,32 @@ struct side_form {
     int lead_is_fastest, digits; // a bit for each of the four that is longer than 1
 };
 
-// What multiplies: each thread, or tensor cores for each warp, or for four warps together.
-enum multiplier { BY_THREAD, BY_WARP, BY_WARP_GROUP };
+enum { MAX_STAGES = 8 };
+
+// What multiplies: each thread, or tensor cores for each warp, or for four warps together. In a pipeline,
+// those leave the loads to other warps.
+enum multiplier { BY_THREAD, BY_WARP, BY_WARP_GROUP, IN_PIPELINE };
 
 // A warp sums `warp_rows` x `warp_columns` of a block's tile.
 struct tile_form {
     int rows, columns, depth, warp_rows, warp_columns, multiplier;
-    int stages;    // the slices that shared memory holds
-    int lingers;   // a slice may still be multiplied while the next is
-    int part_rows; // of the sums, which later cross it
+    int stages;  // the slices that shared memory holds
+    int lingers; // a slice may still be multiplied while the next is
+    int part;    // the rows of the sums that later cross it at a time; in a pipeline, the columns
+};
+
+// Of few_columns.cu: a pack's channels, a thread's columns, a block's groups, and the floats of a row of the depth.
+struct few_form {
+    int is_planar, channels, columns, groups, pitch;
+    struct team team;
+    struct window_form across;
+    struct strip_form strip;
+};
+
+// The last spatial axis, which the rows and the depth then leave out.
+struct few_plan {
+    int size, out;
+    i64 source, pixels, tap_weights, channel_weights;
 };
 
 struct product_form {
@@ -268,6 +287,7 @@ struct product_form {
     int along_rows;    // the way that neighbouring threads write
     int has_flat_rows; // in every operand, the pixels of one lead index go on into the next's
     struct tile_form tile;
+    struct few_form few;
     struct chain_form chain;
 };
 
@@ -287,9 +307,10 @@ struct product_plan {
     u64 first_source;
     i64 first_weight, first_pixel;
     i64 columns, column_stride, groups, group_source, group_weights;
-    i64 split_depth, count;
+    i64 split_depth, count, blocks;
     struct divisor extents[3]; // columns, rows and groups, in the units that the kernel takes them in
     struct side rows, depth;
+    struct few_plan few;
     struct chain chain;
 };
 
@@ -312,6 +333,30 @@ struct depthwise_plan {
     i64 image_source, group_source, source[2];
     i64 first_weight, group_weights, weights[2];
     i64 first_pixel, pixels[2];
+    struct chain chain;
+};
+
+// ---- narrow_gradient.cu. Arguments: the source, and the gradient that is given for the results.
+
+struct narrow_gradient_form {
+    int is_planar, channels, groups; // the last two are those of a pack
+    int abreast, overhangs;          // the tasks of a block; and whether the last tiles pass the edge
+    struct window_form down, across;
+    struct strip_form source, given;
+    int axes[5];
+    struct chain_form chain;
+};
+
+// Pairs are (down, across).
+struct gradient_side {
+    int sizes[2];
+    i64 image, group, channel, steps[2];
+};
+
+struct narrow_gradient_plan {
+    i64 count, split_tiles, tasks; // the tiles of all the images, and of one part
+    struct divisor blocks, columns, packs, tiles[2];
+    struct gradient_side source, given;
     struct chain chain;
 };
 
@@ -353,11 +398,15 @@ struct roi_pooling_plan {
 
 enum cell { VANILLA, LSTM, GRU, LBR_GRU };
 
+enum { UNITS = 8, COUNTER_BYTES = 128 }; // of a block; and from one counter to the next
+
 struct rnn_form {
     int cell, activation, gates, slots, second_half;
+    int is_forward, is_packed, turns;
+    int sequences, staged; // of a block, and of those, in shared memory at once
 };
 
 struct rnn_plan {
-    i64 count;
-    struct divisor hidden;
+    i64 batch, time;                        // a step goes on by 1, or back
+    struct divisor hidden, packs, tiles[2]; // the packs of a gate; and the blocks of a step, by units and sequences
 };

@@ -59,7 +59,7 @@ DEVICE unsigned shared_address(const char *place) { return __cvta_generic_to_sha
 // Tells the compiler so, and it then works the value out once for the warp.
 DEVICE unsigned same_in_warp(unsigned value) { return __shfl_sync(0xffffffff, value, 0); }
 
-// Before a barrier: lets the tensor cores see what this thread wrote to shared memory.
+// Lets the tensor cores see what this thread wrote to shared memory, or has waited for.
 DEVICE void publish_to_tensor_cores() { ON_SM_90("fence.proxy.async.shared::cta;" :: : "memory"); }
 
 DEVICE void open_products() { ON_SM_90("wgmma.fence.sync.aligned;" :: : "memory"); }
@@ -75,4 +75,36 @@ DEVICE void await_products(int groups_left) {
 DEVICE void settle(float &sum) { asm volatile("" : "+f"(sum)::"memory"); }
 DEVICE void settle(int &sum) { asm volatile("" : "+r"(sum)::"memory"); }
 DEVICE void settle(double &) {}
+
+// ---- How the halves of a block work apart
+
+// A block of 512 threads starts with 128 registers for each.
+DEVICE void give_registers() { ON_SM_90("setmaxnreg.dec.sync.aligned.u32 72;"); }
+DEVICE void take_registers() { ON_SM_90("setmaxnreg.inc.sync.aligned.u32 184;"); }
+
+DEVICE void meet_warp_group() { ON_SM_90("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory"); }
+
+// In shared memory. A phase of it ends when the expected number of threads have arrived, and the next begins.
+using Barrier = u64;
+
+DEVICE void expect(Barrier &barrier, int threads) {
+    ON_SM_90("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address((char *)&barrier)), "r"(threads) : "memory");
+}
+
+DEVICE void arrive(Barrier &barrier) {
+    ON_SM_90("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address((char *)&barrier)) : "memory");
+}
+
+// The thread goes on at once, and counts as arrived when the copies that it has begun have ended.
+DEVICE void arrive_when_copied(Barrier &barrier) {
+    ON_SM_90("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address((char *)&barrier)) : "memory");
+}
+
+// Waits while the phase has this parity.
+DEVICE void await_phase(Barrier &barrier, int parity) {
+    ON_SM_90(
+        "{ .reg .pred ended; again: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1; @!ended bra again; }" ::"r"(
+            shared_address((char *)&barrier)),
+        "r"(parity) : "memory");
+}
 #endif

@@ -34,7 +34,7 @@ def kernel_names(code):
 def taken_apart(code):
     """A variant's text as one that serves every form; and its kernel, form and alignment."""
     form, aligned, rest, name = re.fullmatch(
-        r"(?s)#define FORM (.*?)\n#define ALIGNED (.)\n#define RESIDENT .\n(.*)ENTRY\((\w+)\)\n", code
+        r"(?s)#define FORM (.*?)\n#define ALIGNED (.)\n#define BOUNDS .*?\n(.*)ENTRY\((\w+)\)\n", code
     ).groups()
     return (
         f"#define FORM\n#define ALIGNED 0\n{rest}",

@@ -18,6 +18,8 @@ reverse = "SANITIZE" in os.environ  # the last thread and block go first
 
 
 class RawKernel:
+    shared_size_bytes = 0
+
     def __init__(self, code, name, options=()):
         assert name == "kernel"
         self.code, self.name, form, self.is_aligned = build.taken_apart(code)

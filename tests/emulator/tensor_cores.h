@@ -106,3 +106,30 @@ static void await_products(int groups_left) {
         product.run(product);
     }
 }
+
+// ---- The halves of a block
+
+struct Barrier {
+    int expected, arrived, phase;
+};
+
+static void give_registers() {}
+static void take_registers() {}
+static void expect(Barrier &barrier, int threads) { barrier = {threads}; }
+
+static void arrive(Barrier &barrier) {
+    if (++barrier.arrived == barrier.expected) barrier.arrived = 0, barrier.phase ^= 1;
+}
+
+static void arrive_when_copied(Barrier &barrier) { await_copies(0), arrive(barrier); }
+
+static void await_phase(Barrier &barrier, int parity) {
+    emulator::wait_until([&] { return barrier.phase != parity; });
+}
+
+static void meet_warp_group() {
+    static Barrier groups[] = {{128}, {128}};
+    Barrier &own = groups[threadIdx.x / 128];
+    int parity = own.phase;
+    arrive(own), await_phase(own, parity);
+}

@@ -40,6 +40,8 @@ static unsigned short to_bfloat(float x) {
     return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+static unsigned halves(unsigned short low, unsigned short high) { return low | (unsigned)high << 16; }
+
 template <class Byte> static Byte *in_registers(Byte *address) { return address; }
 
 static unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
@@ -58,8 +60,8 @@ asm(".text\n.hidden emulator_switch\n.globl emulator_switch\nemulator_switch:\n"
     "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; pop %rcx; jmp *%rcx\n");
 
 namespace emulator {
-enum State { FINISHED, AT_BARRIER, AT_SHUFFLE };
-constexpr int MOST_THREADS = 256, WARP = 32, STACK_WORDS = 4096, MOST_COPIES = 256;
+enum State { FINISHED, AT_BARRIER, AT_SHUFFLE, WAITING };
+constexpr int MOST_THREADS = 512, WARP = 32, STACK_WORDS = 4096, MOST_COPIES = 256;
 
 struct Copy {
     char *target;
@@ -87,6 +89,8 @@ static struct {
 static void *scheduler;
 static char *shared;
 static void (*body)();
+static const char *fault;
+static bool has_moved;
 
 static void stop(State state) {
     fibers[threadIdx.x].state = state;
@@ -97,25 +101,33 @@ static void fiber() {
     for (;;) body(), stop(FINISHED);
 }
 
+template <class Condition> static void wait_until(Condition is_met) {
+    do stop(WAITING);
+    while (!is_met());
+    has_moved = true;
+}
+
 // Each warp goes as far as it can before the next one starts. Returns whether all threads met the same barriers.
 static bool run_block(int threads, bool reversed) {
-    for (;;) {
-        int finished = 0;
+    for (int i = 0; i < threads; i++) fibers[i].state = WAITING;
+    for (int idle = 0; idle < 3; idle = has_moved ? 0 : idle + 1) {
+        int counts[WAITING + 1] = {};
+        has_moved = false;
         for (int warp = 0; warp < threads; warp += WARP) {
-            int shuffling;
             do {
-                shuffling = 0;
+                counts[AT_SHUFFLE] = 0;
                 for (int i = warp; i < warp + WARP; i++) {
-                    threadIdx.x = reversed ? threads - 1 - i : i;
-                    emulator_switch(&scheduler, fibers[threadIdx.x].top);
-                    shuffling += fibers[threadIdx.x].state == AT_SHUFFLE;
-                    finished += fibers[threadIdx.x].state == FINISHED;
+                    auto &own = fibers[threadIdx.x = reversed ? threads - 1 - i : i];
+                    if (own.state != FINISHED) emulator_switch(&scheduler, own.top);
+                    counts[own.state]++;
                 }
-                if (shuffling % WARP) return false;
-            } while (shuffling);
+                if (counts[AT_SHUFFLE] % WARP) return false;
+            } while (counts[AT_SHUFFLE]);
         }
-        if (finished) return finished == threads;
+        if (counts[FINISHED] == threads || counts[AT_BARRIER] % threads) return !counts[AT_BARRIER];
+        has_moved |= counts[AT_BARRIER];
     }
+    return false;
 }
 
 // Returns what went wrong, if anything did.
@@ -136,19 +148,27 @@ const char *launch(void (*)(const Plan &, const Arguments &), const void *const 
     }
     unsigned modes = __builtin_ia32_stmxcsr();
     __builtin_ia32_ldmxcsr(modes | 0x8040); // flush subnormals, as CuPy's -ftz=true does
-    bool converged = true;
-    for (long i = 0; i < blocks && converged; i++) {
+    fault = nullptr;
+    for (long i = 0; i < blocks && !fault; i++) {
         blockIdx.x = reversed ? blocks - 1 - i : i;
-        converged = run_block(threads, reversed);
+        if (!run_block(threads, reversed)) fault = "some threads skipped a barrier or a shuffle";
     }
     __builtin_ia32_ldmxcsr(modes), free(shared);
-    return converged ? nullptr : "some threads skipped a barrier or a shuffle";
+    return fault;
 }
 } // namespace emulator
 
 static void __syncthreads() { emulator::stop(emulator::AT_BARRIER); }
 
 static char *shared_memory() { return emulator::shared; }
+
+static int count_up(int *counter) { return (*counter)++; }
+static void publish_and_count_up(int *counter) { ++*counter; }
+
+// Blocks run one at a time, so all that counted must have finished.
+static void await_count(const int *counter, int count) {
+    if (*counter != count) emulator::fault = "a block would wait for ever, or not for all that it must";
+}
 
 // The target is spoilt at once, and written only when the copy is waited for.
 template <int BYTES> static void begin_copy(char *target, const char *source, bool is_wanted) {

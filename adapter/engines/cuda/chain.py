@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,9 +10,7 @@ import numpy as np
 
 from adapter.engines.cuda.formats import strides_of
 from adapter.engines.cuda.sources import constant
-from adapter.engines.cuda.threads import (
-    lanes_for,
-)
+from adapter.engines.cuda.threads import lanes_for
 from adapter.layout import DataType, MemoryDesc
 
 
@@ -80,6 +78,9 @@ class Chain:
     @property
     def operands(self) -> list[Operand]:
         return [step.operand for step in self.steps if step.operand]
+
+    def with_operands(self, change: Callable[[Operand], Operand]) -> Chain:
+        return Chain(tuple(step._replace(operand=step.operand and change(step.operand)) for step in self.steps))
 
     def __add__(self, other: Chain) -> Chain:
         return Chain(self.steps + other.steps)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import product
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from adapter.core.problem import FORWARD, Descs, Direction
@@ -15,8 +14,9 @@ from adapter.engines.cuda.chain import Chain, Operand, by_channel, operand
 from adapter.engines.cuda.chain_launch import sums
 from adapter.engines.cuda.formats import native, native_descs, strides_of
 from adapter.engines.cuda.launch import Step, implements, plan
-from adapter.engines.cuda.product import Factor, Product, Run, Walk
-from adapter.engines.cuda.weighted import Results, as_signs, epilogue, pixel_strides, walks
+from adapter.engines.cuda.phases import are_joined, each_phase, joined_phases
+from adapter.engines.cuda.product import Factor, Product, Run
+from adapter.engines.cuda.weighted import Results, as_signs, epilogue, walks
 from adapter.engines.cuda.winograd import Winograd
 from adapter.layout import DataType, MemoryDesc
 from adapter.layout.tag import channels_last_tag, plain_tag, spell
@@ -25,10 +25,11 @@ from adapter.primitives.inner_product import InnerProduct
 from adapter.primitives.weighted import Weighted
 from adapter.primitives.window import Axis
 
+_REPACKING_PIXELS = 1024  # of the results, which repay a launch that reorders the weights
 _Multiply = Callable[[Product, Chain, Operand], list[Step]]
 
 
-def _weights_desc(problem: Weighted, widen: bool) -> MemoryDesc:
+def _weights_desc(problem: Weighted, widen: bool, needs_channels_last: bool) -> MemoryDesc:
     """Any order of axes that keeps the window whole is read as it is. Otherwise, the outputs are innermost,
     but for integers the inputs, since tensor cores cannot transpose bytes."""
     desc, rank = problem.weights, problem.weights.ndim
@@ -37,8 +38,10 @@ def _weights_desc(problem: Weighted, widen: bool) -> MemoryDesc:
             return desc
         return desc.replace(format=native(problem.src).format)
     window = tuple(range(rank - len(problem._axes), rank))
-    if desc.format.is_plain and desc.format._order[desc.format._order.index(window[0]) :][: len(window)] == window:
-        return desc
+    if desc.format.is_plain:
+        rest = desc.format._order[desc.format._order.index(window[0]) :]
+        if rest[: len(window)] == window and not (needs_channels_last and rest == window):
+            return desc
     narrow, wide = tuple(range(window[0] - 1)), (window[0] - 1,)
     depth, columns = (narrow, wide) if widen and desc.shape[wide[0]] > 1 else (wide, narrow)
     order = (
@@ -64,9 +67,14 @@ class _Pass:
         self.axes: Sequence[Axis] = () if isinstance(problem, InnerProduct) else problem._axes
         self.weights = "diff_weights" if direction is Direction.backward_weights else "weights"
         self.wanted = {name: as_signs(desc) for name, desc in native_descs(problem, direction).items()}
-        self.wanted[self.weights] = _weights_desc(problem, self.widen and self.weights == "weights")
         read = self.wanted.keys() & problem.arguments(direction)[0].keys() & {"src", "diff_dst"}
         self.wanted |= {name: self._for_tensor_cores(self.wanted[name]) for name in read}
+        widens = self.widen and self.weights == "weights"
+        self.joins_phases = widens and are_joined(self.axes, problem.groups, problem._weights_shape[1])
+        crosses_taps = self._crosses_taps(self.wanted[min(read)])
+        self.wanted[self.weights] = _weights_desc(problem, widens, crosses_taps)
+        if self.joins_phases:
+            self.wanted["weights"] = problem.weights.replace(format=channels_last_tag(problem.weights.ndim))
         self.descs: Descs = dict(self.wanted)
         if isinstance(problem, InnerProduct) and problem.src.ndim > 2:
             depth = problem.weights.size // problem.weights.shape[0]
@@ -87,13 +95,19 @@ class _Pass:
         is_slow = desc.dtype.bits < 32 and overlap > 1 and channels * desc.dtype.bits % 64 == 0 and channels >= 16
         return desc.replace(format=channels_last_tag(desc.ndim)) if is_slow else desc
 
+    def _crosses_taps(self, source: MemoryDesc) -> bool:
+        """Whether many tiles would each take oihw weights an element at a time, to follow the source's channels."""
+        (narrow, wide, *window), pixels = self.problem._weights_shape, source.shape[0] * prod(a.out for a in self.axes)
+        is_deep = min(narrow // self.problem.groups, wide) >= 16 and prod(window) > 1
+        return bool(self.axes) and is_deep and strides_of(source)[1] == 1 and pixels >= _REPACKING_PIXELS
+
     def spatial(self, strides: Sequence[int]) -> tuple[int, ...]:
         return tuple(strides[len(strides) - len(self.axes) :])
 
     def factor(self, name: str, quant: str) -> Factor:
         return Factor(name, self.descs[name].dtype, getattr(self.problem._quants, quant).zero_point)
 
-    def products(self, source: str) -> Iterator[Product]:
+    def steps(self, source: str, multiply: _Multiply, chain: Chain, target: Operand) -> list[Step]:
         """From the source through the weights to the other side."""
         problem, weights, strides = self.problem, self.strides, strides_of(self.descs[source])
         (image, channel, *_), spatial = strides, self.spatial(strides)
@@ -108,37 +122,12 @@ class _Pass:
             groups=Run(problem.groups, channel * inputs, weights.group),
             overflows=problem.src.dtype.is_integer and problem._largest_sum >= 2**31,
         )
+        strided = self.axes, spatial, weights.window
         if not self.widen:
-            yield replace(whole, walks=walks(self.axes, spatial, weights.window))
-            return
-        pixels = pixel_strides([axis.size for axis in self.axes])
-        for phase in product(*map(_phases, self.axes, spatial, weights.window, pixels)):
-            first_weight, first_pixel = sum(each[1] for each in phase), sum(each[2] for each in phase)
-            yield replace(whole, walks=[each[0] for each in phase], first_weight=first_weight, first_pixel=first_pixel)
-
-
-def _phases(axis: Axis, source: int, weights: int, pixels: int) -> Iterator[tuple[Walk, int, int]]:
-    """Wide positions a stride apart share their taps, so each such phase is a convolution that wastes no product.
-
-    Gives its walk, first weight and first pixel.
-    """
-    common = gcd(axis.stride, axis.dilation)
-    apart = axis.stride // common
-    first_taps = {tap * axis.dilation % axis.stride: tap for tap in range(min(apart, axis.kernel))}
-    for phase in range(min(axis.stride, axis.size)):
-        first = first_taps.get((phase + axis.before) % axis.stride, axis.kernel)
-        walk = Walk(
-            size=axis.out,
-            before=(first * axis.dilation - phase - axis.before) // axis.stride,
-            rows=len(range(phase, axis.size, axis.stride)),
-            row_step=1,
-            taps=len(range(first, axis.kernel, apart)),
-            tap_step=-(axis.dilation // common),
-            source=source,
-            weights=weights * apart,
-            pixels=pixels * axis.stride,
-        )
-        yield walk, first * weights, phase * pixels
+            return multiply(replace(whole, walks=walks(*strided)), chain, target)
+        if self.joins_phases:
+            return joined_phases(whole, *strided, chain, target)
+        return [step for each in each_phase(whole, *strided) for step in multiply(each, chain, target)]
 
 
 def _through_weights(work: _Pass, direction: Direction, multiply: _Multiply) -> Plan:
@@ -148,8 +137,8 @@ def _through_weights(work: _Pass, direction: Direction, multiply: _Multiply) -> 
     else:
         before, chain, after = [], Chain(), []
         target = Results(work.descs, work.wide if work.widen else work.narrow).image("diff_src")
-    products = work.products("src" if direction.is_forward else "diff_dst")
-    return plan(work.wanted, [*before, *(step for each in products for step in multiply(each, chain, target)), *after])
+    steps = work.steps("src" if direction.is_forward else "diff_dst", multiply, chain, target)
+    return plan(work.wanted, [*before, *steps, *after])
 
 
 def _weight_gradient(work: _Pass, multiply: _Multiply) -> Plan:

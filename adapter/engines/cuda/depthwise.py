@@ -7,21 +7,12 @@ from math import gcd
 from adapter.engines.cuda.chain import Chain, Operand
 from adapter.engines.cuda.launch import Launch
 from adapter.engines.cuda.product import GROUP, PIXEL, Ending, Product, Walk
-from adapter.engines.cuda.strips import inputs_of, is_small, strip, tile_height, window
+from adapter.engines.cuda.strips import channels_under, inputs_of, is_small, strip, tile_height, window
 from adapter.engines.cuda.threads import MAX_HELD, blocks_for, ceil_div, divisor, lanes_for
-from adapter.primitives.window import Axis
-
-_WEIGHTS_HELD = 52  # in a thread's registers
-
-
-def _axis(walk: Walk) -> Axis:
-    """The taps of a data gradient run backwards, and are turned round."""
-    before = walk.before - min((walk.taps - 1) * walk.tap_step, 0)
-    return Axis(walk.size, walk.rows, walk.taps, max(walk.row_step, 1), max(abs(walk.tap_step), 1), before)
 
 
 def takes(product: Product) -> bool:
-    axes = list(map(_axis, product.walks))
+    axes = [walk.axis for walk in product.walks]
     is_depthwise = product.groups.extent > 1 and product.depth.extent == product.columns.extent == 1
     if not is_depthwise or len(axes) not in (1, 2) or not is_small(axes):
         return False
@@ -31,9 +22,8 @@ def takes(product: Product) -> bool:
 
 def launch(product: Product, chain: Chain, target: Operand) -> Launch:
     walks, groups = [Walk(), *product.walks][-2:], product.groups
-    down, across = map(_axis, walks)
-    taps = [walk.weights * (-1 if walk.tap_step < 0 else 1) * (walk.taps > 1) for walk in walks]
-    first_weight = product.first_weight - sum(min(tap, 0) * (w.taps - 1) for tap, w in zip(taps, walks, strict=True))
+    (down, across), taps = (walk.axis for walk in walks), [walk.tap_weights for walk in walks]
+    first_weight = product.first_weight + sum(walk.first_tap for walk in walks)
     is_planar, source_strides = groups.source != 1, (product.rows.source, walks[0].source)
     if is_planar:
         is_adjacent = walks[1].pixels == target.strides[PIXEL] == 1
@@ -41,7 +31,7 @@ def launch(product: Product, chain: Chain, target: Operand) -> Launch:
         channels, width = 1, lanes
         read = lanes_for([product.source.dtype], across.size, width * across.stride, groups.source, *source_strides)
     else:
-        most = next(each for each in (4, 2, 1) if each * down.kernel * across.kernel <= _WEIGHTS_HELD)
+        most = channels_under(down, across)
         read = lanes_for([product.source.dtype], groups.extent, most, walks[1].source, *source_strides)
         channels = lanes = read = chain.lanes(target, GROUP, read)
         width = gcd(across.out + across.out % 2, 2 if most == 4 or across.stride > 1 else 4)

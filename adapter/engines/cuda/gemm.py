@@ -1,23 +1,20 @@
-"""Launches a product: in tiles, or where its groups are too narrow for those, a few groups to a thread."""
+"""Launches a product: in tiles, or where it is too narrow for those, on the direct kernel that suits it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from math import prod
 
-from adapter.engines.cuda import depthwise, hardware
+from adapter.engines.cuda import depthwise, few_columns, hardware, narrow_gradient
 from adapter.engines.cuda.chain import Chain, Operand
 from adapter.engines.cuda.chain_launch import sums
 from adapter.engines.cuda.launch import Launch, Step, scratch
-from adapter.engines.cuda.product import COLUMN, GROUP, LEAD, NO_STRIDE, PIXEL, SPLIT, Ending, Product
-from adapter.engines.cuda.threads import blocks_for, ceil_div, divisor, lanes_for, threads_to_fill, width_of
+from adapter.engines.cuda.product import COLUMN, GROUP, LEAD, NO_STRIDE, PIXEL, SPLIT, Ending, Launcher, Product
+from adapter.engines.cuda.threads import THREADS, blocks_for, ceil_div, divisor, lanes_for, threads_to_fill, width_of
 from adapter.engines.cuda.tiles import Loaded, Multiplier, Sizes, choose, tiles
 from adapter.layout import DataType
 
 _NARROW_GROUP = 8  # columns
 _NARROW_BLOCKS, _SHORTEST_NARROW_SPLIT = 16, 64  # for each multiprocessor; and in terms
-
-Launcher = Callable[[Chain, Operand], Launch]
 
 
 def _source_lanes(product: Product) -> tuple[int, bool]:
@@ -93,7 +90,11 @@ def _in_tiles(product: Product) -> tuple[int, Launcher]:
     extents = ceil_div(size.columns, tile.columns), ceil_div(size.rows, tile.rows), size.groups
     fields |= {"extents": list(map(divisor, extents)), "split_depth": _split_depth(size.depth, splits, tile.depth)}
     options = {"shared_bytes": tile.shared_bytes, "resident": tile.resident}
-    architecture = hardware.WARP_GROUPS if tile.multiplier is Multiplier.warp_group else ""
+    architecture = hardware.WARP_GROUPS if tile.multiplier >= Multiplier.warp_group else ""
+    kernel, blocks, threads = "convolution.tiles", prod(extents) * splits, THREADS
+    if tile.multiplier is Multiplier.pipeline:
+        fields |= {"count": blocks, "blocks": min(blocks, hardware.least().multiprocessors)}
+        kernel, blocks, threads = "pipeline.tiles", fields["blocks"], 2 * THREADS
 
     def launch(chain: Chain, target: Operand) -> Launch:
         end = Ending(chain, target, *_result_lanes(product, chain, target), splits)
@@ -103,7 +104,7 @@ def _in_tiles(product: Product) -> tuple[int, Launcher]:
             "along_rows": end.axis != COLUMN,
         }
         return product.launch(
-            "convolution.tiles", prod(extents) * splits, end, form | own, fields, architecture=architecture, **options
+            kernel, blocks, end, form | own, fields, threads=threads, architecture=architecture, **options
         )
 
     return splits, launch
@@ -142,12 +143,34 @@ def _split_depth(depth: int, splits: int, unit: int) -> int:
     return ceil_div(depth, splits * unit) * unit
 
 
+def _is_one_row(product: Product) -> bool:
+    return product.rows.extent == 1 < product.depth.extent and not product.walks and product.source.dtype.is_float
+
+
+def _of_one_row(product: Product, chain: Chain, target: Operand) -> list[Step]:
+    """Each weight is used once, so this is a sum that goes as fast as they can be read."""
+    source, weights, depth, groups = product.source, product.weights, product.depth, product.groups
+    terms = Chain.of(
+        Operand(weights.name, weights.dtype, (0, groups.weights, product.columns.weights, 0, depth.weights))
+    )
+    terms = terms.times(Operand(source.name, source.dtype, (0, groups.source, 0, 0, depth.source)))
+    return sums(terms, (1, groups.extent, product.columns.extent, 1, depth.extent), target, after=chain)
+
+
 def multiply(product: Product, chain: Chain, target: Operand) -> list[Step]:
     """With a long depth and few results, as in a weight gradient, parts of it are summed side by side, then joined."""
+    if _is_one_row(product):
+        return _of_one_row(product, chain, target)
     if depthwise.takes(product):
         return [depthwise.launch(product, chain, target)]
-    is_narrow = product.groups.extent > 1 and product.columns.extent < _NARROW_GROUP
-    splits, launch = _in_narrow_groups(product) if is_narrow else _in_tiles(product)
+    if in_strips := few_columns.launch(product, chain, target):
+        return [in_strips]
+    if narrow_gradient.takes(product):
+        splits, launch = narrow_gradient.in_parts(product)
+    elif product.groups.extent > 1 and product.columns.extent < _NARROW_GROUP:
+        splits, launch = _in_narrow_groups(product)
+    else:
+        splits, launch = _in_tiles(product)
     if splits == 1:
         return [launch(chain, target)]
     shape = (product.rows.extent, product.groups.extent, product.columns.extent, product.pixels)

@@ -14,6 +14,7 @@ from adapter.core.arrays import address
 from adapter.core.problem import Descs, Direction, Problem
 from adapter.core.protocols import Implementation, Plan, require
 from adapter.core.tensor import Tensor
+from adapter.engines.cuda import hardware
 from adapter.engines.cuda.engine import Queue, copy_bytes, cupy
 from adapter.engines.cuda.sources import FILES, Variant, constant, options, packed, source
 from adapter.engines.cuda.threads import DECLARED_BYTES, PACK_BYTES, THREADS
@@ -121,24 +122,26 @@ class Launch:
         shared_bytes: int = 0,
         resident: int = 2,
         architecture: str = "",
+        threads: int = THREADS,
     ) -> None:
         file, name = kernel.split(".")
         require(blocks <= _MAX_BLOCKS, f"it needs {blocks} blocks of threads, past CUDA's limit of {_MAX_BLOCKS}")
         numbers = np.frombuffer(packed(f"{FILES[file]}_form", form), np.int32)
         self._variant = Variant(
-            file, name, tuple(np.trim_zeros(numbers, "b").tolist()), real, sum, resident, architecture
+            file, name, tuple(np.trim_zeros(numbers, "b").tolist()), real, sum, (threads, resident), architecture
         )
         plan, most = packed(f"{FILES[file]}_plan", fields), constant("max_arguments")
         slots = "".join("Q" if name else "8x" for name in arguments)
         parameters = Struct(f"={len(plan)}s{slots}{8 * (most - len(arguments))}x")
         self._pack, self._by_value = partial(parameters.pack, plan), np.dtype(f"V{parameters.size}")
-        self._grid, self._arguments, self._shared_bytes = (blocks,), tuple(filter(None, arguments)), shared_bytes
+        self._grid, self._block, self._shared_bytes = (blocks,), (threads,), shared_bytes
+        self._arguments = tuple(filter(None, arguments))
         self._kernels: dict[tuple[bool, bool, str], Any] = {}
 
     def _kernel(self, is_large: bool, is_aligned: bool, device: str) -> Any:
         kernel = _raw_kernel(self._variant._replace(is_large=is_large, is_aligned=is_aligned))
-        if self._shared_bytes > _USUAL_SHARED_BYTES:
-            kernel.max_dynamic_shared_size_bytes = self._shared_bytes  # on this device; a form has one size
+        if self._shared_bytes > _USUAL_SHARED_BYTES:  # all that this device allows, since other plans share the kernel
+            kernel.max_dynamic_shared_size_bytes = hardware.least().shared_bytes - 1024 - kernel.shared_size_bytes
         return self._kernels.setdefault((is_large, is_aligned, device), kernel)
 
     def __call__(self, call: Call) -> None:
@@ -147,4 +150,4 @@ class Launch:
             key = call.is_large, not reduce(or_, addresses) % PACK_BYTES, call.device
             parameters = np.frombuffer(self._pack(*addresses), self._by_value)  # CuPy passes one element by value
             kernel = self._kernels.get(key) or self._kernel(*key)
-            kernel(self._grid, (THREADS,), (parameters,), shared_mem=self._shared_bytes)
+            kernel(self._grid, self._block, (parameters,), shared_mem=self._shared_bytes)

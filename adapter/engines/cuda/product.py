@@ -6,7 +6,7 @@ lead, group, column, pixel, split).
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -18,9 +18,12 @@ from adapter.engines.cuda.launch import Launch
 from adapter.engines.cuda.sources import Fields, constant
 from adapter.engines.cuda.threads import divisor
 from adapter.layout import DataType
+from adapter.primitives.window import Axis
 
 LEAD, GROUP, COLUMN, PIXEL, SPLIT = range(5)
 NO_STRIDE = 2**62  # of an axis with one step: the slowest, and a multiple of any pack
+
+Launcher = Callable[[Chain, Operand], Launch]  # given what to do with the sums, and their target
 
 
 class Run(NamedTuple):
@@ -52,6 +55,21 @@ class Walk(NamedTuple):
         """Whether some position is outside the source."""
         reach = (self.taps - 1) * self.tap_step
         return min(reach, 0) < self.before or (self.rows - 1) * self.row_step + max(reach, 0) >= self.size + self.before
+
+    @property
+    def axis(self) -> Axis:
+        """As a window. The taps of a data gradient run backwards, and are turned round."""
+        before = self.before - min((self.taps - 1) * self.tap_step, 0)
+        return Axis(self.size, self.rows, self.taps, max(self.row_step, 1), max(abs(self.tap_step), 1), before)
+
+    @property
+    def tap_weights(self) -> int:
+        """From one tap of that window to the next."""
+        return self.weights * (-1 if self.tap_step < 0 else 1) * (self.taps > 1)
+
+    @property
+    def first_tap(self) -> int:
+        return self.weights * (self.taps - 1) * (self.tap_step < 0)
 
 
 class Factor(NamedTuple):

@@ -1,8 +1,8 @@
-"""Recurrent layers, forward: one product for a layer's inputs, then a product and a small kernel for each step."""
+"""Recurrent layers, forward: one product for a layer's inputs, and then its steps."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +12,9 @@ from adapter.core.protocols import Plan, require
 from adapter.engines.cuda.chain import Chain, Operand
 from adapter.engines.cuda.chain_launch import store
 from adapter.engines.cuda.gemm import multiply
-from adapter.engines.cuda.launch import Call, Launch, Step, implements, plan, scratch, upload
+from adapter.engines.cuda.launch import Call, Step, implements, plan, scratch, upload
 from adapter.engines.cuda.product import Factor, Product, Run, matrix
-from adapter.engines.cuda.sources import constant
-from adapter.engines.cuda.threads import blocks_for, divisor
+from adapter.engines.cuda.rnn_steps import every_step, one_step
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives.rnn import RNN
 from adapter.primitives.weighted import UNIT
@@ -68,19 +67,12 @@ class Stack:
             for dtype in (descs["src"].dtype, DataType.f32)  # the first layer, and the others
         ]
         first = 2 * width if problem.cell == "gru" else every
+        arguments = ["gates", "h", "c", "new h", "new c", "layer bias" if problem.bias else None]
+        self.every_step = [every_step(problem, True, arguments, -1 if back else 1) for back in problem._reversed]
         self.step = self._product("h", DataType.f32, self.batch, width, first, matrix("recurrent", every))
-        arguments = ["gates", "h", "c", "new h", "new c", "recurrent", "layer bias" if problem.bias else None]
-        self.step.append(self.kernel("forward", arguments))
+        self.step.append(one_step(problem, "forward", [*arguments, "recurrent"]))
         self.second_half = self._product("new c", DataType.f32, self.batch, width, width, matrix("last gate", every))
-        self.second_half.append(self.kernel("forward", arguments, second_half=True))
-
-    def kernel(self, name: str, arguments: Sequence[str | None], second_half: bool = False) -> Launch:
-        problem, count = self.problem, self.batch * self.width
-        form = {"cell": constant(problem.cell), "activation": constant(problem.activation)}
-        form |= {"gates": self.gates, "slots": problem._slots, "second_half": second_half}
-        return Launch(
-            f"rnn.{name}", blocks_for(count), arguments, form, {"count": count, "hidden": divisor(self.width)}
-        )
+        self.second_half.append(one_step(problem, "forward", [*arguments, "recurrent"], second_half=True))
 
     def _quantise_weights(self) -> list[Step]:
         """An int8 LSTM's scales, and its weights as s8 if they came as floats."""
@@ -125,11 +117,11 @@ class Stack:
             return call[f"s8 {name}"] + number * desc.size // count
         return call[name] + number * desc.nbytes // count
 
-    def times(self, d: int) -> list[tuple[int, int, int]]:
-        """For each step in the order taken: the offsets of its gates, its old state and its new state."""
+    def offsets(self, d: int, step: int) -> tuple[int, int, int]:
+        """Of the gates, the old state and the new state of a step, counted in the order taken."""
         back, size = self.problem._reversed[d], self.state_bytes
-        order = range(self.steps)[:: -1 if back else 1]
-        return [(4 * t * self.batch * self.pitch, (t + back) * size, (t + 1 - back) * size) for t in order]
+        t = self.steps - 1 - step if back else step
+        return 4 * t * self.batch * self.pitch, (t + back) * size, (t + 1 - back) * size
 
     def outputs(self, layer: Layer, d: int) -> int:
         return layer.hidden + self.state_bytes * (not self.problem._reversed[d])
@@ -153,9 +145,11 @@ class Stack:
             into, around = (self.part(call, name, layer.number) for name in WEIGHTS)
             call.update({"layer bias": bias, "last gate": call["recurrent"] + 8 * self.width})
             call.run(self.input_steps[i > 0], x=x, w=into, gates=layer.gates)
-            for gates, old, new in self.times(d):
+            steps = self.every_step[d] or self.step
+            for step in range(1 if self.every_step[d] else self.steps):
+                gates, old, new = self.offsets(d, step)
                 call.update({"new h": layer.hidden + new, "new c": layer.cell + new})
-                call.run(self.step, gates=layer.gates + gates, h=layer.hidden + old, c=layer.cell + old, w=around)
+                call.run(steps, gates=layer.gates + gates, h=layer.hidden + old, c=layer.cell + old, w=around)
                 if cell == "gru":
                     call.run(self.second_half, w=around + 8 * self.width)
             for k, buffer in parts if final else ():

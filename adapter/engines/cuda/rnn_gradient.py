@@ -1,4 +1,4 @@
-"""Recurrent layers, backward: the forward pass again, a small kernel for each step's gates, and products."""
+"""Recurrent layers, backward: the forward pass again, the steps in the other order, and products."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from adapter.engines.cuda.gemm import multiply
 from adapter.engines.cuda.launch import Call, Step, implements, plan, scratch
 from adapter.engines.cuda.product import Factor, Product, Run, matrix
 from adapter.engines.cuda.rnn import WEIGHTS, Layer, Stack, plain_descs, rows
+from adapter.engines.cuda.rnn_steps import every_step, one_step
 from adapter.layout import DataType
 from adapter.primitives.rnn import RNN
 
@@ -22,8 +23,10 @@ class _Backward:
         width, batch, count = stack.width, stack.batch, stack.steps * stack.batch
         # The recurrent weights in parts, each (first gate, gates, first slot): a GRU's last has an input of its own.
         self.parts = [(2, 1, 2 + (problem.cell == "lbr_gru")), (0, 2, 0)] if stack.gates == 3 else [(0, stack.gates, 0)]
-        self.gates = [stack.kernel("backward", ["gates", "h", "c", "dy", "dh", "dc"])]
-        self.second_half = [stack.kernel("backward", ["gates", "h", "c", "reset", "dh"], second_half=True)]
+        arguments = ["gates", "h", "c", "dy", "dh", "dc"]
+        self.every_step = [every_step(problem, False, arguments, 1 if back else -1) for back in problem._reversed]
+        self.gates = [one_step(problem, "backward", arguments)]
+        self.second_half = [one_step(problem, "backward", ["gates", "h", "c", "reset", "dh"], second_half=True)]
         self.to_reset = self._back_through(batch, 1, width, "reset", adds=False)
         self.to_state = [self._back_through(batch, gates, width, "dh", adds=True) for _, gates, _ in self.parts]
         self.to_inputs = [self._back_through(count, stack.gates, stack.inputs, "dx", adds) for adds in (False, True)]
@@ -47,9 +50,12 @@ class _Backward:
         is_gru, carried = self.problem.cell == "gru", size * (1 + (self.problem.cell == "lstm"))
         dh = stack.part(call, "diff_state", layer.number) or call.allocate("carried", carried)
         call.move(dh, stack.part(call, "diff_final_state", layer.number), carried)
-        for gates, old, new in reversed(stack.times(d)):
+        at_once = stack.steps if self.every_step[d] else 1
+        for step in range(stack.steps - 1, -1, -at_once):
+            gates, old, new = stack.offsets(d, step)
             call.update(gates=layer.gates + gates, h=layer.hidden + old, c=layer.cell + old)
-            call.run(self.gates, dy=dy + min(old, new), dh=dh, dc=dh + size)
+            call.run(self.every_step[d] or self.gates, dy=dy + min(old, new), dh=dh, dc=dh + size, w=around)
+            gates = stack.offsets(d, step + 1 - at_once)[0]  # the last of them has its products still to take
             for (first, _, slot), steps in zip(self.parts, self.to_state, strict=True):
                 steps = [*self.to_reset, *self.second_half] if is_gru and first else steps
                 call.run(steps, slots=layer.gates + gates + slot * gate, w=around + first * gate)

@@ -7,13 +7,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from adapter.engines.cuda.threads import THREADS
+
 # Each file takes the form and the plan of this name in plans.h.
 FILES = {
     name: name
     for name in ("depthwise", "lrn", "pointwise", "pooling", "reorder", "rnn", "roi_pooling", "softmax", "winograd")
 }
-FILES |= {"pooling_tiles": "pooling", "pooling_bands": "pooling"}
-FILES |= {"binary": "product", "convolution": "product", "narrow_groups": "product"}
+FILES |= {"narrow_gradient": "narrow_gradient", "pooling_tiles": "pooling", "pooling_bands": "pooling"}
+FILES |= dict.fromkeys(("binary", "convolution", "few_columns", "narrow_groups", "pipeline"), "product")
 Fields = dict[str, Any]  # of a struct in plans.h
 
 
@@ -25,7 +27,7 @@ class Variant(NamedTuple):
     form: tuple[int, ...]
     real: str = "float"
     sum: str = "float"
-    resident: int = 2  # the blocks that must fit in the registers of a multiprocessor
+    bounds: tuple[int, int] = (THREADS, 2)  # of a block, and the blocks that a multiprocessor has registers for
     architecture: str = ""  # if its instructions are those of one alone
     is_large: bool = False
     is_aligned: bool = True
@@ -60,7 +62,7 @@ def source(variant: Variant) -> str:
     defines = {
         "FORM": ",".join(map(str, variant.form)),
         "ALIGNED": int(variant.is_aligned),
-        "RESIDENT": variant.resident,
+        "BOUNDS": "{}, {}".format(*variant.bounds),
         "FORM_TYPE": f"{FILES[variant.file]}_form",
         "PLAN_TYPE": f"{FILES[variant.file]}_plan",
         "INDEX": "long long" if variant.is_large else "int",

@@ -11,12 +11,18 @@ from adapter.layout import DataType
 from adapter.primitives.window import Axis
 
 _LONGEST_STRIDE = 4
+_WEIGHTS_HELD = 52  # in a thread's registers
 
 
 def is_small(axes: Sequence[Axis]) -> bool:
     return all(
         axis.reach <= constant("max_reach") and axis.stride <= _LONGEST_STRIDE and axis.size < 2**30 for axis in axes
     )
+
+
+def channels_under(down: Axis, across: Axis) -> int:
+    """The most whose whole windows a thread can hold."""
+    return next(each for each in (4, 2, 1) if each * down.kernel * across.kernel <= _WEIGHTS_HELD)
 
 
 def strip(dtype: DataType, lanes: int, depth: int, count: int, start: int = 0) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from adapter.engines.cuda import hardware
+from adapter.engines.cuda.sources import constant
 from adapter.engines.cuda.threads import DECLARED_BYTES, THREADS, ceil_div
 
 # Rows and columns, and a warp's share of them without tensor cores and with them.
@@ -22,6 +23,8 @@ _SHAPES = [
     (16, 256, (16, 32), (16, 32)),
 ]
 _GROUP_SHAPES = [(256, 128), (128, 256), (128, 128), (256, 64), (128, 64)]
+_PIPELINE_SHAPES, _PIPELINE_PART = [*_GROUP_SHAPES, (128, 192)], 64
+_PIPELINE_BYTES = 196 * 1024  # of shared memory
 _RESIDENTS = {128: (1,), 64: (2,), 32: (2, 3), 16: (2, 4)}  # blocks of a multiprocessor, by a thread's sums
 _MOST_STAGES = 4
 # A multiprocessor's products in a cycle: in f32, and on tensor cores, times the bytes of an element.
@@ -29,6 +32,7 @@ _PRODUCTS, _TENSOR_PRODUCTS = 130, 4000
 # Its cycles, fitted to the times of every tile on an H100: to bring a byte, or a pack; for a slice; to store a result.
 _BYTE, _PACK, _SLICE, _RESULT = 0.021, 0.23, 120, 0.13
 _SLICE_LATENCY, _BLOCK_LATENCY, _LAUNCH = 250, 1400, 4700
+_PIPED_SOURCE, _PIPED_WEIGHTS, _PIPED_RESULT, _PIPED_TILE, _PIPED_LATENCY = 0.031, 0.025, 0.09, 100, 2000  # likewise
 _SUMS_PER_CYCLE = 420  # that the whole GPU writes and reads back
 _SHORTEST_SPLIT = 64
 _TABLE_BYTES = 7 * 1024  # of shared memory, that the usual build declares and the driver keeps, for a block
@@ -40,6 +44,7 @@ class Multiplier(IntEnum):
     thread = 0
     warp = 1
     warp_group = 2
+    pipeline = 3
 
 
 class Loaded(NamedTuple):
@@ -65,7 +70,7 @@ class Tile(NamedTuple):
     multiplier: Multiplier
     stages: int
     lingers: bool
-    part_rows: int
+    part: int
     shared_bytes: int
     resident: int
 
@@ -83,8 +88,25 @@ def _room(resident: int) -> int:
     return min(max(whole // resident - _TABLE_BYTES, 38 * 1024 * (resident == 2)), whole - DECLARED_BYTES - 1024)
 
 
+def _pipelined_tiles(width: int) -> Iterator[Tile]:
+    results = 2 * (64 + 4) * (_PIPELINE_PART + 8) * 4  # a part for each warp group
+    room = min(hardware.least().shared_bytes, _PIPELINE_BYTES) - 2048 - results
+    for rows, columns in _PIPELINE_SHAPES:
+        stage_bytes = 128 * (rows + columns)
+        stages, shape = (
+            min(room // stage_bytes, constant("max_stages")),
+            (rows, columns, 128 // width, rows // 8, columns),
+        )
+        yield Tile(*shape, Multiplier.pipeline, stages, False, _PIPELINE_PART, stages * stage_bytes + results, 1)
+
+
 def tiles(source: Loaded, weights: Loaded, multiplier: Multiplier, sum_bytes: int) -> Iterator[Tile]:
     """Those that fit in a thread's registers and a block's shared memory."""
+    if multiplier is Multiplier.warp_group and all(
+        each.is_copied and each.lanes * each.width >= 8 for each in (source, weights)
+    ):
+        yield from _pipelined_tiles(source.width)
+        return
     width, skew = (source.width, 0) if multiplier else (4, 4)
     in_groups, most_stages = (
         multiplier is Multiplier.warp_group,
@@ -122,14 +144,17 @@ def _longer(a: float, b: float) -> float:
 def _cycles(size: Sizes, tile: Tile, splits: int, source: Loaded, weights: Loaded) -> float:
     blocks = ceil_div(size.rows, tile.rows) * ceil_div(size.columns, tile.columns) * size.groups * splits
     each, slices = ceil_div(blocks, hardware.least().multiprocessors), ceil_div(size.depth, splits * tile.depth)
+    joining = (_LAUNCH + splits * size.rows * size.columns * size.groups / _SUMS_PER_CYCLE) * (splits > 1)
     area, sides = tile.rows * tile.columns, ((tile.rows, source), (tile.columns, weights))
+    if tile.multiplier is Multiplier.pipeline:  # its loads take longer than its products
+        term = source.width * (tile.rows * _PIPED_SOURCE + tile.columns * _PIPED_WEIGHTS)
+        return each * (slices * tile.depth * term + area * _PIPED_RESULT + _PIPED_TILE) + _PIPED_LATENCY + joining
     products = area / (_TENSOR_PRODUCTS / source.width if tile.multiplier else _PRODUCTS)
     loads = sum(lines * max(side.width * _BYTE, _PACK / side.lanes) for lines, side in sides)
     term = _longer(products, loads) if tile.multiplier is Multiplier.warp_group else products + loads
     busy = slices * (tile.depth * term + _SLICE) + area * _RESULT
     alone = busy + slices * _SLICE_LATENCY / (tile.stages - 1) + _BLOCK_LATENCY
-    joining = _LAUNCH + splits * size.rows * size.columns * size.groups / _SUMS_PER_CYCLE
-    return _longer(each * busy, ceil_div(each, tile.resident) * alone) + joining * (splits > 1)
+    return _longer(each * busy, ceil_div(each, tile.resident) * alone) + joining
 
 
 def choose(size: Sizes, candidates: list[Tile], may_split: bool, source: Loaded, weights: Loaded) -> tuple[Tile, int]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from adapter.engines.cuda import hardware
 from adapter.engines.cuda.chain import Chain, Operand
+from adapter.engines.cuda.few_columns import MOST_COLUMNS
 from adapter.engines.cuda.gemm import multiply
 from adapter.engines.cuda.launch import Launch, Step, scratch
 from adapter.engines.cuda.product import COLUMN, PIXEL, Ending, Factor, Product, Run
@@ -69,7 +70,7 @@ class Winograd:
         pairs = self.inputs.extent * ceil_div(product.columns.extent, 32) * 32
         saved = images * pairs * (prod(w.rows * w.taps for w in product.walks) - _POINTS**2 * prod(self.tiles))
         moved = 2 * (images * self.image_bytes + 4 * _POINTS**2 * pairs)
-        fits = self.image_bytes <= _SCRATCH_BYTES
+        fits = self.image_bytes <= _SCRATCH_BYTES and product.columns.extent > MOST_COLUMNS
         return fits and saved / _PRODUCTS > moved / _BYTES + _LAUNCHES * hardware.least().multiprocessors
 
     def _sources(self, points: _Points, first_image: int) -> Launch:

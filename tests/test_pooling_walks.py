@@ -7,6 +7,8 @@ from harness import cases, check, desc
 import adapter
 from adapter import Pooling
 from adapter.engines.cpu.library import chosen_isa
+from adapter.engines.cpu.pooling import walk_of
+from adapter.engines.cpu.pooling_tiles import Gather
 
 WINDOWS = [
     {"kernel": 2},
@@ -120,3 +122,25 @@ def test_a_few_planes_are_pooled_along_their_rows(algorithm, window):
 def test_a_long_line_has_its_gradient_at_both_ends(window, spec):
     for algorithm in ("max", "avg_exclude_padding"):
         check(Pooling(desc((1, 2, 20011), spec), algorithm, **window))
+
+
+@pytest.mark.parametrize(
+    ("shape", "spec", "stride"),
+    cases(
+        [(1, 80, 8, 17), (2, 16, 3, 22), (1, 32, 41)],
+        ["plain", "last", "blocks"],
+        [1, 2],
+        emulated=lambda *case: case == ((1, 80, 8, 17), "last", 1),
+    ),
+)
+def test_windows_five_wide_slide(shape, spec, stride):
+    """A NaN must reach every window that holds it, and no other."""
+    plane = "hw"[4 - len(shape) :]
+    source = desc(shape, "f32:" + {"plain": f"nc{plane}", "last": f"n{plane}c", "blocks": f"nC{plane}16c"}[spec])
+    src = np.random.default_rng(0).normal(size=shape)
+    for padding, algorithm in [(2, "avg_exclude_padding"), (4, "avg_include_padding"), (1, "max")]:
+        problem = Pooling(source, algorithm, 5, stride, padding, ceil_mode=True)
+        assert walk_of(Gather(problem, True, 16), "max", "channels", 16) == "sliding"
+        check(problem, src=src, streams=[False, True])
+    src[0, 3, ..., 9] = np.nan
+    check(problem, directions=["forward_inference"], src=src)

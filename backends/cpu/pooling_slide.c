@@ -1,9 +1,9 @@
-/* Rows of whole f32 vectors whose window, two or three wide, slides along the width. Each column is read once and the
- * targets are written in order, while the open windows stay in registers. A step near either end checks which of its
- * columns exist. */
+/* Rows of whole f32 vectors whose window, two, three or five wide, slides along the width. Each column is read once and
+ * the targets are written in order, while the open windows stay in registers. A step near either end checks which of
+ * its columns exist. */
 #include "pooling.h"
 
-enum { WIDEST = 3, PAIR = VL == LINE / 2 ? 2 : 1 }; /* vectors side by side use up a cache line at once */
+enum { WIDEST = 5, PAIR = VL == LINE / 2 ? 2 : 1 }; /* vectors side by side use up a cache line at once */
 
 /* Constants, of which each combination has its own loop. A count of lines of 0 is known only at run time. */
 struct shape {
@@ -154,7 +154,7 @@ INLINE bool slide_lanes(struct shape shape, const struct row *restrict row, int6
     const struct course course = plot(shape, row);
     const bool forward = shape.op < MAX_BACKWARD;
     const int64_t prefetches = ceil_div(row->prefetches * shape.vectors * row->columns, TOGETHER);
-    struct line lines[4];
+    struct line lines[WIDEST];
     UNROLLED (int l = 0; l < shape.lines; l++) lines[l] = row->lines[l];
     const bool has_rows = row->plan->axes[1].size > 1;
     const int64_t ahead = forward ? row->ahead : 4 * max(256, has_rows * row->columns * row->pixel);
@@ -201,7 +201,7 @@ INLINE bool slide_window(int op, int record_type, int side, int stride, const st
 #define SLIDE(lines, vectors) slide_lanes((struct shape){op, record_type, side, stride, lines, vectors}, row, done)
 #define WITH_LINES(lines) (PAIR == 1 || row->lanes % (PAIR * VL) ? SLIDE(lines, 1) : SLIDE(lines, PAIR))
     int64_t done = 0; /* lanes */
-    if (VL == LINE && op < MAX_BACKWARD && side == 3 && stride == 1 && row->lanes >= TOGETHER * VL) {
+    if (VL == LINE && op < MAX_BACKWARD && stride < side - 1 && row->lanes >= TOGETHER * VL) {
         if (!(row->line_count == side ? SLIDE(side, TOGETHER) : SLIDE(0, TOGETHER))) return false;
         if ((done = row->lanes & -(TOGETHER * VL)) == row->lanes) return true;
     }
@@ -217,10 +217,15 @@ INLINE bool slide_window(int op, int record_type, int side, int stride, const st
     return WITH_LINES(0);
 }
 
+/* Other kernels are as fast on the rest. */
+INLINE bool is_built(int op, int side, int stride) {
+    return op < MAX_BACKWARD ? stride < 3 : op != MAX_BACKWARD || side < 5;
+}
+
 /* A function for each window: in one with more loops, the compiler spills the pointers of the innermost. */
 #define SLIDE_FUNCTION(name, op, record_type, side, stride) \
     static __attribute__((noinline)) bool name##_##side##stride(const struct row *restrict row) { \
-        return (stride < 3 || op >= MAX_BACKWARD) && slide_window(op, record_type, side, stride, row); \
+        return is_built(op, side, stride) && slide_window(op, record_type, side, stride, row); \
     }
 #define SLIDE_FUNCTIONS(name, ...) \
     SLIDE_FUNCTION(name, __VA_ARGS__, 2, 1) \
@@ -228,9 +233,12 @@ INLINE bool slide_window(int op, int record_type, int side, int stride, const st
     SLIDE_FUNCTION(name, __VA_ARGS__, 3, 1) \
     SLIDE_FUNCTION(name, __VA_ARGS__, 3, 2) \
     SLIDE_FUNCTION(name, __VA_ARGS__, 3, 3) \
+    SLIDE_FUNCTION(name, __VA_ARGS__, 5, 1) \
+    SLIDE_FUNCTION(name, __VA_ARGS__, 5, 2) \
     INLINE bool name(const struct row *row) { \
         const int64_t side = row->plan->axes[2].kernel, stride = row->plan->axes[2].stride; \
         if (side == 2) return stride == 1 ? name##_21(row) : name##_22(row); \
+        if (side == 5) return stride == 1 ? name##_51(row) : name##_52(row); \
         return stride == 1 ? name##_31(row) : stride == 2 ? name##_32(row) : name##_33(row); \
     }
 SLIDE_FUNCTIONS(slide_max, MAX, NONE)

@@ -8,14 +8,14 @@ from typing import Any
 from adapter.core.config import current
 from adapter.core.problem import FORWARD, Descs, Direction
 from adapter.core.protocols import Outranked, Plan, require
-from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements, type_code, unless_narrower
+from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, has, implements, type_code, unless_narrower
 from adapter.engines.cpu.pooling_tiles import Gather, joined_axes
 from adapter.engines.cpu.tiling import cache_bytes, ceil_div, channel_block, outgrows_cache, stream_choices
 from adapter.layout import DataType, FormatTag
 from adapter.layout.tag import plain_tag
 from adapter.primitives.pooling import Pooling
 
-SLIDING = ((2, 1), (2, 2), (3, 1), (3, 2), (3, 3))  # kernels and strides whose open windows fit the registers
+SLIDING = ((2, 1), (2, 2), (3, 1), (3, 2), (3, 3))  # kernels and strides that slide in every direction
 _MOST_STAGED = 1 << 18  # elements
 _LONG_ROW = 60  # pixels
 _F32_TAPS = 256  # a mean of more adds partial sums in f64; so many bytes' sum also fits 16 bits
@@ -149,7 +149,7 @@ def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
         return "by_windows"
     is_regular = problem.output_size is None and width.dilation == 1
     is_thick = method == "channels" and block > max(gather.vector, 16) and (is_whole or block > 4 * gather.vector)
-    if slides_in_fours(gather, method, block):
+    if shares_most_taps(gather, operation, method, block):
         return "sliding"
     lines = gather.axes[0].kernel * gather.axes[1].kernel
     is_long, is_apart = has_long_rows(gather, method, block), width.kernel <= width.stride
@@ -198,15 +198,21 @@ def is_packed(dtype: DataType, operation: str, block: int) -> bool:
     return operation in ("max", "mean") and (dtype.bits == 8 or (dtype is DataType.bf16 and not is_half))
 
 
-def slides_in_fours(gather: Gather, method: str, block: int) -> bool:
-    """Whether windows share so many taps that four vectors of each pixel, side by side, beat the order of memory."""
-    (depth, height, width), src = gather.axes, gather.problem.src
-    is_dense = (width.kernel, width.stride, width.dilation) == (3, 1, 1) and depth.kernel * height.kernel <= 4
-    is_thick = method == "channels" and gather.vector == 16 and block >= 64 and block % 16 == 0
-    if not (gather.is_forward and is_dense and is_thick and width.out >= 10 and gather.problem.output_size is None):
+def shares_most_taps(gather: Gather, operation: str, method: str, block: int) -> bool:
+    """Whether sliding the windows saves so many loads that it beats the order of memory."""
+    (depth, height, width), problem = gather.axes, gather.problem
+    is_whole = method == "planes" or (problem.src.dtype is DataType.f32 and block % gather.vector == 0)
+    is_dense = width.dilation == 1 and problem.output_size is None and width.stride < width.kernel - 1
+    if not (is_whole and is_dense and operation in ("max", "mean", "mean_backward")):
         return False
-    nbytes = 8 * src.size  # the last cache is read fastest in order
-    return nbytes <= current().threads << 20 or nbytes > cache_bytes()
+    lines = depth.kernel * height.kernel
+    if width.kernel == 5:
+        return width.stride < 3 and lines <= 5 and width.out >= 7
+    is_thick = method == "channels" and gather.vector == 16 < block
+    if not (gather.is_forward and is_thick and width.kernel == 3 and lines <= 4 and width.out >= 8):
+        return False
+    nbytes = 8 * problem.src.size  # a last cache on a mesh is read fastest in order
+    return not has("mesh") or (block >= 64 and not current().threads << 20 < nbytes <= cache_bytes())
 
 
 def has_long_rows(gather: Gather, method: str, block: int) -> bool:
@@ -251,7 +257,7 @@ def _tile(gather: Gather, operation: str, method: str, walk: str, block: int, st
     else:
         tile = gather.tile_in_place(block, stream and not streams_rows)
         tile = tile._replace(lanes=block) if walk == "separable" else tile
-        if walk == "sliding" and slides_in_fours(gather, method, block):
+        if walk == "sliding" and block > max(lanes, 16) and shares_most_taps(gather, operation, method, block):
             tile = gather.deepened(tile)
     return {
         "stream": stream and (method == "planes" or tile.lanes == block),

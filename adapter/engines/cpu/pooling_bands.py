@@ -7,8 +7,8 @@ from math import prod
 from adapter.core.problem import FORWARD, Direction
 from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, constant, implements, in_turn, type_code
-from adapter.engines.cpu.pooling import descs_in, divisor_of, operation_of, useful_lanes
-from adapter.engines.cpu.pooling_tiles import joined_axes
+from adapter.engines.cpu.pooling import descs_in, divisor_of, operation_of, shares_most_taps, useful_lanes
+from adapter.engines.cpu.pooling_tiles import Gather, joined_axes
 from adapter.engines.cpu.reorder import zero_padding
 from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, outgrows_cache
 from adapter.layout.tag import plain_tag
@@ -52,7 +52,7 @@ def bands(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     lanes = block if 0 < block % lanes < isa.lanes else lanes
     columns = even_piece(wide.out, min(_HELD // lanes, max(wide.out * rows // few_tasks(), 4 if is_thin else 1)))
     has_long_lines = pixel_bytes >= 256 and wide.size * pixel_bytes >= _PAGE
-    is_one_sum = isa.lanes < 16 and wide.out == 1 and pixel_bytes <= 1024  # which a line keeps in registers
+    is_one_sum = wide.out == 1 and pixel_bytes <= 1024  # which a line keeps in registers
     kernel = Kernel("bands", isa, descs["dst"].size * (1 + taps)).fill(
         axes=axes,
         op=constant("max" if problem.algorithm == "max" else "mean"),
@@ -73,6 +73,8 @@ def bands(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     vectors = block // widest  # narrower ones would lose to channels on the widest
     is_long = wide.kernel >= 3 if vectors >= 4 else vectors and min(wide.kernel, wide.out) >= 4
     is_long = is_long or (vectors and operation_of(problem, direction) == "mean_exact")  # channels would sum in f64
-    if not ((is_apart and is_long) or suits_bands(problem, block, widest)):
+    is_long = is_long or (widest == 16 and problem.algorithm == "max" and taps > 2048)  # and have one chain of maxima
+    slides = shares_most_taps(Gather(problem, True, widest), operation_of(problem, direction), "channels", block)
+    if slides or not ((is_apart and is_long) or suits_bands(problem, block, widest)):
         raise Outranked("channels is faster where windows overlap, or read short pieces of a row", lambda: plan)
     return plan

@@ -20,7 +20,7 @@ from adapter.engines.cpu.pooling import (
     is_disjoint,
     is_packed,
     operation_of,
-    slides_in_fours,
+    shares_most_taps,
     walk_of,
 )
 from adapter.engines.cpu.pooling_bands import suits_bands
@@ -121,7 +121,7 @@ def _lists(problem: Pooling, is_forward: bool, block: int) -> tuple[np.ndarray, 
     return np.stack(fields, 1).astype(np.int32), np.concatenate(taps)
 
 
-def _rival_forward(gather: Gather, walk: str, block: int, tensors: list[MemoryDesc]) -> str | None:
+def _rival_forward(gather: Gather, block: int, tensors: list[MemoryDesc]) -> str | None:
     problem, vectors = gather.problem, ceil_div(block, gather.vector)
     if block < min(chosen_isa().lanes, 8) and (block > 4 or prod(problem.src.shape[2:]) > _FEW_PIXELS):
         return "channels takes several such short pixels in each vector"
@@ -132,8 +132,6 @@ def _rival_forward(gather: Gather, walk: str, block: int, tensors: list[MemoryDe
         return "its groups of vectors would read each plane twice"
     if has_long_rows(gather, "channels", block):
         return "channels reads such long rows in the order of memory"
-    if walk == "sliding" and slides_in_fours(gather, "channels", block):
-        return "its windows share most taps"
     depth, _, width = gather.axes
     if block == gather.vector == 8 and depth.kernel > max(depth.stride, 2) and width.out >= 8:
         return "it would keep too many slices of its planes in the first-level cache"
@@ -156,7 +154,9 @@ def _rival(problem: Pooling, direction: Direction, block: int, tensors: list[Mem
         most_taps = min(most_taps, 24)
     if operation == "max_backward" and (is_sparse(problem, block, lanes) if is_disjoint(problem) else taps > most_taps):
         return "scatter takes fewer steps"
-    if direction.is_forward and (reason := _rival_forward(gather, walk, block, tensors)):
+    if shares_most_taps(gather, operation, "channels", block):
+        return "its windows share most taps"
+    if direction.is_forward and (reason := _rival_forward(gather, block, tensors)):
         return reason
     shares_sums = width.stride == 1 and (walk == "by_pixels" or operation == "mean_backward")
     is_thick_line = problem.src.ndim == 3 and block >= _TOGETHER * lanes and not direction.is_forward

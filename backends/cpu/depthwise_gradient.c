@@ -4,84 +4,97 @@
 
 #include "product.h"
 
-enum { TAPS = 3 }; /* along the width, which share the loads of the gradient */
+enum { SIDE = 3 }; /* of a set of taps, which share the loads of the gradient */
 
 /* Constants, of which each combination has its own loop. `vectors` are adjacent channels, or if `spreads`, outputs. */
 struct shape {
-    int taps, vectors;
+    int lines, taps, vectors;
     bool spreads;
 };
 
-/* Rows of the gradient, each with the row of the source that a row of taps pairs it with. */
+/* Rows of the gradient, each with the lines of the source that a set of taps pairs it with. */
 struct pairing {
-    vi outputs;                       /* if spread: where each lane finds the first, in a vector of the gradient */
-    const struct segment *rows, *end; /* their `panel` is the place in the gradient */
-    const float *source, *gradient;   /* at the first tap, and the first target */
+    vi outputs; /* if spread: where each lane finds the first, in a vector of the gradient */
+    /* Their `panel` is the place in the gradient, and `length` has a bit for each line that is not padding. */
+    const struct segment *rows, *end;
+    const float *source, *gradient; /* at the first tap, and the first target */
     float *sums;
     int64_t (*ranges)[2]; /* each tap's targets, outside which it lies in the padding */
-    int64_t step, tap_step, pitch, sums_step;
-    int64_t ahead, gradient_ahead; /* in bytes, to what is read next; 0 if another pass fetches them */
-    int lanes;
+    int64_t columns, step, tap_step, line_step, pitch, sums_step, sums_line;
+    int64_t ahead, gradient_ahead; /* in bytes, to what is read next */
+    int fetched;                   /* of the lines, the last so many fetch that; 0 if another pass does */
+    int lanes, back;               /* a last vector starts `back` lanes early, to stay within the pixel */
 };
 
-#define EACH_SUM(k, v) \
-    UNROLLED (int v = 0; v < shape.vectors; v++) \
-        UNROLLED (int k = 0; k < shape.taps; k++)
+typedef vf set_sums[SIDE][SIDE][BLOCK_VECTORS];
+#define EACH_VECTOR(v) UNROLLED (int v = 0; v < shape.vectors; v++)
 
-INLINE void add_products(struct shape shape, vf sums[][BLOCK_VECTORS], const struct pairing *p, const float *x,
-                         const float *g, int64_t first, int64_t end) {
+INLINE void add_pixels(struct shape shape, bool checks, set_sums sums, const struct pairing *p,
+                       const struct segment *row, int64_t first, int64_t end) {
     const int apart = shape.spreads ? 0 : VL;
-    const int64_t ahead = p->ahead, gradient_ahead = p->gradient_ahead;
-    x = element(x, first * p->step, F32), g += first * p->pitch;
+    const float *x = element(p->source, row->patch + first * p->step, F32);
+    const float *g = p->gradient + row->panel + first * p->pitch;
     for (; first < end; first++, x = element(x, p->step, F32), g += p->pitch) {
-        UNROLLED (int line = 0; line <= (shape.vectors - 1) * apart; line += LINE)
-            if (ahead) prefetch(x + line, ahead);
-        UNROLLED (int line = 0; line <= (shape.vectors - 1) * apart; line += LINE)
-            if (gradient_ahead) prefetch(g + line, gradient_ahead);
-        EACH_SUM (k, v) {
-            const vi own = vi_load(g + v * apart);
-            sums[k][v] = add_times(sums[k][v], vf_load(x + k * p->tap_step + v * apart),
-                                   (vf)(shape.spreads ? vi_permute(own, p->outputs + v) : own));
+        vf own[BLOCK_VECTORS];
+        EACH_VECTOR (v) {
+            own[v] = held(shape.spreads ? (vf)vi_permute(vi_load(g), p->outputs + v) : vf_load(g + v * VL));
+            if (p->fetched && (apart || !v)) prefetch(g + v * VL, p->gradient_ahead);
+        }
+        UNROLLED (int l = 0; l < shape.lines; l++) {
+            const float *line = (const float *)opaque(element(x, l * p->line_step, F32));
+            EACH_VECTOR (v)
+                if (shape.lines - l <= p->fetched && (apart || !v)) prefetch(line, p->ahead + 4 * v * VL);
+            if (checks && !(row->length >> l & 1)) continue;
+            UNROLLED (int k = 0; k < shape.taps; k++) {
+                if (checks && (first < p->ranges[k][0] || first >= p->ranges[k][1])) continue;
+                EACH_VECTOR (v)
+                    sums[l][k][v] =
+                        add_times(sums[l][k][v], vf_load(element(line, k * p->tap_step + v * apart, F32)), own[v]);
+            }
         }
     }
 }
 
-INLINE void sum_taps(struct shape shape, const struct pairing *p) {
-    const struct shape one = {1, shape.vectors, shape.spreads};
-    const int64_t first = p->ranges[0][0], end = max(p->ranges[shape.taps - 1][1], first);
-    vf sums[TAPS][BLOCK_VECTORS] = {0};
-    for (const struct segment *row = p->rows; row < p->end; row++) {
-        const float *x = element(p->source, row->patch, F32), *g = p->gradient + row->panel;
-        add_products(shape, sums, p, x, g, first, end);
-        UNROLLED (int k = 0; k < shape.taps; k++, x = element(x, p->tap_step, F32)) {
-            if (k) add_products(one, sums + k, p, x, g, p->ranges[k][0], min(first, p->ranges[k][1]));
-            if (k < shape.taps - 1) add_products(one, sums + k, p, x, g, end, p->ranges[k][1]);
+INLINE void sum_taps(struct shape shape, const struct pairing p) {
+    const int64_t first = p.ranges[0][0], end = max(p.ranges[shape.taps - 1][1], first);
+    set_sums sums = {0};
+    for (const struct segment *row = p.rows; row < p.end; row++) {
+        const bool is_inside = row->length == (1 << shape.lines) - 1;
+        add_pixels(shape, true, sums, &p, row, 0, is_inside ? first : end);
+        if (is_inside) add_pixels(shape, false, sums, &p, row, first, end);
+        add_pixels(shape, true, sums, &p, row, end, p.columns);
+    }
+    UNROLLED (int i = 0; i < shape.lines * shape.taps; i++)
+        EACH_VECTOR (v) {
+            const int l = i / shape.taps, k = i % shape.taps;
+            float *to = p.sums + l * p.sums_line + k * p.sums_step + v * (shape.spreads ? PANEL : VL);
+            const vf sum = (vf)vi_permute((vi)sums[l][k][v], (lane_numbers() + p.back) & (VL - 1));
+            vf_store(to, vf_load(to) + vf_where(first_lanes(p.lanes), sum));
         }
-    }
-    EACH_SUM (k, v) {
-        float *to = p->sums + k * p->sums_step + v * (shape.spreads ? PANEL : VL);
-        vf_store(to, vf_load(to) + vf_where(first_lanes(p->lanes), sums[k][v]));
-    }
 }
 
-#define TAPS_FUNCTION(name, vectors, spreads) \
+typedef void set_function(const struct pairing *p, int64_t taps);
+#define SET_FUNCTION(name, lines, vectors, spreads) \
     static __attribute__((noinline)) void name(const struct pairing *p, int64_t taps) { \
-        if (taps >= TAPS) sum_taps((struct shape){TAPS, vectors, spreads}, p); \
-        else if (taps == 2) sum_taps((struct shape){2, vectors, spreads}, p); \
-        else sum_taps((struct shape){1, vectors, spreads}, p); \
+        if (taps >= SIDE) sum_taps((struct shape){lines, SIDE, vectors, spreads}, *p); \
+        else if (taps == 2) sum_taps((struct shape){lines, 2, vectors, spreads}, *p); \
+        else sum_taps((struct shape){lines, 1, vectors, spreads}, *p); \
     }
-TAPS_FUNCTION(sum_panel, BLOCK_VECTORS, false)
-TAPS_FUNCTION(sum_vector, 1, false)
-TAPS_FUNCTION(sum_many_outputs, BLOCK_VECTORS, true)
-TAPS_FUNCTION(sum_two_outputs, 2, true)
-TAPS_FUNCTION(sum_one_output, 1, true)
+SET_FUNCTION(sum_one_line, 1, 1, false)
+SET_FUNCTION(sum_two_lines, 2, 1, false)
+SET_FUNCTION(sum_three_lines, 3, 1, false)
+SET_FUNCTION(sum_one_line_twice, 1, 2, false)
+SET_FUNCTION(sum_two_lines_twice, 2, 2, false)
+SET_FUNCTION(sum_three_lines_twice, 3, 2, false)
+SET_FUNCTION(sum_many_outputs, 1, BLOCK_VECTORS, true)
+SET_FUNCTION(sum_two_outputs, 1, 2, true)
+SET_FUNCTION(sum_one_output, 1, 1, true)
 
 /* Each of a group's outputs, for one vector of channels. */
 static void sum_outputs(struct pairing p, int64_t outputs, int64_t taps) {
-    for (int taken; outputs; outputs -= taken, p.outputs += taken, p.sums += taken * PANEL) {
+    for (int taken; outputs; outputs -= taken, p.outputs += taken, p.sums += taken * PANEL, p.fetched = 0) {
         taken = outputs >= BLOCK_VECTORS ? BLOCK_VECTORS : (int)min(outputs, 2);
         (taken == BLOCK_VECTORS ? sum_many_outputs : taken == 2 ? sum_two_outputs : sum_one_output)(&p, taps);
-        p.ahead = p.gradient_ahead = 0;
     }
 }
 
@@ -92,68 +105,89 @@ static void find_range(const struct patch_axis *w, const struct box *tile, int64
     range[1] = min(ceil_div(max(w->source - origin, 0), w->stride), tile->count[W]);
 }
 
-/* Those for which a row of taps lies in the source. Returns their end. */
-static struct segment *list_rows(const struct patch *patch, const struct box *tile, const int64_t taps[AXES],
-                                 int64_t pitch, struct segment *to) {
+/* Those for which some of these lines of taps lie in the source. Returns their end. */
+static struct segment *list_rows(const struct patch *patch, const struct box *tile, int64_t slice, int64_t line,
+                                 int lines, int64_t pitch, struct segment *to) {
+    const struct patch_axis *d = &patch->axes[D], *h = &patch->axes[H];
     int64_t at[AXES] = {0};
     do {
-        int64_t offset = 0, row = 0;
-        bool is_inside = true;
+        const int64_t z = (tile->first[D] + at[D]) * d->stride + slice * d->dilation - d->before;
+        int64_t y = (tile->first[H] + at[H]) * h->stride + line * h->dilation - h->before, offset = 0, row = 0,
+                bits = 0;
+        for (int l = 0; l < lines; l++, y += h->dilation)
+            bits |= (!patch->in_place || ((uint64_t)z < (uint64_t)d->source && (uint64_t)y < (uint64_t)h->source)) << l;
         UNROLLED (int axis = N; axis < W; axis++) {
             const struct patch_axis *a = &patch->axes[axis];
-            const int64_t place = (tile->first[axis] + at[axis]) * a->stride + taps[axis] * a->dilation - a->before;
-            is_inside &= !patch->in_place || (uint64_t)place < (uint64_t)a->source;
             offset += at[axis] * a->stride * a->pitch;
             row = row * (patch->in_place ? a->target : tile->count[axis]) + at[axis];
         }
-        *to = (struct segment){offset, row * (patch->in_place ? patch->axes[W].target : tile->count[W]) * pitch, 0};
-        to += is_inside;
+        *to = (struct segment){offset, row * (patch->in_place ? patch->axes[W].target : tile->count[W]) * pitch, bits};
+        to += bits > 0;
     } while (next_position(at, tile->count, W));
     return to;
 }
 
-/* A set of taps, from the weights' `tap` on, for the channels from `c` on. */
+/* A set of taps, from the weights' `tap` on, for the panel from `c` on. */
 static void sum_set(const struct weight_gradient_plan *plan, const struct lanewise *part, struct pairing *p,
-                    int64_t tap, int64_t taps, uint64_t c) {
+                    int64_t tap, int lines, int64_t taps, int64_t c) {
+    static set_function *const functions[][SIDE] = {{sum_one_line, sum_two_lines, sum_three_lines},
+                                                    {sum_one_line_twice, sum_two_lines_twice, sum_three_lines_twice}};
     const int64_t outputs = plan->patch.inputs, end = min(c + PANEL, part->channels);
     const int shift = __builtin_ctzll(plan->group_size);
-    const bool is_whole = !shift && c + PANEL == (uint64_t)end;
-    for (; (int64_t)c < end; c += is_whole ? PANEL : VL) {
-        p->source = element(part->source, plan->tap_offsets[tap] + c, F32);
-        p->gradient = part->gradient + (c >> shift) * outputs, p->lanes = (int)min(VL, end - c);
+    for (int vectors; c < end; c += vectors * VL) {
+        vectors = !shift && end - c >= 2 * VL && (VL == 16 || lines < 3) ? 2 : 1;
+        p->lanes = (int)min(VL, end - c), p->back = plan->patch.in_place ? VL - p->lanes : 0;
+        p->source = element(part->source, plan->tap_offsets[tap] + c - p->back, F32);
+        p->gradient = part->gradient + (c >> shift) * outputs - p->back;
         p->sums = part->sums + (c / PANEL * plan->taps + tap) * p->sums_step + c % PANEL;
         if (shift) sum_outputs(*p, outputs, taps);
-        else (is_whole ? sum_panel : sum_vector)(p, taps);
+        else functions[vectors - 1][lines - 1](p, taps);
     }
+}
+
+/* Lines of taps go together, unless the registers are needed for spread outputs, or to use up each cache line at once:
+ * pixels that fall in a few sets would not stay for a second walk. */
+static void sum_panel(const struct weight_gradient_plan *plan, const struct box *tile, const struct lanewise *part,
+                      struct pairing p, struct segment *rows, int64_t c) {
+    const struct patch *patch = &plan->patch;
+    const struct patch_axis *h = &patch->axes[H], *w = &patch->axes[W];
+    int64_t (*const ranges)[2] = p.ranges;
+    const int most = plan->group_size > 1 || (VL < 16 && w->pitch % 128 == 0) ? 1 : SIDE;
+    for (int64_t slice = 0; slice < patch->axes[D].kernel; slice++)
+        for (int64_t line = 0, lines; line < h->kernel; line += lines) {
+            lines = min(most, h->kernel - line);
+            p.rows = rows, p.end = list_rows(patch, tile, slice, line, (int)lines, part->pitch, rows);
+            p.fetched = patch->in_place ? (int)max(min(line + lines + h->stride - h->kernel, lines), 0) : 0;
+            for (int64_t tap = 0; p.end > rows && tap < w->kernel; tap += SIDE, p.fetched = 0) {
+                p.ranges = ranges + tap * patch->in_place;
+                sum_set(plan, part, &p, (slice * h->kernel + line) * w->kernel + tap, (int)lines, w->kernel - tap, c);
+            }
+        }
 }
 
 void sum_depthwise(const struct weight_gradient_plan *plan, const struct box *tile, const struct lanewise *part,
                    struct segment *rows) {
     const struct patch *patch = &plan->patch;
     const struct patch_axis *h = &patch->axes[H], *w = &patch->axes[W];
-    int64_t ranges[MOST_IN_PLACE][2], taps[AXES] = {0};
-    for (int tap = 0; tap < TAPS; tap++) ranges[tap][0] = 0, ranges[tap][1] = tile->count[W];
+    int64_t ranges[MOST_IN_PLACE][2];
+    for (int tap = 0; tap < SIDE; tap++) ranges[tap][0] = 0, ranges[tap][1] = tile->count[W];
     for (int64_t tap = 0; patch->in_place && tap < w->kernel; tap++) find_range(w, tile, tap, ranges[tap]);
-    const int64_t kernels[AXES] = {1, patch->axes[D].kernel, h->kernel};
-    const int64_t below = patch->in_place ? 4 * tile->count[H] * (tile->count[H] < h->target ? 1 : tile->count[N]) : 0;
+    const int64_t below = 4 * tile->count[H] * (tile->count[H] < h->target ? 1 : tile->count[N]);
     struct pairing p = {.outputs = (lane_numbers() >> __builtin_ctzll(plan->group_size)) * (int32_t)patch->inputs,
-                        .rows = rows,
+                        .ranges = ranges,
+                        .columns = tile->count[W],
                         .step = w->stride * w->pitch,
                         .tap_step = w->kernel > 1 ? plan->tap_offsets[1] - plan->tap_offsets[0] : 0,
+                        .line_step = h->kernel > 1 ? plan->tap_offsets[w->kernel] - plan->tap_offsets[0] : 0,
                         .pitch = part->pitch,
-                        .sums_step = patch->inputs * PANEL};
+                        .sums_step = patch->inputs * PANEL,
+                        .sums_line = w->kernel * patch->inputs * PANEL};
     for (int64_t c = 0; c < part->channels; c += PANEL) {
-        int64_t first = 0, ahead = below * h->stride * h->pitch, gradient_ahead = below * w->target * part->pitch;
-        if (below && PANEL <= (int)LINE) { /* a narrow panel fetches the next, and the last the next tile's first */
-            if (c + PANEL < part->channels) ahead = gradient_ahead = 4 * LINE;
-            else ahead -= 4 * c, gradient_ahead -= 4 * c;
+        p.ahead = below * h->stride * h->pitch, p.gradient_ahead = below * w->target * part->pitch;
+        if (PANEL <= (int)LINE) { /* a narrow panel fetches the next, and the last the next tile's first */
+            if (c + PANEL < part->channels) p.ahead = p.gradient_ahead = 4 * PANEL;
+            else p.ahead -= 4 * c, p.gradient_ahead -= 4 * c;
         }
-        do {
-            p.end = list_rows(patch, tile, taps, part->pitch, rows);
-            p.ahead = taps[H] >= h->kernel - h->stride ? ahead : 0;
-            p.gradient_ahead = taps[H] == (h->kernel - 1) / 2 ? gradient_ahead : 0;
-            for (int64_t tap = 0; p.end > rows && tap < w->kernel; tap += TAPS, p.ahead = p.gradient_ahead = 0)
-                p.ranges = ranges + tap * patch->in_place, sum_set(plan, part, &p, first + tap, w->kernel - tap, c);
-        } while (first += w->kernel, next_position(taps, kernels, W));
+        sum_panel(plan, tile, part, p, rows, c);
     }
 }

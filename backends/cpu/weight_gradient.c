@@ -55,14 +55,16 @@ struct share {
 };
 
 /* A tile's gradient is in the cache already. Tiles add up in f64. */
-static void add_to_bias(double *bias, const int32_t *gradient, int64_t positions, int64_t width) {
-    for (int64_t lane = 0; lane < width; lane += VL) {
+static void add_to_bias(double *bias, const void *gradient, int64_t positions, int64_t pitch, int64_t lanes) {
+    for (int64_t lane = 0; lane < lanes; lane += VL) {
+        const int back = (int)max(lane + VL - lanes, 0); /* a last vector stays within the pixel */
+        const float *from = element(gradient, lane - back, F32);
         vf sums[4] = {0};
         int64_t i = 0;
         for (; i + 4 <= positions; i += 4)
-            UNROLLED (int u = 0; u < 4; u++) sums[u] += vf_load(gradient + (i + u) * width + lane);
-        for (; i < positions; i++) sums[0] += vf_load(gradient + i * width + lane);
-        const vi sum = (vi)(sums[0] + sums[1] + (sums[2] + sums[3]));
+            UNROLLED (int u = 0; u < 4; u++) sums[u] += vf_load(from + (i + u) * pitch);
+        for (; i < positions; i++) sums[0] += vf_load(from + i * pitch);
+        const vi sum = vi_permute((vi)(sums[0] + sums[1] + (sums[2] + sums[3])), (lane_numbers() + back) & (VL - 1));
         UNROLLED (int half = 0; half < 2; half++) ((vd *)(bias + lane))[half] += widen_half(sum, half, true);
     }
 }
@@ -90,7 +92,7 @@ static void sum_tile(const struct job *job, const struct scratch *scratch, const
         multiply(&p);
         if (share->biases)
             add_to_bias(share->biases + (group * job->panels + panel) * plan->width, scratch->gradient, box_size(tile),
-                        plan->width);
+                        plan->width, plan->width);
     }
 }
 
@@ -108,6 +110,7 @@ static void sum_tile_in_lanes(const struct job *job, const struct scratch *scrat
         const int64_t pixel = target_pixel(patch, tile, (int64_t[AXES]){0});
         part.gradient = (const float *)job->args[1] + image_offset(&plan->gradient, tile->first[N], first, pixel);
         part.pitch = plan->gradient.block, sum_depthwise(plan, tile, &part, scratch->segments);
+        if (share->biases) add_to_bias(share->biases + first, part.gradient, box_size(tile), part.pitch, part.channels);
         return;
     }
     for (int64_t c = first; c < end; c += PANEL, part.source += PANEL, part.sums += job->panel_size) {
@@ -115,6 +118,8 @@ static void sum_tile_in_lanes(const struct job *job, const struct scratch *scrat
         read_gradient(job, scratch, tile, c / plan->group_size * patch->inputs,
                       part.channels / plan->group_size * patch->inputs);
         sum_depthwise(plan, tile, &part, scratch->segments);
+        if (share->biases)
+            add_to_bias(share->biases + c, part.gradient, box_size(tile), PANEL, round_up(part.channels, VL));
     }
 }
 

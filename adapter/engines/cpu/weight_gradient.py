@@ -58,7 +58,7 @@ class _Sums:
         )
         if problem.bias:
             descs["diff_bias"] = MemoryDesc(problem.bias.shape, DataType.f32)
-        sums_bias = problem.bias and self.sides[1] == "diff_dst" and words["dot"] == constant("floats")
+        sums_bias = problem.bias and self.sides[1] == "diff_dst" and fields.get("group_size", 1) == 1
         sum_weights = kernel.on(*self.sides, "diff_weights", "diff_bias" if sums_bias else None)
         if sums_bias or not problem.bias:
             return Plan(descs, sum_weights)
@@ -175,8 +175,13 @@ def _plan_in_lanes(problem: Weighted, isa: Isa, group_size: int = 1, copies: int
     is_plain = all(
         (each["type"], each["channels"], each["block"]) == (constant("f32"), lanes, lanes) for each in sums.images
     )
-    if is_plain and lanes % isa.lanes == 0 and axes[3].axis.kernel <= constant("most_in_place"):
-        pixels = most // 4  # Each vector of channels walks the tile again, a cache line to a pixel.
+    if (
+        is_plain
+        and (lanes % isa.lanes == 0 or (lanes > isa.lanes and group_size == 1))
+        and axes[3].axis.kernel <= constant("most_in_place")
+    ):
+        # Each vector of channels walks the tile again, a cache line to a pixel.
+        pixels = min(max(prod(axis.cycles for axis in axes) // 4, most // 4), 14 * isa.lanes)
         tile_panels, patch = ceil_div(lanes, width), Patch(axes, choose_tile(axes, pixels, pixels, 0), lanes, True)
     else:
         tile_panels = even_piece(ceil_div(lanes, width), 2 * _TILE_CHANNELS // width)

@@ -1,9 +1,9 @@
 /* Depthwise convolution of bytes, and of groups that share a vector. Each vector of channels is copied into a plane of
  * u8 with its padding. A run of outputs makes words from that, of adjacent pixels or of a group's channels, so that
  * one multiplication takes two or four products. The source's zero point goes into the bias. */
+#include "depthwise_words.h"
 #include "byte_planes.h"
 
-enum { WIDEST = 7 };       /* window */
 enum { HELD = 2048 / VL }; /* vectors of sums that wait to be requantised */
 
 /* Constants, of which each combination has its own loop. */
@@ -14,9 +14,6 @@ struct shape {
 };
 
 INLINE int bundle_of(const struct convolution_plan *plan) { return plan->by_planes ? 1 : BUNDLE; }
-
-/* Of the planes. */
-INLINE int zero_point(const struct patch *patch) { return 128 * (patch->image.type == S8) - patch->offset; }
 
 size_t words_bytes(const struct convolution_plan *plan) {
     return bundle_of(plan) * planes_of(&plan->patch, plan->patch.axes[H].tile, plan->patch.axes[W].tile).size;
@@ -31,16 +28,11 @@ size_t words_bytes(const struct convolution_plan *plan) {
 #define SHUFFLE _mm256_shuffle_epi8
 #endif
 
-INLINE int per_word(int vnni) { return VL == 16 && vnni == QUADS ? 4 : 2; }
-
 /* In each lane, its own channel of adjacent pixels. */
 INLINE vi load_pixels(int vnni, const char *from) {
     const vi lane = lane_numbers();
 #if defined(ISA_avx512)
-    if (vnni == QUADS) {
-        const vi pixels = vi_permute(vi_load(from), (lane & 3) << 2 | lane >> 2);
-        return (vi)SHUFFLE(M(pixels), M((lane & 3) * 0x01010101 + 0x0c080400));
-    }
+    if (vnni == QUADS) return as_quads(vi_load(from));
     const __m512i order = M(lane * 0x10001), first = _mm512_maskz_shuffle_epi8(0x1111111111111111, SPREAD(from), order);
     return (vi)_mm512_mask_shuffle_epi8(first, 0x4444444444444444, SPREAD(from + VL), order);
 #elif defined(ISA_avx2)
@@ -72,48 +64,6 @@ INLINE vi add_word(int vnni, vi sum, vi word, vi weights) {
 #else
     return (void)vnni, add_in_place(sum, dot_pairs(word, weights));
 #endif
-}
-
-/* What one vector of channels needs. */
-struct filter {
-    union {
-        vi rows[WIDEST][WIDEST + 1]; /* entry k of a row holds its taps from k - 1 on, or zeros past its ends */
-        vi inputs[VL / 4][3][3];     /* each word of a group, on each tap */
-    };
-    vi bias;
-    int group;
-};
-
-/* Returns the word with one more weight, in front of the others. */
-INLINE vi push_weight(const struct convolution_plan *plan, vi word, const float *from, vu *total) {
-    const vu weight = (vu) __builtin_convertvector(vf_load(from), vi) - (uint32_t)plan->weights_zero_point;
-    const int bits = 32 / per_word(plan->vnni);
-    *total += weight;
-    return (vi)((vu)word << bits | (weight & ((1u << bits) - 1)));
-}
-
-INLINE void prepare(int side, const struct task *task, int64_t channel, int lanes, struct filter *filter) {
-    const struct convolution_plan *plan = task->plan;
-    const float *panel = (const float *)task->weights + channel / PANEL * plan->panel_words * PANEL + channel % PANEL;
-    const int group = plan->group_size, count = per_word(plan->vnni);
-    const int64_t step = (plan->flip ? -PANEL : PANEL) * group;
-    if (plan->flip) panel -= (side * side - 1) * step;
-    vu total = {0};
-    for (int y = 0; y < side && group == 1; y++, panel += side * step) {
-        vi word = {0};
-        UNROLLED (int k = side; k > 0; k--)
-            filter->rows[y][k] = word = push_weight(plan, word, panel + (k - 1) * step, &total);
-        filter->rows[y][0] = (vi)((vu)word << 32 / count);
-    }
-    for (int i = 0; (i + 1) * count <= group; i++)
-        for (int tap = 0; tap < 9; tap++) {
-            vi word = {0};
-            for (int input = (i + 1) * count - 1; input >= i * count; input--)
-                word = push_weight(plan, word, panel + tap * step + input * PANEL, &total);
-            filter->inputs[i][tap / 3][tap % 3] = word;
-        }
-    const vi bias = task->bias ? load_bytes(task->bias + channel, 4 * lanes) : (vi){0};
-    filter->bias = (vi)((vu)bias - total * (uint32_t)zero_point(&plan->patch)), filter->group = group;
 }
 
 /* Words start at even columns, whichever column a window starts at. */
@@ -232,6 +182,9 @@ INLINE void convolve_plane(const struct task *task, int64_t n, int64_t channel, 
 
 void convolve_words(const struct task *task) {
     const struct patch *patch = &task->plan->patch;
+#ifdef ISA_avx512
+    if (descends(task)) return descend_planes(task);
+#endif
     const int64_t rows = task->tile.count[H], count = task->tile.count[W];
     const int64_t most =
         count == patch->axes[W].target ? ceil_div(rows, ceil_div(rows * count, HELD)) : 1; /* adjacent rows */

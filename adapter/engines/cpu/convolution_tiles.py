@@ -20,7 +20,7 @@ _TILE_CHANNELS = 64
 _BUNDLE_COLUMNS = 64
 _FEW_TASKS = 24
 _SHORT = 48  # words in a sum
-_SLIGHT_TIMES = {"floats": 3, "pairs": 4}  # as many positions, for such sums
+_SLIGHT_TIMES = {"floats": 3, "pairs": 4, "quads": 4}  # as many positions, for such sums
 _TASK_WEIGHTS = 16384  # words, enough to repay starting a task
 _Tile = tuple[list[int], int]  # cycles on each axis, and panels
 
@@ -28,6 +28,8 @@ _Tile = tuple[list[int], int]  # cycles on each axis, and panels
 def tile_of_planes(stage: Stage, in_kernel: bool) -> _Tile:
     """Whole planes, or a band of one panel's. Their sums, if they wait for the post-ops, stay in the cache."""
     room, (batch, depth, height, width), panel = PATCH // 2 if in_kernel else CHUNK, stage.axes, stage.work.width
+    if in_kernel and stage.work.problem.src.dtype.is_integer and stage.work.isa.lanes == 16:
+        room *= 4  # as many bytes
     panels = stage.tile_panels(min(room // (height.target * width.target), stage.outputs // 8))
     rows = even_piece(height.cycles, room // (height.period * width.target * panels * panel), 2)
     images, threads = batch.cycles * depth.cycles, current().threads

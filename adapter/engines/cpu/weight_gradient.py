@@ -175,11 +175,8 @@ def _plan_in_lanes(problem: Weighted, isa: Isa, group_size: int = 1, copies: int
     is_plain = all(
         (each["type"], each["channels"], each["block"]) == (constant("f32"), lanes, lanes) for each in sums.images
     )
-    if (
-        is_plain
-        and (lanes % isa.lanes == 0 or (lanes > isa.lanes and group_size == 1))
-        and axes[3].axis.kernel <= constant("most_in_place")
-    ):
+    fills_vectors = lanes % isa.lanes == 0 or (lanes > isa.lanes and group_size == 1)  # the last may overlap
+    if is_plain and fills_vectors and axes[3].axis.kernel <= constant("most_in_place"):
         # Each vector of channels walks the tile again, a cache line to a pixel.
         pixels = min(max(prod(axis.cycles for axis in axes) // 4, most // 4), 14 * isa.lanes)
         tile_panels, patch = ceil_div(lanes, width), Patch(axes, choose_tile(axes, pixels, pixels, 0), lanes, True)

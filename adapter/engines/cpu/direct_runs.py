@@ -8,7 +8,7 @@ from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, chosen_isa, constant, implements
 from adapter.engines.cpu.patch import Patch, sweeps
 from adapter.engines.cpu.stage import CHUNK, PATCH
-from adapter.engines.cpu.tiling import ceil_div, even_piece
+from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
 from adapter.engines.cpu.weighted import FORWARD_OR_DATA, Pass, fitted_width, image_of, in_panels, require_direct
 from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
@@ -39,6 +39,14 @@ def refusal(work: Pass) -> str | None:
     return None if _SHORTEST <= width.target <= PATCH // work.outputs else "the rows are too short or too long"
 
 
+def _wastes_products(work: Pass) -> bool:
+    """Whether it would redo more than sharing loads saves, which is little where a group has several vectors."""
+    columns = sweeps(work.batch, work.axes, work.widen)[3].target
+    covered = min(round_up(columns, run) for run in (_SHORTEST, _SHORTEST + 1)) / columns
+    vectors = work.outputs // work.isa.lanes
+    return work.problem.groups > 1 and vectors > 1 and covered > (1.2 if vectors == 2 else 1.1)
+
+
 @implements(Weighted, "sliding", 52, FORWARD_OR_DATA)
 def sliding(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require_direct(problem)
@@ -46,6 +54,8 @@ def sliding(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(not (reason := refusal(work)), str(reason))
     if isa != chosen_isa():
         raise Outranked("direct is faster on wider vectors", lambda: _plan(work))
+    if _wastes_products(work):
+        raise Outranked("direct is faster where the last run of each row repeats so many outputs", lambda: _plan(work))
     return _plan(work)
 
 

@@ -89,6 +89,10 @@ def decomposed(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     tasks, width = min(choices, key=attrgetter("cost")), fitted_width(isa, "floats", work.outputs)
     shape, dtype = problem._weights_shape, problem.weights.dtype
     work.descs["weights"] = in_panels(shape, problem.groups, dtype, width, work.widen, tasks.dot)
+    if problem.groups > 1 and work.outputs <= chosen_isa().lanes and prod(shape[2:]) <= 9:
+        raise Outranked(
+            "a group of one vector has too few products to repay its transforms", lambda: _plan(tasks, width)
+        )
     return _unless_slower(tasks, width)
 
 

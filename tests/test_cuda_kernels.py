@@ -243,6 +243,15 @@ def test_the_steps_of_a_layer_together_or_apart(cell, batch, hidden, most, monke
     check(problem, directions=["forward_inference", "backward"], **weights)
 
 
+@pytest.mark.parametrize("spec", ["u8:nhwc", "s8:nhwc", "u8:nchw"])
+@pytest.mark.parametrize(("inputs", "outputs", "stride"), [(4, 4, 1), (2, 7, 2), (3, 2, 1)])
+def test_small_groups_of_bytes_are_exact(spec, inputs, outputs, stride):
+    quant = {"src": adapter.Quant(1, 100), "weights": adapter.Quant(1, 131)}
+    options = {"groups": 3, "stride": stride, "padding": 1, "quant": quant, "dtype": "s32", "algorithm": "direct"}
+    problem = convolution((2, 3 * inputs, 5, 16), 3 * outputs, 3, spec, weights="u8:any", bias=None, **options)
+    check(problem, directions=["forward_inference"])
+
+
 @given(st.data())
 def test_a_few_columns_in_each_group(data):
     def pick(*choices):

@@ -28,11 +28,20 @@ _WEIGHTS_BYTES, _LINE_BYTES = 52 * 1024, 128
 
 
 def _has_strips(product: Product) -> bool:
-    if not (product.walks and product.source.dtype.is_float and all(side.count for side in product.sides)):
+    if not (product.walks and all(side.count for side in product.sides)):
         return False
     last = product.walks[-1]
     is_adjacent = 1 in (last.source, product.depth.source) and last.source <= product.rows.source
     return is_adjacent and is_small([last.axis]) and abs(last.axis.before) <= last.axis.reach
+
+
+def _most_columns(product: Product) -> int:
+    """With more, tiles are faster: above all on tensor cores, and where no taps share a strip's loads."""
+    dtype, has_groups, last = product.source.dtype, product.groups.extent > 1, product.walks[-1]
+    if not dtype.is_float:
+        return (MOST_COLUMNS - 1) * (has_groups and not product.overflows)
+    is_shared = last.taps > 1 or last.source > 1
+    return MOST_COLUMNS if has_groups or (dtype.bits == 32 and is_shared) else MOST_COLUMNS // 2
 
 
 class _Strips:
@@ -91,7 +100,7 @@ class _Strips:
 
 def launch(product: Product, chain: Chain, target: Operand) -> Launch | None:
     """None for any other product, or where a group's weights are too many to stage."""
-    if not (0 < product.columns.extent <= MOST_COLUMNS and _has_strips(product)):
+    if not (_has_strips(product) and 0 < product.columns.extent <= _most_columns(product)):
         return None
     *others, last = product.walks
     along_rows, starts = last.pixels == target.strides[PIXEL] == 1, [product.first_pixel, *(w.pixels for w in others)]

@@ -19,7 +19,6 @@ from adapter.engines.cuda.threads import (
 from adapter.primitives.rnn import RNN
 
 _MOST_PRODUCTS = 2**28  # in a step. Past it, the GEMM is faster, and takes longer than the host does to launch it.
-_WAVES = 1
 _MOST_TURNS, _MOST_BLOCKS = 8, 2**26  # each turn holds 16 weights
 
 
@@ -46,7 +45,8 @@ def every_step(problem: RNN, is_forward: bool, arguments: Sequence[str | None], 
     resident = 1 if turns > 4 else 2
     room = max(gpu.shared_bytes // resident, 48 * 1024) - DECLARED_BYTES - 1024
     row_bytes, sums_bytes = turns * THREADS // abreast * PACK_BYTES, (THREADS // 32 * 4 * abreast + units) * 4
-    sequences = power_of_two(ceil_div(batch, max(int(gpu.multiprocessors * _WAVES) // ceil_div(width, units), 1)))
+    sequences = power_of_two(ceil_div(batch, max(gpu.multiprocessors // ceil_div(width, units), 1)))
+    sequences //= resident if sequences >= 16 else 1  # long blocks gain by a second beside them
     sequences = min(sequences, THREADS // units, power_of_two(room // 2 // sums_bytes + 1) // 2)
     staged = min(sequences, power_of_two((room - sequences * sums_bytes) // row_bytes + 1) // 2)
     tiles = ceil_div(width, units), ceil_div(batch, sequences)

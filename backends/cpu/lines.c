@@ -131,6 +131,7 @@ static bool join_lines(const struct joined_row *row, const struct runs *runs, st
         LOOP(S32, S32, 4)
         BLOCKS(S16, S16)
         BLOCKS(U8, U8)
+        ONE_WAY(S32, F32)
         BOTH_WAYS(F32, BF16)
         BOTH_WAYS(F32, F16)
         BOTH_WAYS(S8, U8)

@@ -419,14 +419,20 @@ class Tile:
 
     @property
     def suits_halves(self) -> bool:
-        """Whether vectors of 8 lanes would keep it in registers, while these of 16 cannot."""
+        """Whether vectors of 8 lanes would keep it in registers, or fill them, while these of 16 cannot."""
         (src, dst, quantized, stream, lanes, *_), row = self.move, self.columns.size * self.move.dst.bits // 8
-        if lanes < 16 or self.nest.padding or self.nest.zeros or self.gather not in ("transpose", "runs"):
+        if lanes < 16 or self.nest.zeros or self.gather not in ("transpose", "runs"):
             return False
+        if self.nest.padding:
+            is_image = self.gather == "transpose" and self.columns.size <= 4 <= self.nest.padding
+            return is_image and dst.bits == 32 and not stream
+        if (self.run.size, src.bits, dst.bits) == (4, 8, 32):
+            return True
         if src is dst is DataType.s32:
             if stream or all(loop.extent != 8 for loop in self.nest.loops):
                 return False
             half = Tile(self.nest, self.move._replace(lanes=8))
             return half.gather in ("to_blocks", "from_blocks") and half.columns.size != half.rows.size
         is_narrowed = dst.bits in (8, 16) and (src is DataType.f32 or (src is dst and not quantized))
-        return self.gather == "transpose" and is_narrowed and 32 < row < 64
+        is_short = 32 < row < 64 or (row == 32 and dst.bits == 8 and self.rows.step("dst") != self.columns.size)
+        return self.gather == "transpose" and is_narrowed and (is_short or (self.in_quads and row == 9))

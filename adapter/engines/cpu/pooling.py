@@ -207,9 +207,10 @@ def shares_most_taps(gather: Gather, operation: str, method: str, block: int) ->
         return False
     lines = depth.kernel * height.kernel
     if width.kernel == 5:
-        return width.stride < 3 and lines <= 5 and width.out >= 7
+        is_in_order = method == "planes" or block <= 16
+        return width.stride < 3 and (1 < lines <= 5 or (lines == 1 and is_in_order)) and width.out >= 7
     is_thick = method == "channels" and gather.vector == 16 < block
-    if not (gather.is_forward and is_thick and width.kernel == 3 and lines <= 4 and width.out >= 8):
+    if not (gather.is_forward and is_thick and width.kernel == 3 and 1 < lines <= 4 and width.out >= 8):
         return False
     nbytes = 8 * problem.src.size  # a last cache on a mesh is read fastest in order
     return not has("mesh") or (block >= 64 and not current().threads << 20 < nbytes <= cache_bytes())

@@ -37,7 +37,7 @@ _MOST_READS = 1 << 18  # by all the windows of a plane
 _MOST_TAPS = 256  # of one window, which f32 sums and a byte tells apart
 _FEW_PIXELS = 1024  # of a plane that stays near the first-level cache
 _LONG_PIXEL = 128  # channels
-_NEXT_PLANE = 1 << 16  # elements, which can wait in the second-level cache
+_NEXT_PLANES = 1 << 17  # elements, which can wait in the second-level cache
 _TILE = 1 << 15  # elements, read and written
 
 _Taps = tuple[tuple[int, float], ...]  # offsets and weights
@@ -136,7 +136,7 @@ def _rival_forward(gather: Gather, block: int, tensors: list[MemoryDesc]) -> str
     if block == gather.vector == 8 and depth.kernel > max(depth.stride, 2) and width.out >= 8:
         return "it would keep too many slices of its planes in the first-level cache"
     row_bytes = problem.src.shape[-1] * block * problem.src.dtype.bits // 8
-    if block == gather.vector == 8 and problem.src.ndim > 3 and row_bytes > 2048 and (row_bytes + 64) % 4096 <= 128:
+    if block == gather.vector >= 8 and problem.src.ndim > 3 and row_bytes > 2048 and (row_bytes + 64) % 4096 <= 128:
         return "the rows of its planes would share a set of the first-level cache"
     return (
         "bands reads such wide windows in the order of memory" if suits_bands(problem, block, gather.vector) else None
@@ -197,7 +197,7 @@ def listed(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
         kernel = Kernel("listed", isa, blocks * (target_plane + reads * block)).fill(
             op=constant(operation),
             type=type_code(problem.src.dtype),
-            prefetch=outgrows_cache(source, target) and source_plane <= _NEXT_PLANE,
+            prefetch=outgrows_cache(source, target) and source_plane * max(group, 2) <= _NEXT_PLANES,
             **block_fields(problem, block),
             source_plane=source_plane,
             target_plane=target_plane,

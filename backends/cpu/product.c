@@ -111,7 +111,7 @@ INLINE void multiply_block(int dot, int rows, int vectors, bool two_banks, const
         if (!p->dense) b = p->b + segment->panel * width;
         int64_t at = segment->patch, left = segment->length;
         for (; unrolls(dot, vectors) && left >= UNROLL; left -= UNROLL, next += next_step) {
-            __builtin_prefetch((const void *)next, 0, 2);
+            fetch_weights(vectors, next, next_step);
             if (paces(dot, vectors) && soon < fetched) FETCH_NEXT_ROW;
             UNROLLED (int u = 0; u < UNROLL; u++) {
                 add_word(dot, rows, vectors, two_banks && u % 2 ? others : sums, a, at, b, beside);
@@ -165,7 +165,7 @@ INLINE uintptr_t multiply_usual_block(int dot, int vectors, bool ragged, bool tw
     const int64_t beside = p->beside;
     int64_t at = 0;
     for (; walk != MOVING && unrolls(dot, vectors) && at < usual->unrolled_words; next += usual->next_step) {
-        __builtin_prefetch((const void *)next, 0, 2);
+        fetch_weights(vectors, next, usual->next_step);
         if (paces(dot, vectors) && soon < fetched) fetch_row(vectors, usual->result + field_of(soon++, usual->field));
         UNROLLED (int u = 0; u < UNROLL; u++, b += width) {
             if (!__builtin_constant_p(width)) b = (const int32_t *)opaque(b);
@@ -218,7 +218,7 @@ INLINE int64_t multiply_rows(int dot, int vectors, enum manner manner, const str
     const int64_t fewer = short_by <= blocks ? height - 1 : p->row_count / blocks,
                   larger = p->row_count - fewer * blocks;
     const int64_t width = panel_width(vectors, p);
-    const int64_t next_step = fetch_step(p, width, blocks);
+    const int64_t next_step = fetch_step(vectors, p, width, blocks);
     int64_t words = 0, block = 0;
     bool adjoin = true; /* in B */
     for (int64_t i = 0; i < p->segment_count; words += p->segments[i++].length)

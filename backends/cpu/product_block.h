@@ -79,9 +79,19 @@ INLINE void fetch_row(int vectors, const int32_t *row) {
     UNROLLED (int line = 0; line < vectors * VL; line += 16) __builtin_prefetch(row + line, 1);
 }
 
+/* A wide panel with few rows is used up faster than single lines would bring the next. */
+INLINE int most_fetched(int vectors) { return vectors * VL > 2 * 16 ? 6 : 1; }
+
 /* The bytes of the next weights to fetch for every UNROLL words of every block. */
-INLINE int64_t fetch_step(const struct product *p, int64_t width, int64_t blocks) {
-    return p->next ? min(64, ceil_div(UNROLL * width * p->next_bytes, blocks)) : 0;
+INLINE int64_t fetch_step(int vectors, const struct product *p, int64_t width, int64_t blocks) {
+    return p->next ? min(64 * most_fetched(vectors), ceil_div(UNROLL * width * p->next_bytes, blocks)) : 0;
+}
+
+INLINE void fetch_weights(int vectors, uintptr_t next, int64_t step) {
+    UNROLLED (int line = 0; line < most_fetched(vectors); line++) {
+        if ((line == 1 || line == 2) && step <= 64 * line) return;
+        __builtin_prefetch((const void *)(next + 64 * line), 0, 2);
+    }
 }
 
 INLINE void load_bias(int vectors, vi bias[], const struct product *p) {

@@ -41,7 +41,7 @@ INLINE void multiply_twin_block(int eights, const struct usual *usual, const vi 
 INLINE void multiply_twins(int eights, const struct product *p, int64_t words) {
     struct usual usual;
     const int64_t width = panel_width(1, p), blocks = p->row_count / BLOCK_ROWS;
-    const int64_t next_step = fetch_step(p, width, blocks);
+    const int64_t next_step = fetch_step(1, p, width, blocks);
     prepare_usual(FLOATS, (eights + 1) / 2, width, p, words / 2, next_step, &usual);
     UNROLLED (int v = eights - 1; v >= 0; v--) /* the first word's sums start from the bias, as a first bank does */
         usual.bias[v] = vi_permute(usual.bias[v / 2], lane_numbers() / 2 + v % 2 * 8) & (lane_numbers() % 2 - 1);

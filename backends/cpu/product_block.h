@@ -79,12 +79,13 @@ INLINE void fetch_row(int vectors, const int32_t *row) {
     UNROLLED (int line = 0; line < vectors * VL; line += 16) __builtin_prefetch(row + line, 1);
 }
 
-/* A wide panel with few rows is used up faster than single lines would bring the next. */
-INLINE int most_fetched(int vectors) { return vectors * VL > 2 * 16 ? 6 : 1; }
+/* Lines at a time. With few rows, a panel is used up faster than single lines would bring the next. */
+INLINE int most_fetched(int vectors) { return vectors * VL > 2 * 16 ? 6 : vectors > 1 && VL > 4 ? 2 : 1; }
 
 /* The bytes of the next weights to fetch for every UNROLL words of every block. */
 INLINE int64_t fetch_step(int vectors, const struct product *p, int64_t width, int64_t blocks) {
-    return p->next ? min(64 * most_fetched(vectors), ceil_div(UNROLL * width * p->next_bytes, blocks)) : 0;
+    const int most = blocks > 1 ? most_fetched(vectors) : 1; /* one block waits on its own loads */
+    return p->next ? min(64 * most, ceil_div(UNROLL * width * p->next_bytes, blocks)) : 0;
 }
 
 INLINE void fetch_weights(int vectors, uintptr_t next, int64_t step) {

@@ -440,6 +440,15 @@ def test_images_are_scaled_as_their_channels_part_or_join(channels, source, axis
         compare(desc((2, channels, 37), f"{source}:{tags[0]}"), desc((2, channels, 37), f"f32:{tags[1]}"), axis, True)
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 2, 16), (3, 8, 17, 4)])
+@pytest.mark.parametrize(("source", "target"), [("u8", "f32"), ("f32", "s8")])
+@pytest.mark.parametrize("axis", range(4))
+def test_a_scale_follows_its_axis_through_every_transpose(shape, source, target, axis):
+    """Also where that axis is an outer loop of a tile's side."""
+    for order in map("".join, permutations("abcd")):
+        compare(desc(shape, f"{source}:{order}"), desc(shape, f"{target}:abcd"), axis, True)
+
+
 @pytest.mark.parametrize(
     ("channels", "types", "stream"),
     cases(

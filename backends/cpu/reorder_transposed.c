@@ -33,7 +33,8 @@ static bool find_channel_scales(const struct job *job, const struct tile *tile, 
     const struct reorder_nest *nest = job->nest;
     const bool splits = nest->gather == DEINTERLEAVE;
     if (!has_few_channels(job, tile) || job->plan->dst_type != F32 || job->plan->src_type == S32) return false;
-    if (splits ? nest->column_scale[1] != 0 : !nest->one_scale) return false;
+    /* The last column has taken a step of every loop. */
+    if (splits ? nest->column_scale[nest->columns - 1] != 0 : !nest->one_scale) return false;
     for (int64_t row = 0; row < (splits ? tile->size[ROWS] : 1); row++) {
         const int64_t at = tile->scale + nest->row_scale[row];
         scales->scale[row] = job->scale[at], scales->zero_point[row] = job->zero_point[at];

@@ -2,8 +2,6 @@
 
 #include "simd/interleave.h"
 
-#include "simd/interleave.h"
-
 /* `v` with lane `r` of `other`. */
 INLINE vi with_lane(vi v, int r, vi other) {
 #ifdef ISA_avx2 /* the blend by a constant is one step, where the other is up to three */

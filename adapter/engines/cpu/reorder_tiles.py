@@ -381,11 +381,8 @@ class Tile:
         if DataType.bin in (src, dst) or self.first.dst != 1 or self.packs_windows or lanes < 8:
             return 0
         if self.gather == "runs" and run < 8 and run + padding < lanes:
-            is_short = (
-                self.columns.size * (run + padding) < 32
-                if padding
-                else run < 4 and lanes == 16 and self.columns.size > 1
-            )
+            row = self.columns.size * (run + padding)
+            is_short = row < 32 if padding else run < min(row, 4) and lanes == 16
             return lanes if self.first.src != 1 else lanes // 2 if stream or is_short else 0
         if self.gather == "copy":
             return lanes // 4 if run == 1 and src.bits == 32 else 0
@@ -438,4 +435,4 @@ class Tile:
             return Tile(self.nest, self.move._replace(lanes=8)).gather in ("to_blocks", "from_blocks")
         is_narrowed = dst.bits in (8, 16) and (src is DataType.f32 or (src is dst and not quantized))
         is_short = 32 < row < 64 or (row == 32 and dst.bits == 8 and self.rows.step("dst") != self.columns.size)
-        return self.gather == "transpose" and is_narrowed and (is_short or (self.in_quads and row == 9))
+        return self.gather == "transpose" and is_narrowed and (is_short or (src is dst and row == 9))

@@ -125,21 +125,21 @@ def test_a_long_line_has_its_gradient_at_both_ends(window, spec):
 
 
 @pytest.mark.parametrize(
-    ("shape", "spec", "stride"),
+    ("shape", "spec", "window"),
     cases(
-        [(1, 80, 8, 17), (2, 16, 3, 22), (1, 32, 41)],
+        [(1, 80, 6, 27), (2, 16, 3, 30), (1, 32, 41)],
         ["plain", "last", "blocks"],
-        [1, 2],
-        emulated=lambda *case: case == ((1, 80, 8, 17), "last", 1),
+        [(5, 1), (5, 2), (4, 2)],
+        emulated=lambda *case: case == ((1, 80, 6, 27), "last", (5, 1)),
     ),
 )
-def test_windows_five_wide_slide(shape, spec, stride):
+def test_wider_windows_slide(shape, spec, window):
     """A NaN must reach every window that holds it, and no other."""
     plane = "hw"[4 - len(shape) :]
     source = desc(shape, "f32:" + {"plain": f"nc{plane}", "last": f"n{plane}c", "blocks": f"nC{plane}16c"}[spec])
     src = np.random.default_rng(0).normal(size=shape)
-    for padding, algorithm in [(2, "avg_exclude_padding"), (4, "avg_include_padding"), (1, "max")]:
-        problem = Pooling(source, algorithm, 5, stride, padding, ceil_mode=True)
+    for padding, algorithm in [(2, "avg_exclude_padding"), (3, "avg_include_padding"), (1, "max")]:
+        problem = Pooling(source, algorithm, *window, padding, ceil_mode=True)
         assert walk_of(Gather(problem, True, 16), "max", "channels", 16) == "sliding"
         check(problem, src=src, streams=[False, True])
     src[0, 3, ..., 9] = np.nan

@@ -1,4 +1,4 @@
-/* Rows of whole f32 vectors whose window, two, three or five wide, slides along the width. Each column is read once and
+/* Rows of whole f32 vectors whose window, two to five wide, slides along the width. Each column is read once and
  * the targets are written in order, while the open windows stay in registers. A step near either end checks which of
  * its columns exist. */
 #include "pooling.h"
@@ -233,11 +233,13 @@ INLINE bool is_built(int op, int side, int stride) {
     SLIDE_FUNCTION(name, __VA_ARGS__, 3, 1) \
     SLIDE_FUNCTION(name, __VA_ARGS__, 3, 2) \
     SLIDE_FUNCTION(name, __VA_ARGS__, 3, 3) \
+    SLIDE_FUNCTION(name, __VA_ARGS__, 4, 2) \
     SLIDE_FUNCTION(name, __VA_ARGS__, 5, 1) \
     SLIDE_FUNCTION(name, __VA_ARGS__, 5, 2) \
     INLINE bool name(const struct row *row) { \
         const int64_t side = row->plan->axes[2].kernel, stride = row->plan->axes[2].stride; \
         if (side == 2) return stride == 1 ? name##_21(row) : name##_22(row); \
+        if (side == 4) return name##_42(row); \
         if (side == 5) return stride == 1 ? name##_51(row) : name##_52(row); \
         return stride == 1 ? name##_31(row) : stride == 2 ? name##_32(row) : name##_33(row); \
     }

@@ -15,7 +15,7 @@ from adapter.layout import DataType, FormatTag
 from adapter.layout.tag import plain_tag
 from adapter.primitives.pooling import Pooling
 
-SLIDING = ((2, 1), (2, 2), (3, 1), (3, 2), (3, 3))  # kernels and strides that slide in every direction
+SLIDING = ((2, 1), (2, 2), (3, 1), (3, 2), (3, 3), (4, 2))  # kernels and strides that slide in every direction
 _MOST_STAGED = 1 << 18  # elements
 _LONG_ROW = 60  # pixels
 _F32_TAPS = 256  # a mean of more adds partial sums in f64; so many bytes' sum also fits 16 bits
@@ -206,9 +206,9 @@ def shares_most_taps(gather: Gather, operation: str, method: str, block: int) ->
     if not (is_whole and is_dense and operation in ("max", "mean", "mean_backward")):
         return False
     lines = depth.kernel * height.kernel
-    if width.kernel == 5:
-        is_in_order = method == "planes" or block <= 16
-        return width.stride < 3 and (1 < lines <= 5 or (lines == 1 and is_in_order)) and width.out >= 7
+    is_in_order, window = method == "planes" or block <= 16, (width.kernel, width.stride)
+    if window in ((5, 1), (5, 2)) or (window == (4, 2) and gather.is_forward and is_in_order):
+        return (1 < lines <= 5 or (lines == 1 and is_in_order)) and width.out >= 5 * width.stride + 2
     is_thick = method == "channels" and gather.vector == 16 < block
     if not (gather.is_forward and is_thick and width.kernel == 3 and 1 < lines <= 4 and width.out >= 8):
         return False

@@ -118,7 +118,7 @@ def _gathers_faster(problem: Pooling, block: int, lanes: int) -> bool:
         return block == 1 and (is_short or (taps <= 9 and width.stride == 1 < width.kernel))
     is_usual = (width.kernel, width.stride) in SLIDING and block % lanes == 0
     is_gathered = is_disjoint(problem) and problem._code[1] is DataType.u8 and not is_sparse(problem, block, lanes)
-    return is_gathered or taps <= (9 if is_usual else 4)
+    return is_gathered or taps <= (max(9, width.kernel**2) if is_usual else 4)
 
 
 def _scatter_tile(diff_src: MemoryDesc, axes: tuple[Axis, ...], block: int, stream: bool) -> dict[str, Any]:

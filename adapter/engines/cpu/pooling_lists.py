@@ -165,7 +165,7 @@ def _rival(problem: Pooling, direction: Direction, block: int, tensors: list[Mem
     if walk == "sliding" and sum(each.nbytes for each in tensors) > cache_bytes():
         return "channels is faster on these windows, past the cache"
     shared = taps // width.kernel * (width.kernel - width.stride) * (width.out - 1)
-    row_cost = 72 if walk == "sliding" else 200 if direction.is_forward else 400  # in taps
+    row_cost = 72 if walk == "sliding" and width.kernel < 4 else 200 if direction.is_forward else 400  # in taps
     if lanes < 16 and (shares_sums or (walk, operation) == ("sliding", "max_backward")):
         row_cost = min(row_cost, (8 if shares_sums else 5 - width.stride) * width.kernel**2)
     is_long = walk not in ("by_windows", "packed") and shared > row_cost

@@ -14,11 +14,11 @@ from harness import check, desc
 import adapter
 from adapter.engines.cuda import launch
 
-problem, old, new = sys.argv[1:]
+problem, file, old, new = sys.argv[1:]
 real = launch.source
 
 def faulty(variant):
-    assert real(variant).count(old) <= 1
+    assert real(variant).count(old) == (1 if variant[0] == file else 0)
     return real(variant).replace(old, new)
 
 launch.source, gpu.MOST_EMULATED_WORK = faulty, 1 << 40
@@ -32,14 +32,33 @@ PRODUCT = "adapter.InnerProduct(desc((16, 64), 'f16'), desc((16, 64), 'f16'))"
 LAYER = "adapter.RNN(desc((2, 1, 3)), desc((1, 1, 3, 4, 2)), desc((1, 1, 2, 4, 2)))"
 PIPELINE = "adapter.InnerProduct(desc((128, 512), 'f16'), desc((128, 512), 'f16'))"
 FAULTS = {
-    "barrier": (TRANSPOSE, "__syncthreads();\n    char *dst", "char *dst", "depends on the order of the threads"),
-    "bound": (TRANSPOSE, "line < lines ? length - along : -PACK_BYTES", "length - along", "heap-buffer-overflow"),
-    "alignment": (COPY, "*(const Pack *)first", "*(const Pack *)(first + 4)", "misaligned address"),
-    "divergence": (SOFTMAX, "Piece piece;", "if (threadIdx.x == 9) return; Piece piece;", "skipped a barrier"),
-    "steps": (LAYER, "if (!threadIdx.x) publish_and_count_up(finished);", "", "would wait for ever"),
-    "ring": (PIPELINE, "await_phase(ring.filled[ring.stage], ring.lap);", "", "skipped a barrier"),
+    "barrier": (
+        TRANSPOSE,
+        "reorder",
+        "__syncthreads();\n    char *dst",
+        "char *dst",
+        "depends on the order of the threads",
+    ),
+    "bound": (
+        TRANSPOSE,
+        "reorder",
+        "line < lines ? length - along : -PACK_BYTES",
+        "length - along",
+        "heap-buffer-overflow",
+    ),
+    "alignment": (COPY, "reorder", "*(const Pack *)first", "*(const Pack *)(first + 4)", "misaligned address"),
+    "divergence": (
+        SOFTMAX,
+        "softmax",
+        "Piece piece;",
+        "if (threadIdx.x == 9) return; Piece piece;",
+        "skipped a barrier",
+    ),
+    "steps": (LAYER, "rnn", "if (!threadIdx.x) publish_and_count_up(finished);", "", "would wait for ever"),
+    "ring": (PIPELINE, "pipeline", "await_phase(ring.filled[ring.stage], ring.lap);", "", "skipped a barrier"),
     "wait": (
         PRODUCT,
+        "convolution",
         "await_copies(leading - 1)",
         "await_copies(leading)",
         "depends on the order of the threads",

@@ -68,7 +68,7 @@ INLINE vi as_bytes(struct shape shape, const struct plane *p, const vi sums[OUTP
     estimate(&p->factors, adjacent_sums(1, sums), 0, pairs);
     if (__builtin_expect(is_near_tie(pairs, q->closeness), false))
         return in_full((const struct requantiser *)opaque(q), &p->factors, adjacent_sums(1, sums)) & p->kept;
-    const vi bytes = vi_permute(whole_steps(pairs), lane_numbers() % 4 * 4 + lane_numbers() / 4);
+    const vi bytes = whole_steps_in_order(pairs);
     return shape.adjusts ? adjusted(bytes, q->limits) & p->kept : bytes;
 }
 

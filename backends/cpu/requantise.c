@@ -71,7 +71,7 @@ INLINE struct rest store_estimates(struct strip strip, bool adjusts, const struc
     vw pairs[2];
     estimate(f, load_terms(strip, 4, &r), residual_slope, pairs);
     while (__builtin_expect(!is_near_tie(pairs, closeness), true)) {
-        const vi bytes = vi_permute(whole_steps(pairs), lane_numbers() % (VL / 4) * 4 + lane_numbers() / (VL / 4));
+        const vi bytes = whole_steps_in_order(pairs);
         char *const to = r.to;
         r = moved_on(r, pixels), r.sums = (const int32_t *)opaque(r.sums);
         if (r.pixels >= pixels) estimate(f, load_terms(strip, 4, &r), residual_slope, pairs);

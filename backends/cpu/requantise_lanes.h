@@ -105,6 +105,11 @@ INLINE vi whole_steps(const vw pairs[2]) {
     return INTRINSIC(packus_epi16, M(pairs[0] >> 8), M(pairs[1] >> 8)) ^ in_each_byte(128);
 }
 
+/* The same, with the four vectors one after another. */
+INLINE vi whole_steps_in_order(const vw pairs[2]) {
+    return vi_permute(whole_steps(pairs), lane_numbers() % (VL / 4) * 4 + lane_numbers() / (VL / 4));
+}
+
 INLINE vi adjusted(vi bytes, struct limits limits) {
     return INTRINSIC(min_epu8, M(max_bytes(bytes, limits.lowest)), M(limits.highest)) ^ limits.sign;
 }

@@ -80,9 +80,10 @@ def _share(stage: Stage, panels: int) -> int:
 
 def _tile_of_one_block(stage: Stage) -> _Tile:
     """All the positions, and as many panels as are read at once, unless that leaves a thread idle."""
-    rows, panels = constant("block_rows"), ceil_div(_TASK_WEIGHTS, stage.words * stage.taps * stage.width or 1)
+    panel_words = stage.words * stage.taps * stage.width
+    rows, panels = constant("block_rows"), ceil_div(_TASK_WEIGHTS, panel_words or 1)
     if stage.streams:
-        is_long = stage.words * stage.taps * stage.width * stage.panels > 4 * _TASK_WEIGHTS
+        is_long = panel_words * stage.panels > 4 * _TASK_WEIGHTS
         share = ceil_div(stage.panels, current().threads if is_long else 1)
         panels = min(round_up(panels, constant("streams")), share)
     return choose_tile(stage.axes, rows, rows, 0), min(panels, stage.panels)

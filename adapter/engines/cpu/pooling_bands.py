@@ -37,9 +37,10 @@ def bands(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     is_short = taps <= _F32_TERMS and problem.src.shape[-1] * pixel_bytes < _PAGE  # rows, each a pass of its own
     axes = in_three_dimensions(joined_axes(problem) if is_short else problem._axes)
     deep, high, wide = axes
+    operation = operation_of(problem, direction)
     require(block >= isa.lanes, "the channels are not innermost, or do not fill its vectors")
     require(problem.src.dtype.is_float, "it takes floats")
-    require(operation_of(problem, direction) != "max_record", "it records no winners")
+    require(operation != "max_record", "it records no winners")
     require(all(axis.dilation == 1 for axis in axes), "it is dilated")
     is_filled = all(a.before < a.kernel and (a.out - 1) * a.stride < a.size + a.before for a in axes)
     require(is_filled or problem.output_size is not None, "a window holds only padding")
@@ -72,9 +73,9 @@ def bands(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     widest = useful_lanes(problem, direction)
     vectors = block // widest  # narrower ones would lose to channels on the widest
     is_long = wide.kernel >= 3 if vectors >= 4 else vectors and min(wide.kernel, wide.out) >= 4
-    is_long = is_long or (vectors and operation_of(problem, direction) == "mean_exact")  # channels would sum in f64
+    is_long = is_long or (vectors and operation == "mean_exact")  # channels would sum in f64
     is_long = is_long or (widest == 16 and problem.algorithm == "max" and taps > 2048)  # and have one chain of maxima
-    slides = shares_most_taps(Gather(problem, True, widest), operation_of(problem, direction), "channels", block)
+    slides = shares_most_taps(Gather(problem, True, widest), operation, "channels", block)
     if slides or not ((is_apart and is_long) or suits_bands(problem, block, widest)):
         raise Outranked("channels is faster where windows overlap, or read short pieces of a row", lambda: plan)
     return plan

@@ -71,10 +71,10 @@ class _Pass:
         self.wanted |= {name: self._for_tensor_cores(self.wanted[name]) for name in read}
         widens = self.widen and self.weights == "weights"
         self.joins_phases = widens and are_joined(self.axes, problem.groups, problem._weights_shape[1])
-        crosses_taps = self._crosses_taps(self.wanted[min(read)])
-        self.wanted[self.weights] = _weights_desc(problem, widens, crosses_taps)
         if self.joins_phases:
             self.wanted["weights"] = problem.weights.replace(format=channels_last_tag(problem.weights.ndim))
+        else:
+            self.wanted[self.weights] = _weights_desc(problem, widens, self._crosses_taps(self.wanted[min(read)]))
         self.descs: Descs = dict(self.wanted)
         if isinstance(problem, InnerProduct) and problem.src.ndim > 2:
             depth = problem.weights.size // problem.weights.shape[0]

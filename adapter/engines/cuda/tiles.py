@@ -32,7 +32,8 @@ _PRODUCTS, _TENSOR_PRODUCTS = 130, 4000
 # Its cycles, fitted to the times of every tile on an H100: to bring a byte, or a pack; for a slice; to store a result.
 _BYTE, _PACK, _SLICE, _RESULT = 0.021, 0.23, 120, 0.13
 _SLICE_LATENCY, _BLOCK_LATENCY, _LAUNCH = 250, 1400, 4700
-_PIPED_SOURCE, _PIPED_WEIGHTS, _PIPED_RESULT, _PIPED_TILE, _PIPED_LATENCY = 0.031, 0.025, 0.09, 100, 2000  # likewise
+# The pipeline's cycles are estimates, checked against the times of every tile of twelve layers on an H200.
+_PIPED_SOURCE, _PIPED_WEIGHTS, _PIPED_RESULT, _PIPED_TILE, _PIPED_LATENCY = 0.031, 0.025, 0.09, 100, 2000
 _SUMS_PER_CYCLE = 420  # that the whole GPU writes and reads back
 _SHORTEST_SPLIT = 64
 _TABLE_BYTES = 7 * 1024  # of shared memory, that the usual build declares and the driver keeps, for a block

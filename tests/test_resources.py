@@ -104,6 +104,20 @@ print(np.median(np.diff(faults)))
     assert float(output_of(code)) < 16
 
 
+def test_a_winograd_task_of_many_channels_fits_the_scratch_that_is_kept():
+    code = """
+src, weights = (adapter.MemoryDesc(shape, "f32", "any") for shape in [(8, 1024, 19, 19), (32, 1024, 3, 3)])
+with adapter.config(threads=2):
+    convolve = adapter.primitive(adapter.Convolution(src, weights, padding=1, algorithm="winograd"))
+    arguments, faults = {name: adapter.empty(desc) for name, desc in convolve.descs.items()}, []
+    for _ in range(6):
+        convolve(**arguments)
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+print(np.median(np.diff(faults)))
+"""
+    assert float(output_of(code)) < 16
+
+
 def test_memory_levels_off_over_thousands_of_shapes(fresh_plans):
     row = np.ones((1, 1, 9000), np.float32)
 

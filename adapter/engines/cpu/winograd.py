@@ -84,7 +84,7 @@ def decomposed(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(all(axis.period == 1 for axis in axes), "it takes a stride only in the forward pass")
     choices = [Tasks(work, window) for window in windows_for(axes)]
     require(choices, "no axis of the window would need fewer products")
-    choices = [each for each in choices if each.source_words <= MOST_TRANSFORMED]
+    choices = [each for each in choices if each.transformed_words(each.cycles) <= MOST_TRANSFORMED]
     require(choices, "a task's transformed source would be too large")
     tasks, width = min(choices, key=attrgetter("cost")), fitted_width(isa, "floats", work.outputs)
     shape, dtype = problem._weights_shape, problem.weights.dtype
@@ -100,7 +100,8 @@ def _plan(tasks: Tasks, width: int) -> Plan:
     work, window, cycles, words, pitch = tasks.work, tasks.window, tasks.cycles, tasks.words, tasks.pixel_words
     problem, kernel, quants = work.problem, work.kernel, work.problem._quants
     if tasks.tile_panels == tasks.panels:
-        cycles = share_evenly(window.sweeps, cycles, 1, current().threads)
+        shared = share_evenly(window.sweeps, cycles, 1, current().threads)
+        cycles = shared if tasks.transformed_words(shared) <= MOST_TRANSFORMED else cycles
     tile_panels = tasks.shared_panels(cycles)
     patch = Patch(window.sweeps, cycles, round_up(pitch, work.isa.lanes) if pitch > work.isa.lanes else pitch)
     source, offset = image_of(problem, work.descs[work.source]), -quants.src.zero_point  # type: ignore[operator]

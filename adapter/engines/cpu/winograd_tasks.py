@@ -13,7 +13,7 @@ from adapter.engines.cpu.weighted import PER_WORD, Pass
 from adapter.engines.cpu.winograd_window import Window
 
 _TRANSFORMED = 65536  # words of the source in one task, for the second-level cache
-MOST_TRANSFORMED = 2 << 20  # however few tiles that leaves
+MOST_TRANSFORMED = 2 << 20  # however few tiles that leaves; with its patch, more would not be kept between calls
 _FEWEST, _MOST = 24, 60  # tiles in one task
 _HEAVY = 4 << 20  # bytes of weights, which every task fetches again, so that it should take the most tiles
 _ALL = 96  # tiles so few that threads share out the outputs, so that each reads the weights that it has transformed
@@ -101,15 +101,16 @@ class Tasks:
         if self._weight_bytes > _HEAVY * self.work.problem.groups:
             most = max(most, min(_MOST, MOST_TRANSFORMED // (2 * self.tile_words)))
         most *= 1 if window.is_planar else 2
-        few = min(max(2 * most, _ALL), MOST_TRANSFORMED // self.tile_words) if self.transforms_weights else 2 * most
+        room = max(MOST_TRANSFORMED // self.tile_words, 1)
+        few = min(max(2 * most, _ALL * self.transforms_weights), room)
+        most = most if self.transforms_weights else min(most, room)  # pieces are then left to the direct algorithm
         per_cycle = max(window.tiles, 1) / max(prod(cycles), 1)
         most, few = round(most / per_cycle + 0.3), int(few / per_cycle)
         return choose_tile(window.sweeps, most, few if prod(cycles[1:]) <= few else most, 0)
 
-    @property
-    def source_words(self) -> int:
-        """Of one task, transformed."""
-        return prod(self.cycles) * self.window.interleaved * self.tile_words
+    def transformed_words(self, cycles: list[int]) -> int:
+        """Of one task's source."""
+        return prod(cycles) * self.window.interleaved * self.tile_words
 
     @property
     def round_words(self) -> int:
@@ -138,7 +139,7 @@ class Tasks:
                 max(products, fetches * _fetch(size)) + sources + results
             )
         sources *= 1 + lanes / 32 * (self.words % lanes > 0)  # such pieces straddle cache lines
-        spills = self.source_words > _SPILLED
+        spills = self.transformed_words(self.cycles) > _SPILLED
         moving = size / _REWRITTEN + (fetches * size + spills * 4 * window.tiles * self.tile_words) / _CACHED
         taps = prod(axis.kernel for axis in work.axes)
         margin = 1 if dot_of(work.problem, work.isa) == "pairs" else _MARGIN  # direct's pairs overrun their estimate

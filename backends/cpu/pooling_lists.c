@@ -90,7 +90,7 @@ INLINE void claim_cell(struct shape shape, const struct job *job, const struct l
             const int64_t offset = cell->source + tap->offset;
             const char *from = opaque(element(job->source, offset, shape.type)), *record = opaque(job->record + offset);
             EACH_VECTOR (v)
-                value[v] += vf_where(vi_equal(load_lanes(record + at->source[v], U8, VL), code),
+                value[v] = add_where(value[v], vi_equal(load_lanes(record + at->source[v], U8, VL), code),
                                      read_tap(shape, from, at->source[v]));
         }
         write_pixel(shape, opaque(to), at, value);

@@ -65,7 +65,7 @@ INLINE void reduce(int op, int type, int count, int lanes, const struct window *
                 } else if (op == MAX_BACKWARD) {
                     const vi recorded =
                         load_lanes(element(record, u * step.source, window->record_type), window->record_type, lanes);
-                    value[u] = (vi)((vf)value[u] + vf_where(vi_equal(recorded, code[u]), (vf)x));
+                    value[u] = (vi)add_where((vf)value[u], vi_equal(recorded, code[u]), (vf)x);
                 } else {
                     const float weight = window->weights[tap * window->weight_step];
                     value[u] = (vi)((vf)value[u] + (vf)x * (line->weight * weight));

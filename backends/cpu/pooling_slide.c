@@ -99,10 +99,11 @@ INLINE void step_backward(struct shape shape, bool checks, bool stream, const st
             if (shape.op == MEAN_BACKWARD && l) break;
             const int64_t at = pass->lines[l].offset + v * VL;
             UNROLLED (int k = 0; k < shape.side; k++) {
-                const vf part =
-                    shape.op == MEAN_BACKWARD ? share : vf_where(won(shape, pass, at, k), vf_load(pass->source + at));
                 const bool is_first = shape.lines && !l && k + stride >= shape.side;
-                pass->open[k][v] = is_first ? part : pass->open[k][v] + part;
+                vf *open = &pass->open[k][v];
+                if (shape.op == MEAN_BACKWARD) *open = is_first ? share : *open + share;
+                else if (is_first) *open = vf_where(won(shape, pass, at, k), vf_load(pass->source + at));
+                else *open = add_where(*open, won(shape, pass, at, k), vf_load(pass->source + at));
             }
         }
     }

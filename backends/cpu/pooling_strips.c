@@ -117,10 +117,13 @@ INLINE vf share_of(struct shape shape, bool checks, const struct pass *pass, int
     vf sum = {0};
     EACH_LINE (l) {
         const int64_t at = pass->lines[l].offset + place(shape, i);
-        vf share = vf_load(element(pass->source, at, F32));
-        if (shape.op == MEAN_BACKWARD) share *= pass->lines[l].weight;
-        else share = vf_where(vi_equal(load_lanes(element(pass->record, at, U8), U8, VL), codes), share);
-        sum = shape.lines && !l ? share : sum + share;
+        const vf x = vf_load(element(pass->source, at, F32));
+        if (shape.op == MEAN_BACKWARD) {
+            sum = shape.lines && !l ? x * pass->lines[l].weight : sum + x * pass->lines[l].weight;
+            continue;
+        }
+        const vmask won = vi_equal(load_lanes(element(pass->record, at, U8), U8, VL), codes);
+        sum = shape.lines && !l ? vf_where(won, x) : add_where(sum, won, x);
     }
     if (shape.op == MEAN_BACKWARD) sum *= pass->weights[i];
     return checks ? vf_where(pass->exist[i], sum) : sum;

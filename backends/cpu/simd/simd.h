@@ -132,7 +132,17 @@ INLINE vf add_times(vf sum, vf a, vf b) {
 #endif
 }
 
-/* Likewise for integers, whose unrolled sums the compiler would also regroup. */
+/* sum + x in the lanes of `m`. GCC's intrinsic would pass the mask through an integer register. */
+INLINE vf add_where(vf sum, vmask m, vf x) {
+#ifdef ISA_avx512
+    __asm__("vaddps %2, %0, %0%{%1%}" : "+v"(sum) : "Yk"(m), "vm"(x));
+    return sum;
+#else
+    return sum + vf_where(m, x);
+#endif
+}
+
+/* As add_times for integers, whose unrolled sums the compiler would also regroup. */
 INLINE vi add_in_place(vi sum, vi term) {
 #if defined(ISA_avx2) || defined(ISA_avx512)
     __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(term));

@@ -148,6 +148,39 @@ struct listed_plan {
     int64_t cells, tile_blocks, tile_cells;
 };
 
+/* ---- permuted, only for AVX-512: as listed, with a plane's rows for cells, and their lines for taps ---- */
+
+/* Up to a vector of a row of the target, and the one or two vectors of each line that reach it. */
+struct row_piece {
+    int32_t source, target; /* columns */
+    uint16_t loads[2], stores, count;
+    const int32_t *picks, *end; /* a vector for each tap: the lane of the source, or -1 */
+    const float *weights;       /* a mean's divisors, or for its gradient, a factor for each lane of the source */
+};
+
+struct permuted_plan {
+    int32_t op, type, vectors, stream;
+    int64_t planes, source_plane, target_plane, rows;
+    int64_t apart;                  /* planes in each of four runs; to stream, a whole number of cache lines */
+    int64_t tile_planes, tile_rows; /* several planes only if they are whole */
+    const struct row_piece *pieces, *end;
+};
+
+/* ---- shifted, only for AVX-512: the source, the target, the record or 0 ---- */
+
+/* Its tables of pixels run on into the next planes, for 64 more. */
+struct shifted_plan {
+    int32_t op, type, stream;
+    int32_t side;                  /* of a square window whose taps are adjacent and centred, or 0 */
+    int64_t size, pixels, advance; /* the last is 64 modulo `pixels` */
+    int64_t tile, reach;           /* multiples of 64; a tile reads at most `reach` to either side */
+    int64_t line_count, tap_count;
+    const int64_t *offsets; /* of the lines, and then of the taps along them; nearest first on each axis */
+    const uint8_t *bits;    /* set for the pixels that have each: (8, lines and taps, length), from pixels 0 to 7 on */
+    int64_t length;
+    const uint8_t *numbers; /* a mean's divisors, or for the gradient of a maximum, the pixels' codes */
+};
+
 /* ---- scatter: diff_dst, diff_src, the record; with fields as pooling's ---- */
 
 struct scatter_plan {

@@ -105,7 +105,8 @@ def test_a_global_gradient_fills_any_channels(shape, spec):
 @pytest.mark.parametrize("algorithm", ["max", "avg_exclude_padding"])
 def test_a_few_planes_are_pooled_along_their_rows(algorithm, window):
     problem = Pooling(desc((1, 3, 9, 197), "f32:nchw"), algorithm, *window)
-    assert adapter.primitive(problem, engine="cpu").impl == f"channels:{chosen_isa().name}"
+    with adapter.config(isa="avx2"):
+        assert adapter.primitive(problem, engine="cpu").impl == "channels:avx2"
     check(problem)
 
 

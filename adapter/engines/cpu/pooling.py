@@ -14,6 +14,7 @@ from adapter.engines.cpu.tiling import cache_bytes, ceil_div, channel_block, out
 from adapter.layout import DataType, FormatTag
 from adapter.layout.tag import plain_tag
 from adapter.primitives.pooling import Pooling
+from adapter.primitives.window import Axis
 
 SLIDING = ((2, 1), (2, 2), (3, 1), (3, 2), (3, 3), (4, 2))  # kernels and strides that slide in every direction
 _MOST_STAGED = 1 << 18  # elements
@@ -26,8 +27,7 @@ def strips(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     """Vectors along the rows of planes, where they lie."""
     gather = _of_planes(problem, direction, isa)
     width, lanes = gather.axes[2], chosen_isa().lanes  # narrower vectors would lose to planes on wide ones
-    is_small = width.kernel in (2, 3) and width.stride <= 2 and width.dilation == 1 and not problem.output_size
-    require(is_small and problem.src.dtype == "f32", "it needs f32, windows 2 or 3 wide, and a stride of 1 or 2")
+    require(suits_strips(problem, width), "it needs f32, windows 2 or 3 wide, and a stride of 1 or 2")
     is_long = gather.target[2] >= (lanes if direction.is_forward else width.stride * lanes)
     require(is_long and width.size < 2**30, "the rows are shorter than its vectors, or past 2**30")
     operation = operation_of(problem, direction)
@@ -41,6 +41,11 @@ def strips(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     if are_many and _are_poor_strips(gather, operation, lanes) and _can_stage(gather, lanes):
         raise Outranked("planes are faster with so many lines, or such short ones", lambda: plan)
     return plan
+
+
+def suits_strips(problem: Pooling, width: Axis) -> bool:
+    is_small = width.kernel in (2, 3) and width.stride <= 2 and width.dilation == 1 and not problem.output_size
+    return is_small and problem.src.dtype is DataType.f32
 
 
 def _are_poor_strips(gather: Gather, operation: str, lanes: int) -> bool:

@@ -54,8 +54,8 @@ def scatter(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     require(all(axis.dilation == 1 for axis in problem._axes) and not problem.output_size, "it is dilated or adaptive")
     tag, block = channel_block(problem.src, max(isa.lanes, 8))
     reason = "a few steps for each input cost less than one for each window"
-    gathers_faster = _gathers_faster(problem, block, useful_lanes(problem, direction))
-    require(not (gathers_faster and _gathers_faster(problem, block, chosen_isa().lanes)), reason)
+    is_slower = gathers_faster(problem, block, useful_lanes(problem, direction))
+    require(not (is_slower and gathers_faster(problem, block, chosen_isa().lanes)), reason)
     descs, axes, plane = descs_in(problem, direction, tag), in_three_dimensions(problem._axes), problem.src.shape[2:]
     require(prod(plane) < 1 << 30, "its planes have 2**30 pixels or more")
     deep, high, wide = (min(axis.size, axis.kernel) for axis in axes)
@@ -75,7 +75,7 @@ def scatter(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
         **block_fields(problem, block),
     )
     plan = Plan(descs, kernel.on("diff_dst", "diff_src", "workspace"))
-    if gathers_faster:
+    if is_slower:
         raise Outranked(reason, lambda: plan)
     return plan
 
@@ -108,7 +108,7 @@ def is_sparse(problem: Pooling, block: int, lanes: int) -> bool:
     return is_large and block <= 2 * lanes <= 16 and not problem.return_indices
 
 
-def _gathers_faster(problem: Pooling, block: int, lanes: int) -> bool:
+def gathers_faster(problem: Pooling, block: int, lanes: int) -> bool:
     taps, width = prod(axis.kernel for axis in problem._axes), problem._axes[-1]
     has_few_windows = 3 * prod(axis.out for axis in problem._axes) <= prod(problem.src.shape[2:])
     if _is_listed(problem, block) and has_few_windows and (lanes < 16 or width.out <= 6):

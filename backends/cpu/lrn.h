@@ -35,11 +35,11 @@ INLINE vf half_power(vf base) { return VL < 16 ? vf_sqrt(base) : base * vf_rough
 /* v * base ** -3/4. Cube `root`, an estimate of base ** -1/4, and correct that to the first order, which leaves 1e-6
  * at most. An infinite base has a factor of 0, but a correction of NaN. */
 #ifdef ISA_avx512
-#define BASE_SCALE 1.0f
+#define BASE_SCALE 1.46752322f /* (4/3) ** 4/3, which saves multiplying the correction by 3/4 */
 INLINE vf times_three_quarter_factor(vf v, vf base, vf half, vf root) {
     (void)half;
-    const vf square = root * root, cube = square * root, error = 1.0f - base * square * square;
-    return v * _mm512_maskz_mul_ps(vf_not_at_most(vf_splat(INFINITY), base), cube, 1.0f + 0.75f * error);
+    const vf square = root * root, correction = 7.0f / 3 - base * square * square;
+    return v * _mm512_maskz_mul_ps(vf_not_at_most(vf_splat(INFINITY), base), square * root, correction);
 }
 #else
 #define BASE_SCALE 0.58238697f /* 1.5 ** -4/3, which saves multiplying the correction by 1.5 */

@@ -8,7 +8,7 @@ enum { CHAINS = 2, VECTORS_AHEAD = 24 };
 
 /* A vector's work is a hundred cycles of steps that wait on each other, and the processor does not look far enough
  * ahead to overlap them. So each turn of the loop takes a different vector through each of these. */
-enum { FIND_BASES, SCALE, JOIN_WINDOW, FINISH, PHASES };
+enum { FIND_BASES, HALVE, FIND_ROOTS, SCALE, JOIN_WINDOW, FINISH, PHASES };
 
 struct chains {
     const char *x, *gradient;
@@ -32,7 +32,7 @@ struct pipeline {
         int64_t at, number;
     } places[PHASES];
     struct window squares[CHAINS], spread[CHAINS];
-    vf base[CHAINS], half[CHAINS], next_spread[CHAINS], next_scaled[CHAINS], scaled[CHAINS];
+    vf bases[SCALE][CHAINS], half[CHAINS], root[CHAINS], next_spread[CHAINS], next_scaled[CHAINS], scaled[CHAINS];
 };
 
 INLINE bool keeps_pairs(struct shape shape) { return shape.taps == 5 && shape.lines != PACKED_LINES; }
@@ -78,31 +78,35 @@ INLINE void put(const struct chains *chains, int64_t at, const vf out[CHAINS]) {
 INLINE void find_bases(struct shape shape, bool backward, const struct chains *chains, struct pipeline *p) {
     int64_t at = p->places[FIND_BASES].at, number = p->places[FIND_BASES].number;
     const int64_t soon = (int64_t)opaque((const void *)(at + chains->ahead));
+    vf *const base = p->bases[FIND_BASES];
     fetch(chains, chains->x, soon);
     if (backward) fetch(chains, chains->gradient, soon);
     if (__builtin_expect(number + 1 < chains->length, true)) {
         at = (int64_t)opaque((const void *)(at + chains->step));
-        EACH_CHAIN (c) p->base[c] = slide(shape, chains, number, p->squares + c, square_at(chains, at, c), false);
+        EACH_CHAIN (c) base[c] = slide(shape, chains, number, p->squares + c, square_at(chains, at, c), false);
         number++;
     } else {
         at = min(at + chains->turn, chains->last);
-        EACH_CHAIN (c) p->base[c] = slide(shape, chains, number, p->squares + c, square_at(chains, at, c), true);
+        EACH_CHAIN (c) base[c] = slide(shape, chains, number, p->squares + c, square_at(chains, at, c), true);
         number = 0;
     }
     p->places[FIND_BASES].at = at, p->places[FIND_BASES].number = number;
-    EACH_CHAIN (c) p->base[c] = chains->k + chains->alpha * p->base[c];
-    EACH_CHAIN (c) p->half[c] = half_power(p->base[c]);
+}
+
+INLINE void find_roots(const struct chains *chains, struct pipeline *p) {
+    EACH_CHAIN (c) p->root[c] = vf_rough_rsqrt(p->half[c]), p->bases[FIND_ROOTS][c] = p->bases[HALVE][c];
+    EACH_CHAIN (c) p->bases[HALVE][c] = chains->k + chains->alpha * p->bases[FIND_BASES][c];
+    EACH_CHAIN (c) p->half[c] = half_power(p->bases[HALVE][c]);
 }
 
 INLINE void scale(bool backward, const struct chains *chains, struct pipeline *p) {
     const int64_t at = p->places[SCALE].at;
-    vf root[CHAINS];
-    EACH_CHAIN (c) root[c] = vf_rough_rsqrt(p->half[c]);
+    const vf *const base = p->bases[FIND_ROOTS];
     EACH_CHAIN (c) {
         const vf v = load(chains, backward ? chains->gradient : chains->x, at, c);
-        const vf scaled = times_three_quarter_factor(v, p->base[c], p->half[c], root[c]);
+        const vf scaled = times_three_quarter_factor(v, base[c], p->half[c], p->root[c]);
         p->scaled[c] = p->next_scaled[c], p->next_scaled[c] = scaled;
-        if (backward) p->next_spread[c] = held(scaled * (load(chains, chains->x, at, c) / p->base[c]));
+        if (backward) p->next_spread[c] = held(scaled * (load(chains, chains->x, at, c) / base[c]));
     }
 }
 
@@ -124,6 +128,7 @@ INLINE void take_turn(struct shape shape, bool backward, const struct chains *ch
     if (furthest == JOIN_WINDOW)
         EACH_CHAIN (c) p->spread[c] = first_window(shape, p->next_spread[c]);
     if (furthest >= SCALE) scale(backward, chains, p);
+    find_roots(chains, p);
     UNROLLED (int phase = FINISH; phase > FIND_BASES; phase--) p->places[phase] = p->places[phase - 1];
     find_bases(shape, backward, chains, p);
     /* Last, because a later load with the same place in its page would wait for it. */

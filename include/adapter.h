@@ -211,7 +211,7 @@ struct lrn_axis {
 
 /* What is a line, in the usual problem: f32 across channels with beta 3/4. Each must be at least four vectors long.
  * A packed line is several pixels, `pitch` floats in all, and a band is all the small planes of a tile. */
-enum direct_lines { STAGED, PLANE_LINES, BAND_LINES, BLOCK_LINES, PIXEL_LINES, PACKED_LINES };
+enum direct_lines { STAGED, PLANE_LINES, BAND_LINES, BLOCK_LINES, PIXEL_LINES, PACKED_LINES, SINGLE_BLOCKS };
 
 /* Two adjacent vectors of a line of lrn_pixels.c: how many bytes in they start, and each one's place in scratch. */
 struct lrn_pair {

@@ -83,6 +83,21 @@ def test_long_rows(shape, tag):
 @pytest.mark.parametrize(
     ("shape", "size"),
     cases(
+        [(2, 32, 4099), (1, 80, 4161), (3, 2048, 32), (1, 48, 1376)],
+        [3, 5, 7, 15],
+        emulated=lambda shape, size: (shape, size) == ((1, 48, 1376), 5),
+    ),
+)
+def test_blocks_that_lie_far_apart_go_one_at_a_time(shape, size):
+    src = np.random.default_rng(0).normal(size=shape)
+    src[0, 15, 5], src[-1, 16, -1], src[0, -1, 9] = np.nan, np.nan, np.inf
+    streams = [False, True][: 2 * (size == 3)]
+    check(LRN(desc(shape, "f32:nCw16c"), size, 2.0, k=1.5), src=src, streams=streams)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    cases(
         [(2, 33, 2), (1, 2, 40), (2, 17, 5), (1, 1031, 3), (2, 83, 49), (1, 200, 110)],
         [1, 2, 3, 5, 6, 31],
         emulated=lambda shape, size: shape == (2, 17, 5) and size in (5, 6),

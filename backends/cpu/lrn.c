@@ -206,9 +206,13 @@ static struct work staged_work(struct job *job) {
 }
 
 static const struct method staged = {staged_work, normalise_staged};
-static const struct method *const methods[] = {[STAGED] = &staged,         [PLANE_LINES] = &in_planes,
-                                               [BAND_LINES] = &in_lines,   [BLOCK_LINES] = &in_pixels,
-                                               [PIXEL_LINES] = &in_pixels, [PACKED_LINES] = &in_lines};
+static const struct method *const methods[] = {
+    [STAGED] = &staged,           [PLANE_LINES] = &in_planes, [BAND_LINES] = &in_lines,
+    [BLOCK_LINES] = &in_pixels,   [PIXEL_LINES] = &in_pixels, [PACKED_LINES] = &in_lines,
+#ifdef ISA_avx512
+    [SINGLE_BLOCKS] = &in_blocks,
+#endif
+};
 
 static int64_t tiles_along(const struct lrn_axis *axis) { return ceil_div(axis->extent, axis->tile); }
 

@@ -27,7 +27,7 @@ struct method {
     normaliser *normalise;
 };
 
-extern const struct method in_planes, in_pixels, in_lines;
+extern const struct method in_planes, in_pixels, in_lines, in_blocks; /* the last only with AVX-512 */
 
 /* base ** 1/2. AVX-512's exact root is slow, but its estimates are good enough to use twice. */
 INLINE vf half_power(vf base) { return VL < 16 ? vf_sqrt(base) : base * vf_rough_rsqrt(base); }

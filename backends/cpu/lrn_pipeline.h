@@ -6,7 +6,7 @@
 #define BOTH(u) UNROLLED (int u = 0; u < 2; u++)
 
 /* Constants, of which each combination has its own loop. A `reach` of 0 is known only at run time. */
-struct shape {
+struct loop_shape {
     int reach;
     bool backward;
 };
@@ -15,6 +15,7 @@ enum { LONGEST_DELAY = 3 }; /* in turns */
 
 struct pipeline {
     vf base[LONGEST_DELAY][2], half[LONGEST_DELAY][2];
+    vf root[2]; /* of the last halves, where there are registers for that */
 };
 
 INLINE struct pipeline empty_pipeline(void) { return (struct pipeline){.base = {{vf_splat(1), vf_splat(1)}}}; }
@@ -24,6 +25,7 @@ INLINE void advance(struct pipeline *p) {
     UNROLLED (int turn = LONGEST_DELAY - 1; turn; turn--)
         BOTH (u) {
             p->half[turn][u] = turn > 1 ? p->half[turn - 1][u] : half_power(p->base[0][u]);
+            if (turn > 1 && VL == 16) p->root[u] = vf_rough_rsqrt(p->half[turn][u]);
             p->base[turn][u] = p->base[turn - 1][u];
         }
 }
@@ -32,7 +34,7 @@ INLINE void advance(struct pipeline *p) {
 INLINE void scale_both(const struct pipeline *p, int delay, const void *first, const void *second, vf scaled[2]) {
     const vf *base = p->base[delay - 1], *half = p->half[delay - 1];
     vf root[2];
-    BOTH (u) root[u] = vf_rough_rsqrt(half[u]);
+    BOTH (u) root[u] = VL == 16 && delay == LONGEST_DELAY ? p->root[u] : vf_rough_rsqrt(half[u]);
     BOTH (u) scaled[u] = times_three_quarter_factor(vf_load(u ? second : first), base[u], half[u], root[u]);
 }
 
@@ -41,7 +43,7 @@ INLINE void scale_both(const struct pipeline *p, int delay, const void *first, c
 enum { MOST_FIXED_REACH = 3 };
 #define TILE_FUNCTION(name, ...) \
     static void name(const struct job *job, void *scratch, const struct tile *tile) { \
-        run_tile((struct shape){__VA_ARGS__}, job, scratch, tile); \
+        run_tile((struct loop_shape){__VA_ARGS__}, job, scratch, tile); \
     }
 #define FUNCTIONS_OF(reach) TILE_FUNCTION(forward_##reach, reach, false) TILE_FUNCTION(backward_##reach, reach, true)
 #define DEFINE_NORMALISE(name, axis) \

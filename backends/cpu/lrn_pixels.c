@@ -18,7 +18,7 @@ struct lines {
     bool stream;
 };
 
-INLINE int delay(struct shape shape) { return shape.backward ? 2 : LONGEST_DELAY; }
+INLINE int delay(struct loop_shape shape) { return shape.backward ? 2 : LONGEST_DELAY; }
 
 /* The vector that starts a lane after `low`, given the one that starts two after. */
 INLINE vf between(vf low, vf high) {
@@ -30,7 +30,7 @@ INLINE vf between(vf low, vf high) {
 }
 
 /* Only every other tap is loaded, since those between them add up to what lies between two of their sums. */
-INLINE void sum_windows(struct shape shape, int64_t before, int64_t after, const char *part, struct lrn_pair pair,
+INLINE void sum_windows(struct loop_shape shape, int64_t before, int64_t after, const char *part, struct lrn_pair pair,
                         vf sums[2]) {
     if (shape.reach) before = after = shape.reach;
     const int64_t taps = before + after + 1, last = taps & -2;
@@ -71,7 +71,7 @@ INLINE void put(const struct lines *l, struct lrn_pair pair, const vf out[2]) {
     }
 }
 
-INLINE void scale(struct shape shape, const struct lines *l, struct lrn_pair pair, const struct pipeline *p) {
+INLINE void scale(struct loop_shape shape, const struct lines *l, struct lrn_pair pair, const struct pipeline *p) {
     const char *from = (shape.backward ? l->gradient : l->x) + pair.at;
     vf scaled[2];
     scale_both(p, delay(shape), from, from + 4 * VL, scaled);
@@ -85,7 +85,7 @@ INLINE void scale(struct shape shape, const struct lines *l, struct lrn_pair pai
 }
 
 /* A gradient gathers over the mirrored window. */
-INLINE void finish(struct shape shape, const struct lines *l, struct lrn_pair pair) {
+INLINE void finish(struct loop_shape shape, const struct lines *l, struct lrn_pair pair) {
     vf sums[2], out[2];
     sum_windows(shape, l->after, l->before, l->read + SPREAD, pair, sums);
     BOTH (u)
@@ -94,7 +94,8 @@ INLINE void finish(struct shape shape, const struct lines *l, struct lrn_pair pa
     put(l, pair, out);
 }
 
-INLINE void start(struct shape shape, bool finishes, const struct lines *l, struct lrn_pair pair, struct pipeline *p) {
+INLINE void start(struct loop_shape shape, bool finishes, const struct lines *l, struct lrn_pair pair,
+                  struct pipeline *p) {
     vf sums[2];
     advance(p), sum_windows(shape, l->before, l->after, l->read + SQUARES, pair, sums);
     BOTH (u) p->base[0][u] = l->k + l->alpha * sums[u];
@@ -102,7 +103,7 @@ INLINE void start(struct shape shape, bool finishes, const struct lines *l, stru
     if (finishes) finish(shape, l, pair);
 }
 
-INLINE void run_lines(struct shape shape, bool finishes, const struct lines *l) {
+INLINE void run_lines(struct loop_shape shape, bool finishes, const struct lines *l) {
     struct pipeline p = empty_pipeline();
     const struct lrn_pair *pair = l->pairs;
     UNROLLED (int i = 0; i < delay(shape); i++, pair++) start(shape, finishes, l, *pair, &p);
@@ -132,7 +133,7 @@ static struct work pixels_work(struct job *job) {
 }
 
 /* The last line overlaps the one before it. */
-INLINE void run_tile(struct shape shape, const struct job *job, void *scratch, const struct tile *tile) {
+INLINE void run_tile(struct loop_shape shape, const struct job *job, void *scratch, const struct tile *tile) {
     const struct lrn_plan *plan = job->plan;
     const int64_t step = 4 * plan->line_pixels * plan->block;
     const int64_t first = 4 * tile->offset, last = first + 4 * tile->segments * plan->block - step;

@@ -51,7 +51,8 @@ INLINE void finish_gradients(const struct channels *c, int64_t i, const vf sprea
     BOTH (u) scaled[u] = out[u];
 }
 
-INLINE void finish(struct shape shape, const struct channels *c, int64_t i, const struct pipeline *p, vf **carried) {
+INLINE void finish(struct loop_shape shape, const struct channels *c, int64_t i, const struct pipeline *p,
+                   vf **carried) {
     const float *const *from = shape.backward ? c->gradient : c->x + c->before;
     vf out[2];
     scale_both(p, DELAY, from[0] + i, from[1] + i, out);
@@ -65,7 +66,7 @@ INLINE void finish(struct shape shape, const struct channels *c, int64_t i, cons
 }
 
 /* The last vector overlaps the one before it. */
-INLINE void run_channels(struct shape shape, const struct channels *c, int64_t length, vf *carried) {
+INLINE void run_channels(struct loop_shape shape, const struct channels *c, int64_t length, vf *carried) {
     const int64_t last = length - VL;
     struct pipeline p = empty_pipeline();
     int64_t i = 0;
@@ -120,7 +121,7 @@ static struct work planes_work(struct job *job) {
 }
 
 /* Every tile pairs the same channels, or their rounding would depend on the number of threads. */
-INLINE void run_tile(struct shape shape, const struct job *job, void *memory, const struct tile *tile) {
+INLINE void run_tile(struct loop_shape shape, const struct job *job, void *memory, const struct tile *tile) {
     const struct lrn_plan *plan = job->plan;
     const struct scratch scratch = carve(plan, &(struct arena){memory, 0});
     const int64_t before = shape.reach ? shape.reach : plan->across[0],

@@ -56,6 +56,9 @@ def across_channels(problem: LRN, direction: Direction, isa: Isa) -> Plan:
         piece = shared_piece(count, 2 * _LINE // channels, side_by_side * line // channels)
     elif shifts and block == isa.lanes == 16 < channels and pixels >= 4:
         direct, piece = "block_lines", _long_pieces(pixels, min(room, 1024) // block, 4, batch)
+        is_crowded = pixels % 32 == 0 and pixels * channels >= (1 << 14 if direction.is_forward else 1 << 16)
+        if is_crowded or pixels > _LINE:  # its pieces stay in the first-level cache
+            direct, piece = "single_blocks", shared_piece(pixels, 96 if direction.is_forward else 64, 2, batch)
     is_half = shifts and isa.lanes == 16 and block == 8 < channels and pixels >= 4  # a block, of a vector
     shape = {"images": (images, padded * pixels, 1), "lines": _ONE, "lanes": (padded, pixels * block, padded)}
     plan = _plan(problem, direction, isa, direct, **shape, **fields, segments=(count, block, piece))
@@ -92,6 +95,8 @@ def _across_planes(problem: LRN, direction: Direction, isa: Isa, is_usual: bool)
     most = (_LINE if direction.is_forward else _RING_LINE) // max(pixels, 1)
     if is_usual and any(reach) and pixels >= 6 * isa.lanes:
         room = min(_LINE, 4 * _LINE // sum(reach))  # for the taps, and what a gradient carries, in the second cache
+        if isa.lanes == 16 and direction.is_forward:  # which outruns that cache
+            room = max(2 * _LINE // (sum(reach) + 4), _SHORT_LINE)
         piece = _long_pieces(pixels, room, shortest, batch)
         tasks, repeated = batch * ceil_div(pixels, piece), (0, 0) if direction.is_forward else reach
         direct, lines = "plane_lines", _lines(channels, pixels, tasks, repeated, 2)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import adapter
 from adapter import LRN, ops
+from adapter.engines.cpu.contest import TRIAL
 
 
 @pytest.mark.parametrize(
@@ -93,6 +94,18 @@ def test_blocks_that_lie_far_apart_go_one_at_a_time(shape, size):
     src[0, 15, 5], src[-1, 16, -1], src[0, -1, 9] = np.nan, np.nan, np.inf
     streams = [False, True][: 2 * (size == 3)]
     check(LRN(desc(shape, "f32:nCw16c"), size, 2.0, k=1.5), src=src, streams=streams)
+
+
+@pytest.mark.parametrize("size", [3, 5, 7, 9])
+@pytest.mark.parametrize("direction", ["forward_inference", "backward"])
+def test_each_way_through_blocks_gives_the_same_bits(size, direction, fresh_plans):
+    step = adapter.primitive(LRN(desc((2, 80, 75), "f32:nCw16c"), size, 2.0, k=1.5), direction, "cpu")
+    rng = np.random.default_rng(0)
+    inputs = {
+        name: adapter.reorder(rng.normal(size=step.descs[name].shape).astype("f"), step.descs[name])
+        for name in step.inputs
+    }
+    assert len({tensor.data.tobytes() for _ in range(4 * TRIAL) for tensor in step(**inputs).values()}) == 1
 
 
 @pytest.mark.parametrize(

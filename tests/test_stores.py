@@ -67,7 +67,7 @@ def test_a_cached_reorder_tries_its_tiles_in_both_orders(shape, source, target):
 def test_other_primitives(tag):
     src = desc((2, 48, 23, 40), f"f32:{tag}")
     for problem in (LRN(src, 5), Eltwise(src, "tanh"), Softmax(src, 1), Pooling(src, "max", 5, 2)):
-        assert assert_same_bits(problem) == 2
+        assert assert_same_bits(problem) >= 2
     assert_same_bits(Shuffle(src, 3))
 
 

@@ -19,7 +19,11 @@ struct block {
 /* A window reaches under half a vector, so one holds what it needs of both neighbours. */
 INLINE vf neighbours(vf before, vf after) { return vf_select(first_lanes(VL / 2), after, before); }
 
+/* In the order of lrn_chains.c, whose bits this must give. */
 INLINE vf window_sums(struct loop_shape shape, const struct block *b, vf own, vf others) {
+    if (shape.reach == 2)
+        return own + SHIFTED(own, others, 1) + SHIFTED(own, others, 2) +
+               (SHIFTED(others, own, VL - 2) + SHIFTED(others, own, VL - 1));
     return sum_neighbours((struct shape){BLOCK_LINES, shape.reach ? 2 * shape.reach + 1 : 0}, b->reach, NULL, 0, others,
                           own, others);
 }
@@ -46,7 +50,7 @@ INLINE void finish(struct loop_shape shape, const struct block *b, int64_t i, co
     scale_both(p, DELAY, from + at[0], from + at[1], out);
     if (shape.backward)
         BOTH (u) {
-            const vf scaled = out[u], spread = scaled * (vf_load(b->own + at[u]) / p->base[DELAY - 1][u]);
+            const vf scaled = out[u], spread = held(scaled * (vf_load(b->own + at[u]) / p->base[DELAY - 1][u]));
             out[u] = gradient_before(shape, b, i + u * VL, at[u], spread);
             vf_store(b->scaled + i + u * VL, scaled), vf_store(b->earlier_spread + i + u * VL, spread);
         }

@@ -116,7 +116,7 @@ INLINE void finish(struct shape shape, const struct chains *chains, struct pipel
         EACH_CHAIN (c) sum[c] = slide(shape, chains, number, p->spread + c, p->next_spread[c], false);
     else
         EACH_CHAIN (c) sum[c] = slide(shape, chains, number, p->spread + c, p->next_spread[c], true);
-    EACH_CHAIN (c) sum[c] = p->scaled[c] - chains->pull * load(chains, chains->x, at, c) * sum[c];
+    EACH_CHAIN (c) sum[c] = held(p->scaled[c]) - held(chains->pull * load(chains, chains->x, at, c)) * sum[c];
 }
 
 /* `furthest` is the phase that the first vector has reached. */

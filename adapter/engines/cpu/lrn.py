@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import lcm, prod
 from typing import Any
 
@@ -56,13 +57,26 @@ def across_channels(problem: LRN, direction: Direction, isa: Isa) -> Plan:
         piece = shared_piece(count, 2 * _LINE // channels, side_by_side * line // channels)
     elif shifts and block == isa.lanes == 16 < channels and pixels >= 4:
         direct, piece = "block_lines", _long_pieces(pixels, min(room, 1024) // block, 4, batch)
-        is_crowded = pixels % 32 == 0 and pixels * channels >= (1 << 14 if direction.is_forward else 1 << 16)
-        if is_crowded or pixels > _LINE:  # its pieces stay in the first-level cache
-            direct, piece = "single_blocks", shared_piece(pixels, 96 if direction.is_forward else 64, 2, batch)
+        fields["ways"] = _ways_through_blocks(problem, direction)
     is_half = shifts and isa.lanes == 16 and block == 8 < channels and pixels >= 4  # a block, of a vector
     shape = {"images": (images, padded * pixels, 1), "lines": _ONE, "lanes": (padded, pixels * block, padded)}
     plan = _plan(problem, direction, isa, direct, **shape, **fields, segments=(count, block, piece))
     return unless_narrower(is_half, plan)
+
+
+def _ways_through_blocks(problem: LRN, direction: Direction) -> list[dict[str, Any]]:
+    """Across them all, or along one at a time, the likelier first.
+
+    Going across is slow if they crowd a set of the cache, or if the processor then fetches on into an image that is in
+    another core's last cache.
+    """
+    batch, channels, pixels = *problem.src.shape[:2], prod(problem.src.shape[2:])
+    if pixels < 32:
+        return [{}]
+    cached = shared_piece(pixels, 96 if direction.is_forward else 64, 2, batch)  # pixels, for the first-level cache
+    along = {"direct": constant("single_blocks"), "segments": (pixels, 16, cached)}
+    is_crowded = pixels % 32 == 0 and pixels * channels >= (1 << 14 if direction.is_forward else 1 << 16)
+    return [along, {}] if is_crowded or pixels > _LINE else [{}, along]
 
 
 def _spaced_line(problem: LRN, direction: Direction, isa: Isa, count: int) -> dict[str, Any] | None:
@@ -173,7 +187,10 @@ def _lines(count: int, stride: int, tasks: int, reach: tuple[int, int], multiple
     )
 
 
-def _plan(problem: LRN, direction: Direction, isa: Isa, direct: str, **shape: Any) -> Plan:
+def _plan(
+    problem: LRN, direction: Direction, isa: Isa, direct: str, ways: Sequence[dict[str, Any]] = ({},), **shape: Any
+) -> Plan:
+    """Each of `ways` replaces some fields, and gives the same bits."""
     require(min(problem.k, problem.alpha) >= 0, "a negative k or alpha can make the base negative")
     tag = channel_block(problem.src, max(isa.lanes, 8))[0]
     inputs, outputs = problem.arguments(direction)
@@ -181,7 +198,7 @@ def _plan(problem: LRN, direction: Direction, isa: Isa, direct: str, **shape: An
     kernel = Kernel("lrn", isa, 6 * problem.src.size)
     shape["pairs"] = kernel.table("struct lrn_pair", shape.get("pairs", ()))
     kernel.fill(
-        [{"stream": stream} for stream in stream_choices(2 * descs["src"].nbytes)],
+        [way | {"stream": stream} for stream in stream_choices(2 * descs["src"].nbytes) for way in ways],
         type=type_code(problem.src.dtype),
         backward=not direction.is_forward,
         three_quarters=_is_three_quarters(problem),

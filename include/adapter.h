@@ -65,6 +65,7 @@ struct reorder_nest {
     int32_t scale_varies;  /* within a row, or within a dense tile */
     int32_t one_scale;     /* for the whole of any tile */
     int32_t in_quads;      /* reorder_quads.c takes the transpose */
+    int32_t in_eights;     /* and does so in blocks of 8x8 that are whole in the destination */
     struct loop start, run;
     struct loop repeat; /* of a transpose that is too small to be a task */
     int64_t padding;    /* zeros after each run, or after each row of a transpose */

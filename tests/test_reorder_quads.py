@@ -49,6 +49,34 @@ def test_every_pair_of_types(types, problem, always_in_quads):
         compare(dst.replace(dtype=src.dtype), src.replace(dtype=dst.dtype), seed=seed)
 
 
+@pytest.mark.parametrize(
+    ("types", "problem"),
+    cases(
+        TYPES,
+        [
+            ((32, 16, 1, 3), "OIhw16i16o", "OIhw8o8i"),
+            ((19, 27, 3, 1), "OIhw8o8i", "Ohwi8o"),
+            ((24, 8, 1, 2), "hwio", "OIhw8o8i"),
+            ((1, 16, 2, 4100), "nchw", "nChw8c"),
+        ],
+        emulated=lambda types, problem: problem[0][0] == 24 and types in ("f32 bf16", "s8 f32", "u8 u8"),
+    ),
+)
+def test_blocks_of_eight_by_eight(types, problem, always_in_quads):
+    shape, *tags = problem
+    src, dst = (desc(shape, f"{dtype}:{tag}") for dtype, tag in zip(types.split(), tags, strict=True))
+    for seed in (0, 3):
+        compare(src, dst, seed=seed)
+
+
+def test_eights_need_whole_blocks_in_every_tile():
+    def fills_eights(pixels):
+        [nest] = plan_loops(desc((1, 8, pixels), "u8:ncw"), desc((1, 8, pixels), "f32:nCw8c"))
+        return Tile(nest, Move(DataType.u8, DataType.f32, False, False, 16, True)).fills_eights
+
+    assert [fills_eights(pixels) for pixels in (16, 20, 8200, 8204)] == [True, False, True, False]
+
+
 @pytest.mark.parametrize("types", ["u8 u8", "f32 f32", "bf16 f32"])
 @pytest.mark.parametrize("channels", [2, 3])
 def test_fewer_rows_than_a_square_read_nothing_past_the_last(types, channels, always_in_quads):

@@ -1,16 +1,21 @@
-/* Transposes too small or too thin to fill vectors, four elements square at a time, with nothing to set up for each. */
+/* Transposes too small or too thin to fill vectors, four or eight elements square at a time, with nothing to set up for
+ * each. */
 #include "reorder.h"
 #include "simd/interleave.h"
 
 enum { SIDE = 4 };
 #define EACH(k) UNROLLED (int k = 0; k < SIDE; k++)
 
+INLINE void store_converted(int from, int to, void *target, vi lanes, int count) {
+    if (is_float(from) != is_float(to))
+        lanes = is_float(to) ? (vi)to_float(lanes) : quantise_narrow((vf)lanes, (vi){0});
+    store_lanes(target, lanes, to, count);
+}
+
 /* The first four elements of `raw`. */
 INLINE void store_four(int from, int to, void *target, vi raw) {
-    if (from == to) return store_bytes(target, raw, SIDE * size_of(to));
-    vi v = widen(raw, from);
-    if (is_float(from) != is_float(to)) v = is_float(to) ? (vi)to_float(v) : quantise_narrow((vf)v, (vi){0});
-    store_lanes(target, v, to, SIDE);
+    if (from == to) store_bytes(target, raw, SIDE * size_of(to));
+    else store_converted(from, to, target, widen(raw, from), SIDE);
 }
 
 /* Each vector starts with four elements, before and after. */
@@ -77,13 +82,47 @@ INLINE void transpose_squares(int from, int to, const char *src, char *dst, cons
     }
 }
 
+#ifndef ISA_portable
+/* Eight columns, each eight rows of which are one block of the destination. */
+INLINE void transpose_eights(int from, int to, const char *src, char *dst, const struct reorder_nest *nest,
+                             int64_t rows) {
+    enum { VECTORS = 64 / VL };
+    for (int64_t row = 0; row < rows; row += 8) {
+        const char *first = opaque(element(src, row, from));
+        vi v[8];
+#define COLUMN(k) element(first, nest->column_src[k], from)
+#ifdef ISA_avx512
+        UNROLLED (int k = 0; k < VECTORS; k++)
+            v[k] = widen(load_two(COLUMN(2 * k), COLUMN(2 * k + 1), 8 * size_of(from)), from);
+        const vi lane = lane_numbers(), fours = lane % 4 * 8 + lane / 4,
+                 pairs = lane % 4 + lane / 4 % 2 * VL + lane / 8 * 4;
+        UNROLLED (int k = 0; k < VECTORS; k++) /* four rows of four columns */
+            v[VECTORS + k] = (vi)_mm512_permutex2var_epi32(M(v[k % 2 * 2]), M(fours + k / 2 * 4), M(v[k % 2 * 2 + 1]));
+        UNROLLED (int k = 0; k < VECTORS; k++)
+            v[k] = (vi)_mm512_permutex2var_epi32(M(v[VECTORS + k / 2 * 2]), M(pairs + k % 2 * 8),
+                                                 M(v[VECTORS + k / 2 * 2 + 1]));
+#else
+        UNROLLED (int k = 0; k < VECTORS; k++) v[k] = load_lanes(COLUMN(k), from, VL);
+        transpose(v);
+#endif
+        char *const block = element(dst, nest->row_dst[row], to);
+        UNROLLED (int k = 0; k < VECTORS; k++) store_converted(from, to, element(block, k * VL, to), v[k], VL);
+    }
+}
+#endif
+
 INLINE void transpose_quads_of(int from, int to, const struct job *job, const struct tile *tile) {
     const struct reorder_nest nest = *job->nest; /* a copy, which no store can change */
     const int64_t rows = tile->size[ROWS], last_column = tile->size[COLUMNS] - SIDE;
     const char *src = element(job->src, tile->src, from);
     char *dst = element(job->dst, tile->dst, to);
     for (int64_t left = tile->size[REPEATS]; left > 0; left--) {
-        if (rows < SIDE) gather_rows(from, to, src, dst, &nest, rows, last_column);
+#ifndef ISA_portable
+        if (nest.in_eights) transpose_eights(from, to, src, dst, &nest, rows);
+        else
+#endif
+            if (rows < SIDE)
+            gather_rows(from, to, src, dst, &nest, rows, last_column);
         else transpose_squares(from, to, src, dst, &nest, rows - SIDE, last_column);
         src = element(src, nest.repeat.src, from), dst = element(dst, nest.repeat.dst, to);
     }

@@ -99,7 +99,8 @@ def _are_quads_doubtful(cuts: list[Tile]) -> bool:
     for cut in cuts:
         (src, dst, *_), rows = cut.move, cut.rows.size
         most = 256 if src is dst and dst.bits < 32 else 128  # those would stop in lanes
-        if cut.in_quads and (rows < 4 or cut.columns.size * rows > most or cut.move.lanes == 16):
+        is_sure = cut.fills_eights and rows <= 64
+        if cut.in_quads and not is_sure and (rows < 4 or cut.columns.size * rows > most or cut.move.lanes == 16):
             return True
     return False
 

@@ -58,6 +58,7 @@ def _struct(cut: Tile, kernel: Kernel) -> dict[str, Any]:
         "gather": constant(cut.gather),
         "dense": dense,
         "in_quads": cut.in_quads,
+        "in_eights": cut.in_quads and cut.fills_eights,
         "rows_on_lines": not any(offset % 16 for offset in row_dst),
         "scale_varies": bool(inner.scale or any(tables["column_scale"]) or (dense and any(row_scale))),
         "one_scale": not (inner.scale or any(tables["column_scale"]) or any(row_scale)),

@@ -239,7 +239,8 @@ class Tile:
         is_crosswise = first.dst == loops[1].src == 1 != first.src and loops[1].dst == sides[0]
         is_tiny = _contiguous(self.free) == sides[1] and prod(sides) <= (_TINY_COPY if is_copy else _TINY_CONVERSION)
         has_few_long_lines = min(sides) <= 4 and max(sides) * src.bits >= 32 * max(lanes, 8)  # which are shuffled
-        if not (is_crosswise and is_tiny) or (is_copy and has_few_long_lines):
+        is_eights = sides == (8, 8) and self.move.tries_quads and lanes >= 8 and is_copy
+        if not (is_crosswise and is_tiny) or (is_copy and has_few_long_lines) or is_eights:
             return None
         self.run.take(Loop(1, 1, 1), 1)
         self.columns.take(first, TILE)
@@ -366,12 +367,20 @@ class Tile:
         return gather
 
     @property
+    def fills_eights(self) -> bool:
+        """Whether each eight rows of its transpose are a block of 8x8 in the destination, in any tile."""
+        if self.gather != "transpose" or self.columns.size != 8 or self.columns.steps or self.move.lanes < 8:
+            return False
+        first, last = self.rows.loops[0], sum(step["last"] for step in self.rows.steps)
+        return first.dst == 8 and first.extent % 8 == last % 8 == 0
+
+    @property
     def _may_suit_quads(self) -> bool:
         """Whether it is a transpose that would leave vectors part empty, of types that reorder_quads.c has."""
         (src, dst, *_), columns, rows = self.move, self.columns.size, self.rows.size
         converts = DataType.f32 in (src, dst) and {src, dst} <= {"f32", "bf16", "f16", "s8", "u8"}
         has_loop = (converts or src is dst is not DataType.bin) and columns >= 4
-        is_awkward = rows < 8 or (columns <= 12 and columns != 8) or columns * rows <= 256
+        is_awkward = rows < 8 or (columns <= 12 and columns != 8) or columns * rows <= 256 or self.fills_eights
         return self.gather in ("transpose", "interleave", "deinterleave") and has_loop and is_awkward
 
     @property

@@ -30,7 +30,7 @@ if(ADAPTER_SANITIZE)
 endif()
 
 file(GLOB kernels CONFIGURE_DEPENDS backends/cpu/*.c)
-set(common features.c spare.c threads.c)
+set(common features.c magnitude.c spare.c threads.c)
 list(TRANSFORM common PREPEND ${CMAKE_SOURCE_DIR}/backends/cpu/)
 list(REMOVE_ITEM kernels ${common})
 

@@ -15,6 +15,9 @@
 enum cpu_feature { HAS_AVX2 = 1, HAS_AVX512 = 2, HAS_VNNI = 4, HAS_MESH = 8, HAS_SLOW_STREAMS = 16, HAS_ADDERS = 32 };
 int adapter_cpu_features(void);
 
+/* Of some s32 at an address. */
+int64_t adapter_largest_magnitude(uintptr_t s32, int64_t count);
+
 enum type { NONE, F32, BF16, F16, S32, S16, S8, U8, BIN };
 
 /* ---- reorder: src, dst, scale, zero_point ---- */

@@ -186,8 +186,6 @@ def check(problem, tolerance=None, directions=None, seed=0, rounded=False, strea
     for direction in directions or problem.directions:
         inputs, outputs = problem.arguments(adapter.Direction(direction))
         known |= {name: random_values(desc, rng) for name, desc in inputs.items() if name not in known}
-        if "bias" in inputs.keys() - given.keys() and inputs["bias"].dtype == "s32":
-            known["bias"] = known["bias"] // 2  # it must leave the sum within s32
         expected = run(problem, direction, "ref", known)
         for impl, results in _results(problem, direction, known, seed % 4 != 3, streams):
             for name, actual in results.items():

@@ -56,6 +56,29 @@ def test_extreme_integers_stay_exact(isa, algorithm):
         assert (ops.conv(x, w, algorithm=algorithm) == -128 * 255 * 1800 * 9).all()
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        ((1, 9, 6, 7), 20, 1, "u8:nchw", 1),
+        ((1, 32, 12, 12), 32, 3, "u8:any", 1),
+        ((1, 32, 6, 7), 32, 3, "u8:any", 32),
+        ((2, 32, 6, 7), 32, 3, "s8:nhwc", 8),
+    ],
+)
+@pytest.mark.parametrize(
+    "ending",
+    [
+        {},
+        {"quant": {"src": Quant(1e-4, 3)}, "post_ops": [post.Sum(), post.DepthwiseConv()]},
+        {"quant": {"src": Quant(1e-4, 3), "dst": Quant(4000, 100)}, "dtype": "u8"},
+    ],
+)
+def test_a_saturated_bias_does_not_wrap(layer, ending):
+    problem = convolution(*layer, weights="s8:any", bias="s32", padding=1, **ending)
+    for extreme in (2**31 - 1, -(2**31)):
+        check(problem, directions=["forward_inference"], rounded=True, bias=np.r_[np.arange(layer[1] - 1), extreme])
+
+
 def test_a_sum_past_s32_does_not_wrap():
     x, w = np.full((1, 70000, 1), 255, np.uint8), np.full((1, 70000, 1), 127, np.int8)
     assert ops.conv(x, w).item() == 2**31 - 1

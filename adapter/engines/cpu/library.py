@@ -68,6 +68,11 @@ def has(feature: str) -> bool:
     return bool(_load()[1].adapter_cpu_features() & constant(f"has_{feature}"))
 
 
+def largest_magnitude(s32: int, count: int) -> int:
+    """NumPy would take as long as a small layer does."""
+    return int(_load()[1].adapter_largest_magnitude(s32, count))
+
+
 def supported_isas() -> list[str]:
     return [name for name in ISAS if name == "portable" or has(name)]
 

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from adapter.core.arrays import host_array
 from adapter.core.primitive import Primitive
 from adapter.core.problem import FORWARD, Direction
 from adapter.core.protocols import Plan, require
-from adapter.core.quant import Quant
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu.convolution import direct
+from adapter.engines.cpu.large_bias import bare_sums
 from adapter.engines.cpu.library import Isa, implements
 from adapter.engines.cpu.tiling import even_piece
 from adapter.engines.reference.convolution import from_sums
 from adapter.engines.reference.definition import plain, store
-from adapter.layout import DataType, MemoryDesc
+from adapter.layout import MemoryDesc
 from adapter.primitives.weighted import Weighted
 
 
@@ -32,8 +31,7 @@ def _sums_of_part(problem: Any, channels: int, direction: Direction, isa: Isa) -
         MemoryDesc((desc.shape[0], channels, *desc.shape[2:]), desc.dtype, "any")
         for desc in (problem.src, problem.weights)
     )
-    quant = {name: Quant(1.0, getattr(problem._quants, name).zero_point) for name in ("src", "weights")}
-    part = replace(problem, src=src, weights=weights, bias=None, post_ops=(), dtype=DataType.s32, quant=quant)
+    part = bare_sums(problem, src=src, weights=weights)
     return Primitive(part, direction, "cpu", f"direct:{isa.name}", direct(part, direction, isa))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from adapter.core.problem import Direction, is_activation
 from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.chain import Chain, image, native_descs
+from adapter.engines.cpu.large_bias import unless_bias_is_large
 from adapter.engines.cpu.library import Argument, Isa, Kernel, constant
 from adapter.engines.cpu.tiling import round_up
 from adapter.layout import DataType, FormatTag, MemoryDesc
@@ -194,4 +195,4 @@ class Pass:
         return is_bytes and are_alike and bool(np.abs(self.problem._quants.dst.scale) < 1e30)
 
     def plan(self, fields: dict[str, Any]) -> Plan:
-        return Plan(self.descs, self.kernel.fill(**fields).on(*self.arguments))
+        return Plan(self.descs, unless_bias_is_large(self.problem, self.kernel.fill(**fields).on(*self.arguments)))

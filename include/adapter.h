@@ -351,7 +351,7 @@ struct patch {
     int64_t inputs, words; /* of one group, in one pixel */
     int64_t copies;        /* of each channel, side by side, if more than one */
     /* With a `kernel`, this is the real width, and a pixel of the patch is all the pixels of one of its windows. Their
-     * bytes pair up across pixels, as do those of the weights, which are not stored in pairs. */
+     * bytes share words across pixels, as do those of the weights, which are stored so in quads but not in pairs. */
     struct window_axis unfolded;
 };
 
@@ -369,6 +369,8 @@ struct chunk {
 enum { BLOCK_ROWS = 6 };       /* of the micro-kernel */
 enum { STREAMS = 4 };          /* panels that it reads at once, if it has only one block */
 enum { WIDE_STREAM_ROWS = 2 }; /* or only so many rows, for weights that need no widening; one with AVX-512 */
+
+enum { SHORT_WORDS = 24 }; /* in a sum that product_bytes.c takes */
 
 enum { MOST_TOGETHER = 5 };
 enum { FEW_TAPS = 32 };    /* with more, each vector of channels takes a whole tile in turn, to reuse its weights */

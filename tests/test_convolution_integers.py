@@ -145,6 +145,37 @@ def test_odd_channels_pair_up_along_the_width(channels, kernel, spec):
         check(convolution(shape, outputs, kernel, spec, quant=quant, **options), directions=["forward_inference"])
 
 
+@pytest.mark.parametrize(
+    ("kernel", "spec"),
+    cases(
+        [2, 3, 4, 5, 9],
+        ["u8:nchw", "s8:nhwc", "u8:nChw8c"],
+        emulated=lambda *case: case in [(3, "s8:nhwc"), (5, "u8:nchw")],
+    ),
+)
+def test_a_grey_image_has_four_taps_in_a_word(kernel, spec):
+    for width, stride, padding in [(70, 1, 1), (9, 2, 5), (131, kernel, 0)][: 1 if ONLY_ISA else 3]:
+        options = {"weights": "s8:any", "bias": "s32", "stride": stride, "padding": [1, padding], "algorithm": "direct"}
+        problem = convolution((2, 1, 2, width), 70, (2, kernel), spec, quant={"src": Quant(1, 101)}, **options)
+        check(problem, directions=["forward_inference"])
+
+
+@pytest.mark.parametrize(
+    ("outputs", "dtype"),
+    cases([9, 16, 24, 32, 48, 57, 64, 144], ["u8", "s8"], emulated=lambda *case: case in [(48, "s8"), (64, "u8")]),
+)
+def test_short_sums_are_requantised_in_their_registers(outputs, dtype):
+    """Scales are powers of two, so the results are exact, and many are ties."""
+    quant = {"src": Quant(1, 3), "weights": Quant(2.0 ** -(np.arange(outputs) % 3)), "dst": Quant(256, 100)}
+    options = {"weights": "s8:any", "bias": "s32", "dtype": dtype, "quant": quant, "algorithm": "direct"}
+    layers = [((1, 20, 1, 7), 1), ((2, 3, 5, 3), 3), ((3, 96, 19, 21), 1), ((1, 1, 2, 1031), 3)]
+    for (shape, kernel), post_ops in zip(
+        layers[: 2 if ONLY_ISA else 4], [[], [post.Eltwise("relu")]] * 2, strict=False
+    ):
+        problem = convolution(shape, outputs, kernel, "u8:nhwc", padding=kernel // 2, post_ops=post_ops, **options)
+        check(problem, directions=["forward_inference"], bias=np.arange(outputs) * 99 - 2000)
+
+
 def test_unfolded_windows_span_tiles_and_feed_a_fused_layer():
     quant = {"src": Quant(0.5, 201), "weights": Quant(0.25, -3)}
     for shape, post_ops in [((1, 3, 4, 2500), []), ((2, 3, 70, 61), [post.DepthwiseConv(desc((16, 1, 3, 3)))])]:

@@ -70,6 +70,8 @@ size_t words_bytes(const struct convolution_plan *plan);
 void convolve_words(const struct task *task);
 size_t winograd_bytes(const struct convolution_plan *plan);
 void convolve_winograd(const struct task *task);
+/* Only with VNNI, for all a panel's words. A row's `out` counts bytes from `target`. */
+void multiply_to_bytes(const struct product *product, const struct requantiser *q, int64_t channel, char *target);
 /* Writes panels `first` to `end` at the start of `to`. */
 int transform_weights(const struct winograd_weights_plan *plan, const void *from, void *to, int64_t first, int64_t end,
                       int threads);

@@ -62,16 +62,6 @@ INLINE void sum_outputs(struct shape shape, const struct plane *p, const struct 
             }
 }
 
-INLINE vi as_bytes(struct shape shape, const struct plane *p, const vi sums[OUTPUTS]) {
-    const struct requantiser *q = p->requantiser;
-    vw pairs[2];
-    estimate(&p->factors, adjacent_sums(1, sums), 0, pairs);
-    if (__builtin_expect(is_near_tie(pairs, q->closeness), false))
-        return in_full((const struct requantiser *)opaque(q), &p->factors, adjacent_sums(1, sums)) & p->kept;
-    const vi bytes = whole_steps_in_order(pairs);
-    return shape.adjusts ? adjusted(bytes, q->limits) & p->kept : bytes;
-}
-
 INLINE void descend(struct shape shape, const struct plane *restrict p) {
     const int shared = shape.side - shape.stride; /* rows, with the outputs above */
     for (int64_t x = 0; x < p->columns; x += OUTPUTS) {
@@ -90,7 +80,8 @@ INLINE void descend(struct shape shape, const struct plane *restrict p) {
             UNROLLED (int y = 0; y < shared; y++)
                 EACH_WORD (i) s.words[y][i] = s.words[y + shape.stride][i];
             prefetch(to, p->target_ahead);
-            _mm512_mask_storeu_epi32(to, written, M(as_bytes(shape, p, sums)));
+            const vi bytes = as_bytes(p->requantiser, &p->factors, adjacent_sums(1, sums), shape.adjusts);
+            _mm512_mask_storeu_epi32(to, written, M(shape.adjusts ? bytes & p->kept : bytes));
         }
     }
 }

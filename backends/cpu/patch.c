@@ -26,16 +26,6 @@ static void read_nibbles(const struct patch *patch, int32_t *to, const struct pi
         }
 }
 
-/* At least a vector of words, the last of which overlaps the one before it. Quads are offset by 0 or 128. */
-INLINE void read_words(int type, int staged, int offset, char *to, const char *from, int64_t count) {
-    const int step = 4 * VL / size_of(staged);
-    for (int64_t next = 0; next < count; next += step) {
-        const int64_t i = min(next, count - step);
-        vi_store(element(to, i, staged), staged == S16 ? widen_to_pairs(from + i, type == S8, (int16_t)-offset)
-                                                       : vi_load(from + i) ^ (int32_t)(offset * 0x01010101u));
-    }
-}
-
 /* Channels-last bytes, in one pass. A short pixel is moved as a whole vector wherever more pixels follow it. */
 INLINE void read_bytes(int type, int staged, int offset, char *to, const char *from, struct piece piece, int64_t block,
                        int64_t width) {
@@ -137,36 +127,6 @@ static void read_copies(const struct patch *patch, int32_t *to, const struct pie
             vi_store(pixel + i, vi_permute(vi_load(pixel + i / copies), order));
 }
 
-/* A row of windows, from the `first` on. Their source is staged as s16 with no gaps, and each is a copy of part of
- * that. An odd window ends in an element of the next, which meets a weight of 0. */
-static void unfold_row(const struct patch *patch, int32_t *to, struct piece piece, int64_t first, int64_t windows,
-                       const struct source *source, int32_t *lanes) {
-    const struct window_axis *w = &patch->unfolded;
-    const struct image *image = &source->image;
-    const int64_t channels = patch->inputs, left = first * w->stride - w->before;
-    const int64_t pixels = (windows - 1) * w->stride + w->kernel, before = min(max(-left, 0), pixels);
-    piece.pixel += left + before, piece.pixels = max(min(pixels, w->size - left) - before, 0), piece.pitch = channels;
-    const int64_t count = piece.pixels * channels;
-    int16_t *row = (int16_t *)(lanes + round_up(pixels * channels, VL) + VL), *real = row + before * channels;
-    if (image->block == channels && count >= 2 * VL) {
-        const char *from = element(source->data, image_offset(image, piece.image, 0, piece.pixel), U8);
-        FOR_TYPE(image->type, BYTE_CASES, read_words, S16, patch->offset, (char *)real, from, count)
-    } else if (count) {
-        read_pixels(lanes, &piece, image, source->data);
-        for (int64_t i = 0; i < count; i += VL)
-            store_lanes(real + i, (vi)((vu)vi_load(lanes + i) + patch->offset), S16, VL);
-    }
-    for (int16_t *zero = row; zero < real; zero++) *zero = 0;
-    for (int16_t *zero = real + count; zero < row + pixels * channels; zero++) *zero = 0;
-    const int64_t words = patch->words, step = w->stride * channels;
-    if (words <= VL) {
-        _Pragma("GCC unroll 4") for (; windows--; row += step, to += words) vi_store(to, vi_load(row));
-        return;
-    }
-    for (; windows--; row += step, to += words)
-        for (int64_t i = 0; i < words; i += VL) vi_store(to + i, vi_load(row + 2 * i));
-}
-
 const int32_t *stage_patch(const struct patch *patch, const struct source *source, const struct box *tile,
                            int64_t channel, int64_t channels, int32_t *scratch) {
     const struct patch_axis *axes = patch->axes;
@@ -199,8 +159,8 @@ const int32_t *stage_patch(const struct patch *patch, const struct source *sourc
             continue; /* no tap reads this row */
         if (patch->unfolded.kernel && inside) {
             const int64_t pixel = (position[D] * size[H] + position[H]) * patch->unfolded.size;
-            unfold_row(patch, to, (struct piece){position[N], pixel, 0, 0, channels, 0}, position[W], length[W], source,
-                       lanes);
+            unfold(patch, to, (struct piece){position[N], pixel, 0, 0, channels, 0}, position[W], length[W], source,
+                   lanes);
             continue;
         }
         const int64_t before = inside ? min(max(0, -position[W]), length[W]) : length[W];

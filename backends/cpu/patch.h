@@ -3,6 +3,7 @@
 #include "image.h"
 
 #define stage_patch PER_ISA(stage_patch)
+#define unfold PER_ISA(unfold)
 
 enum { N, D, H, W, AXES };
 
@@ -71,6 +72,20 @@ INLINE size_t patch_bytes(const struct patch *patch) {
                : 4 * (round_up(n->length * n->pitch, LINE) +
                       (size_of(patch->image.type) == 1) * w->length * max(4 * patch->words, w->pitch) + 4 * LINE);
 }
+
+/* At least a vector of words, the last of which overlaps the one before it. Quads are offset by 0 or 128. */
+INLINE void read_words(int type, int staged, int offset, char *to, const char *from, int64_t count) {
+    const int step = 4 * VL / size_of(staged);
+    for (int64_t next = 0; next < count; next += step) {
+        const int64_t i = min(next, count - step);
+        vi_store(element(to, i, staged), staged == S16 ? widen_to_pairs(from + i, type == S8, (int16_t)-offset)
+                                                       : vi_load(from + i) ^ (int32_t)(offset * 0x01010101u));
+    }
+}
+
+/* Stage some windows of a `row` of the source, from the `first` on. */
+void unfold(const struct patch *patch, int32_t *to, struct piece row, int64_t first, int64_t windows,
+            const struct source *source, int32_t *lanes);
 
 /* Stage `channels` channels, which for integers and bits are whole groups. Returns where the tile's first word is. */
 const int32_t *stage_patch(const struct patch *patch, const struct source *source, const struct box *tile,

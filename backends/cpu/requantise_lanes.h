@@ -113,4 +113,13 @@ INLINE vi whole_steps_in_order(const vw pairs[2]) {
 INLINE vi adjusted(vi bytes, struct limits limits) {
     return INTRINSIC(min_epu8, M(max_bytes(bytes, limits.lowest)), M(limits.highest)) ^ limits.sign;
 }
+
+/* For a kernel that has its sums in registers. Unless it `adjusts`, the limits must change no byte. */
+INLINE vi as_bytes(const struct requantiser *q, const struct factors f[], struct terms terms, bool adjusts) {
+    vw pairs[2];
+    estimate(f, terms, 0, pairs);
+    if (__builtin_expect(is_near_tie(pairs, q->closeness), false))
+        return in_full((const struct requantiser *)opaque(q), f, terms);
+    return adjusts ? adjusted(whole_steps_in_order(pairs), q->limits) : whole_steps_in_order(pairs);
+}
 #endif

@@ -46,9 +46,10 @@ def dot_of(problem: Weighted, isa: Isa) -> str:
 
 
 def unfolds(work: Pass) -> bool:
-    """Whether a few channels of bytes pair up across a window's width, since they would leave half a word empty."""
+    """Whether a few channels of bytes share words across a window's width, since they would leave them part empty."""
     width, pixels = work.axes[-1], work.batch * prod(axis.out for axis in work.axes)
-    is_odd = dot_of(work.problem, work.isa) == "pairs" and work.problem.groups == 1 and work.inputs in (1, 3, 5, 7)
+    few = {"pairs": (1, 3, 5, 7), "quads": (1,)}.get(dot_of(work.problem, work.isa), ())
+    is_odd = work.problem.groups == 1 and work.inputs in few
     is_dense = width.dilation == 1 < width.kernel >= width.stride and not work.widen
     return is_odd and is_dense and pixels > constant("block_rows")
 
@@ -170,6 +171,9 @@ def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
         descs["weights"] = in_panels(problem._weights_shape, problem.groups, dtype, 1, work.widen, dot)
     elif dot == "nibbles":
         descs["weights"] = _bit_weights(weights, first.width)
+    elif is_unfolded and dot == "quads":
+        window = "dhw"[5 - weights.ndim :]
+        descs["weights"] = weights.replace(format=f"O{window[:-1]}Wi{first.width}o4w_s8s8")
     else:
         order = "floats" if is_unfolded else dot  # direct.c pairs up bytes that lie as floats do
         descs["weights"] = in_panels(
@@ -183,7 +187,8 @@ def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
     work.add_post_ops(chain, post_ops[:fused])
     if fused is not None:
         return _plan_fused(first, source, chain, bias, post_ops[fused:])
-    finish = work.stage(chain, "weights", bias, by_planes=first.by_planes(source), in_words=first.in_words(source))
+    can_requantise = first.in_words(source) or first.is_short
+    finish = work.stage(chain, "weights", bias, by_planes=first.by_planes(source), can_requantise=can_requantise)
     return _plan_tiles(first, source, finish)
 
 

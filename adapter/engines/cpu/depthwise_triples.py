@@ -54,7 +54,7 @@ def _plan(work: Pass) -> Plan:
     require(width.out >= (_BLOCK_COLUMNS if is_blocked else _PIXEL_COLUMNS), "the rows are too short")
     work.kernel = Kernel("depthwise_triples", AVX2, 4 * work.descs["dst"].size)
     work.add_post_ops(chain, list(post.named(problem.post_ops)))
-    finish = work.stage(chain, "weights", bias, by_planes=is_blocked, in_words=True)
+    finish = work.stage(chain, "weights", bias, by_planes=is_blocked, can_requantise=True)
     is_bytes = finish["in_kernel"] and work.descs["dst"].dtype.bits == 8
     require(is_bytes, "it needs a result of bytes in the source's format, after at most a clamp")
     work.descs["weights"] = in_panels(problem._weights_shape, channels, DataType.f32, work.width, False, "depthwise")

@@ -118,6 +118,13 @@ class Stage:
         return self.is_one_block and (word_bits < 32 or self.positions <= wide_rows)
 
     @property
+    def is_short(self) -> bool:
+        """Whether product_bytes.c takes it, if its post-ops are plain."""
+        is_product = self.dot == "quads" and not (self.is_lengthwise or self.work.widen) and self.groups == 1
+        has_rows = self.positions > constant("block_rows") and self.work.descs[self.work.target].dtype.bits == 8
+        return is_product and has_rows and self.words * self.taps <= constant("short_words")
+
+    @property
     def joins_last_panel(self) -> bool:
         """Whether a group's last panel is one vector, which is quicker done in one task with the panel before."""
         lanes = self.work.isa.lanes

@@ -155,7 +155,7 @@ class Pass:
         bias: str | None,
         is_last: bool = True,
         by_planes: bool = False,
-        in_words: bool = False,
+        can_requantise: bool = False,
     ) -> dict[str, Any]:
         """The fields of a plan that say what to do with its sums. Its algorithm writes channels last, or in blocks."""
         quant, dtype = self.problem._quants.dst, self.descs[self.target].dtype
@@ -169,7 +169,7 @@ class Pass:
         sums_are_floats = self.problem.src.dtype.is_float or weights != "weights"
         requantises = is_last and self._requantises(chain, list(images.values()))
         finishes_floats = is_in_order and is_f32 and sums_are_floats and _only_adds_and_clamps(chain)
-        finishes_sums = requantises and in_words and is_in_order and _kinds(chain) in _PLAIN_ENDINGS
+        finishes_sums = requantises and can_requantise and is_in_order and _kinds(chain) in _PLAIN_ENDINGS
         in_kernel = is_last and (finishes_floats or finishes_sums)
         return {
             "weights": chain.index(weights),

@@ -79,6 +79,16 @@ def test_a_saturated_bias_does_not_wrap(layer, ending):
         check(problem, directions=["forward_inference"], rounded=True, bias=np.r_[np.arange(layer[1] - 1), extreme])
 
 
+def test_a_repeated_call_looks_at_its_bias_again():
+    step = adapter.primitive(
+        convolution((1, 4, 3), 2, 1, "u8:any", weights="s8:any", bias="s32", dtype="f32"), engine="cpu"
+    )
+    tensors = {name: adapter.reorder(np.ones(each.shape, "f"), each) for name, each in step.descs.items()}
+    for bias in (5, 5, 2**31 - 1, 7):
+        tensors["bias"].data[:] = bias
+        assert (step(**tensors)["dst"].numpy() == np.float32(bias + 4)).all()
+
+
 def test_a_sum_past_s32_does_not_wrap():
     x, w = np.full((1, 70000, 1), 255, np.uint8), np.full((1, 70000, 1), 127, np.int8)
     assert ops.conv(x, w).item() == 2**31 - 1

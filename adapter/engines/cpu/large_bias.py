@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from adapter.core.memory import allocate
@@ -37,10 +38,18 @@ def unless_bias_is_large(problem: Weighted, run: Run) -> Run:
         return run
     channels, room = problem.bias.size, 2**31 - 1 - problem._largest_sum
 
-    def checked(tensors: Mapping[str, Tensor]) -> None:
+    def choose(tensors: Mapping[str, Tensor], usual: Callable[[], None]) -> None:
         if largest_magnitude(tensors["bias"]._pointer, channels) <= room:
-            run(tensors)
+            usual()
         else:
             _join_in_f64(problem, tensors)
 
+    def checked(tensors: Mapping[str, Tensor]) -> None:
+        choose(tensors, partial(run, tensors))
+
+    def bind(tensors: Mapping[str, Tensor]) -> Callable[[], None]:
+        unowned = {name: Tensor(each.desc, each._pointer, None, True, "cpu") for name, each in tensors.items()}
+        return partial(choose, unowned, vars(run)["bind"](tensors))
+
+    vars(checked)["bind"] = bind
     return checked

@@ -142,6 +142,7 @@ class Stage:
         """Whether that is faster too. A tiny plane takes longer to start than to sum."""
         is_tiny = self.taps * prod(axis.target for axis in self.axes[1:]) < _FEWEST_PLANE_TAPS
         is_tiny |= self._has_tiny_planes
+        is_tiny &= self._on_floats or self._vnni_dot != constant("quads")  # channels last, those would be copied
         return self.takes_planes and not (is_tiny and self.slides and self.outputs % self.work.isa.lanes == 0)
 
     @property

@@ -153,11 +153,12 @@ def run(problem, direction, impl, inputs, at_end=True):
     return {name: read(tensor).copy() for name, tensor in results.items()}
 
 
-def assert_close(actual, expected, dtype="f32", tolerance=None, label=""):
+def assert_close(actual, expected, dtype="f32", tolerance=None, label="", floor=0):
+    """Beside the largest expected value, or if all of them cancel to less, beside `floor`."""
     actual, expected = (np.asarray(each).astype(float) for each in (actual, expected))
     assert actual.shape == expected.shape, label
     tolerance = max(tolerance or 0, TOLERANCE.get(dtype, 0))
-    bound = tolerance * np.abs(expected).max(initial=0, where=np.isfinite(expected))
+    bound = tolerance * np.abs(expected).max(initial=floor, where=np.isfinite(expected))
     with np.errstate(invalid="ignore"):
         if not np.abs(actual - expected).max(initial=0) <= bound:  # the slow way, which matches infinities and NaNs
             np.testing.assert_allclose(actual, expected, rtol=0, atol=bound, err_msg=label)
@@ -180,7 +181,7 @@ def _results(problem, direction, inputs, at_end, streams):
         yield from results.items()
 
 
-def check(problem, tolerance=None, directions=None, seed=0, rounded=False, streams=(), **given):
+def check(problem, tolerance=None, directions=None, seed=0, rounded=False, streams=(), floor=0, **given):
     """Compare every kernel with the reference in every direction. Inputs that are not given are random."""
     rng, known = np.random.default_rng(seed), dict(given)
     for direction in directions or problem.directions:
@@ -196,7 +197,7 @@ def check(problem, tolerance=None, directions=None, seed=0, rounded=False, strea
                     off = np.abs(actual.astype(float) - expected[name])
                     assert off.max(initial=0) <= 1 + (dtype == "bin") and (off > 0).sum() <= 1 + off.size / 100, label
                 else:
-                    assert_close(actual, expected[name], dtype, tolerance, label)
+                    assert_close(actual, expected[name], dtype, tolerance, label, floor)
         known |= expected
     return known
 

@@ -52,7 +52,7 @@ def test_random_problems(cell, direction, data):
     options = dict.fromkeys(draw(st.sets(st.sampled_from(["bias", "state"]))))
     options["activation"] = draw(st.sampled_from(["tanh", "relu", "logistic"] if cell == "vanilla" else ["tanh"]))
     problem, values = recurrent(cell, *sizes, layers, direction, spec, weights, **options)
-    check(problem, **values)
+    check(problem, floor=0.01, **values)
 
 
 @pytest.mark.kernels

@@ -88,6 +88,7 @@ INLINE int64_t fetch_step(int vectors, const struct product *p, int64_t width, i
     return p->next ? min(64 * most, ceil_div(UNROLL * width * p->next_bytes, blocks)) : 0;
 }
 
+/* One line, two, or all: a test before each of the others would cost more than fetching it twice. */
 INLINE void fetch_weights(int vectors, uintptr_t next, int64_t step) {
     UNROLLED (int line = 0; line < most_fetched(vectors); line++) {
         if ((line == 1 || line == 2) && step <= 64 * line) return;

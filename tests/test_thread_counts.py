@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from test_convolution import convolution, valid, windows
 
 import adapter
-from adapter import Convolution, InnerProduct
+from adapter import LRN, Convolution, InnerProduct
 
 
 def assert_same_bits(problem, isa, directions=("forward_inference",), counts=(1, 2, 7, 40)):
@@ -64,6 +64,14 @@ def test_the_micro_kernel_sums_in_one_order(problem, isa):
 )
 def test_every_pass(problem, isa):
     assert_same_bits(problem, isa, ["forward_inference", "backward_data", "backward_weights"])
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("spec", ["f32:ncw", "f32:nwc", "f32:nCw16c"])
+@pytest.mark.parametrize("size", [2, 5, 9])
+def test_lrn(size, spec, isa):
+    problem = LRN(desc((2, 80, 1024), spec), size, 2.0)
+    assert_same_bits(problem, isa, ["forward_inference", "backward"], (1, 4, 40))
 
 
 @given(windows(["f32"]), st.sampled_from(ISAS))

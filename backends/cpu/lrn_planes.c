@@ -57,8 +57,9 @@ INLINE void finish(struct loop_shape shape, const struct channels *c, int64_t i,
     vf out[2];
     scale_both(p, DELAY, from[0] + i, from[1] + i, out);
     if (shape.backward) {
-        vf spread[2];
-        BOTH (u) spread[u] = out[u] * (vf_load(c->x[c->before + u] + i) / p->base[DELAY - 1][u]);
+        vf spread[2]; /* held, or the loop and its tail might fuse different products, and round apart */
+        BOTH (u) out[u] = held(out[u]);
+        BOTH (u) spread[u] = held(out[u] * (vf_load(c->x[c->before + u] + i) / p->base[DELAY - 1][u]));
         finish_gradients(c, i, spread, *carried, out);
         *carried += carried_vectors(c->before, c->after);
     }

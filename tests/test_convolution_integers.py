@@ -79,6 +79,16 @@ def test_a_saturated_bias_does_not_wrap(layer, ending):
         check(problem, directions=["forward_inference"], rounded=True, bias=np.r_[np.arange(layer[1] - 1), extreme])
 
 
+@pytest.mark.parametrize("isa", ISAS if not ONLY_ISA else [])
+def test_a_saturated_bias_with_winograd_weights_under_other_settings(isa):
+    problem = convolution((1, 64, 12, 12), 64, 3, "u8:any", weights="s8:any", bias="s32", dtype="f32")
+    step = adapter.primitive(problem, engine="cpu", impl=f"winograd:{isa}")
+    ones = {"src": np.ones(problem.src.shape, np.uint8), "weights": np.ones(problem.weights.shape, np.int8)}
+    for settings in ({}, {"isa": "portable"}, {"impl": "direct"}):
+        with adapter.config(**settings):
+            assert (step(**ones, bias=np.full(64, 2**31 - 1, np.int32))["dst"].numpy() == np.float32(2**31 + 575)).all()
+
+
 def test_a_repeated_call_looks_at_its_bias_again():
     step = adapter.primitive(
         convolution((1, 4, 3), 2, 1, "u8:any", weights="s8:any", bias="s32", dtype="f32"), engine="cpu"

@@ -195,4 +195,6 @@ class Pass:
         return is_bytes and are_alike and bool(np.abs(self.problem._quants.dst.scale) < 1e30)
 
     def plan(self, fields: dict[str, Any]) -> Plan:
-        return Plan(self.descs, unless_bias_is_large(self.problem, self.kernel.fill(**fields).on(*self.arguments)))
+        return Plan(
+            self.descs, unless_bias_is_large(self.problem, self.isa, self.kernel.fill(**fields).on(*self.arguments))
+        )

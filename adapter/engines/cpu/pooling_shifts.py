@@ -13,7 +13,6 @@ from adapter.core.problem import Descs, Direction
 from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, constant, implements, type_code
 from adapter.engines.cpu.pooling import operation_of, suits_strips
-from adapter.engines.cpu.pooling_cells import cells_along
 from adapter.engines.cpu.pooling_masks import LANES, masked_planes
 from adapter.engines.cpu.tiling import even_piece, few_tasks, outgrows_cache, round_up, stream_choices
 from adapter.primitives.pooling import Pooling
@@ -35,14 +34,25 @@ def _offset(plane: tuple[int, ...], moves: Sequence[int]) -> int:
     return sum(move * prod(plane[i + 1 :]) for i, move in enumerate(moves))
 
 
+def _has_tap(size: int, move: int) -> np.ndarray:
+    return (np.arange(size) >= -move) & (np.arange(size) < size - move)
+
+
 def _bits(plane: tuple[int, ...], taps: list[tuple[int, ...]], length: int) -> bytes:
     """Which pixels have each of some taps, given how far along each axis those lie."""
     exist = []
     for moves in taps:
-        along = (np.isin(np.arange(size) + move, range(size)) for size, move in zip(plane, moves, strict=True))
-        exist.append(np.resize(reduce(np.logical_and.outer, along), 8 * length + 8))
+        exist.append(np.resize(reduce(np.logical_and.outer, map(_has_tap, plane, moves)), 8 * length + 8))
     bits = np.array(exist)
     return b"".join(np.packbits(bits[:, i : i + 8 * length], bitorder="little").tobytes() for i in range(8))
+
+
+def _divisors(problem: Pooling, axis: Axis) -> np.ndarray:
+    if problem.algorithm == "avg_include_padding":
+        return np.full(axis.size, axis.kernel)
+    return np.asarray(
+        np.sum([_has_tap(axis.size, move) for move in _moves(axis, Direction.forward_inference)], 0).clip(1)
+    )
 
 
 def _numbers(problem: Pooling) -> bytes:
@@ -51,8 +61,7 @@ def _numbers(problem: Pooling) -> bytes:
         codes = (np.arange(axis.size) * step for axis, step in zip(problem._axes, problem._code[0], strict=True))
         numbers = reduce(np.add.outer, codes)
     else:
-        divisors = (np.array([cell.divisor for cell in cells_along(problem, axis, True)]) for axis in problem._axes)
-        numbers = reduce(np.multiply.outer, divisors)
+        numbers = reduce(np.multiply.outer, (_divisors(problem, axis) for axis in problem._axes))
     return np.resize(numbers.astype(np.uint8), numbers.size + _GROUP).tobytes()
 
 

@@ -108,6 +108,16 @@ def test_one_output_of_the_large_inputs_does_not_vouch_for_the_others():
     assert_accurate(x, w, 0)
 
 
+@pytest.mark.parametrize("words", [96, 1000, 4608, 16384])
+def test_equal_terms_that_all_round_alike_stay_within_the_bound(words):
+    x = np.float32(np.ones((words, 1)) * np.linspace(1, 3, 40))
+    for excess in (0.0075, 0.012, 0.02):
+        w = np.float32((np.resize([1, 1, 0, -1, -1, 0], words) + excess) * np.linspace(1, 2, 64)[:, None])
+        result = run(convolution((1, words, 40), 64, 1, bias=None), FORWARD, PAIRED, {"src": x, "weights": w})["dst"][0]
+        exact = w.astype(float) @ x
+        assert (np.abs(result - exact) <= 1e-4 * np.abs(exact).max(0)).all()
+
+
 def test_an_output_whose_weights_start_small_keeps_its_accuracy():
     x, w = sample()
     w[3, :100], w[70] = 1e-9, 1e-9 * (np.arange(200) >= 100)
@@ -162,3 +172,11 @@ def test_only_auto_takes_it_and_only_where_it_is_faster():
 
     assert chosen((1, 512, 14, 14), 512, 1) == (PAIRED if has("adders") else "direct:avx512")
     assert chosen((1, 512, 14, 14), 512, 1, algorithm="direct") == chosen((1, 512, 3, 3), 512, 1) == "direct:avx512"
+
+
+def test_long_sums_of_one_sign_lose_little():
+    rng = np.random.default_rng(0)
+    x, w = np.float32(rng.normal(size=(8192, 20)).clip(0) + 1), np.float32(rng.normal(size=(64, 8192)))
+    result = run(convolution((1, 8192, 20), 64, 1, bias=None), FORWARD, PAIRED, {"src": x, "weights": w})["dst"][0]
+    exact = w.astype(float) @ x
+    assert np.abs(result - exact).max() < 1e-6 * np.abs(exact).max()

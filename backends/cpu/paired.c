@@ -5,11 +5,14 @@
 
 #ifdef ISA_avx512
 enum { SAMPLES = 32 };
+enum {
+    STRETCH = 6
+}; /* chunks, after which the sums shed their a0 a1: those would swamp the last bits of a longer one */
 
 struct scratch {
-    float *weights, *partial;
+    float *weights, *partial, *pairs;
     struct row_place *rows, *chosen;
-    struct row_sums *sums;
+    struct row_state *states;
     float *usual; /* an estimate of the squares in a row */
 };
 
@@ -25,7 +28,8 @@ static struct scratch carve(const struct convolution_plan *plan, struct arena *a
     struct scratch s;
     s.weights = take(arena, 4 * plan->chunk_words * PANEL), s.partial = take(arena, 4 * rows * PANEL);
     s.rows = take(arena, rows * sizeof *s.rows), s.chosen = take(arena, rows * sizeof *s.chosen);
-    s.sums = take(arena, rows * sizeof *s.sums), s.usual = take(arena, sizeof *s.usual);
+    s.states = take(arena, rows * sizeof *s.states), s.usual = take(arena, sizeof *s.usual);
+    s.pairs = take(arena, 4 * rows * ceil_div(plan->phases->chunk_count, STRETCH));
     return s;
 }
 
@@ -76,20 +80,34 @@ INLINE void measure_segment(const float *a, int64_t length, vf pairs[TRIPLE], vf
     }
 }
 
+INLINE float signed_sum(const vf pairs[TRIPLE]) {
+    vf sum = {0};
+    UNROLLED (int v = 0; v < TRIPLE; v++) sum += vf_select((vmask)(0x041041041041 >> v * VL), -pairs[v], pairs[v]);
+    return sum_lanes(sum)[0];
+}
+
+/* Where a chunk that ends a stretch has the rows' sums of a0 a1, since each last took such a chunk; or null. */
+INLINE float *stretch_pairs(const struct task *task, const struct scratch *s, int64_t chunk) {
+    const bool ends = chunk % STRETCH == STRETCH - 1 || chunk == task->plan->phases->chunk_count - 1;
+    return ends ? s->pairs + chunk / STRETCH * box_size(&task->tile) : NULL;
+}
+
 static void measure_rows(const struct task *task, const struct scratch *s) {
     const struct phase *phase = task->plan->phases;
     int64_t at[AXES] = {0}, same[AXES], r = 0;
     do {
         const int64_t a = locate_cycle(task->plan->patch.axes, phase, at, same);
         vf pairs[TRIPLE] = {0}, squares[TRIPLE] = {0};
-        for (const struct chunk *chunk = phase->chunks; chunk < phase->chunks + phase->chunk_count; chunk++) {
+        for (int64_t number = 0; number < phase->chunk_count; number++) {
+            const struct chunk *chunk = phase->chunks + number;
             if (chunk->skips && !reaches(task, chunk, at)) continue;
             for (int64_t i = chunk->segment; i < chunk->segment + chunk->segment_count; i++)
                 measure_segment(element(task->patch, a + phase->segments[i].patch, F32), phase->segments[i].length,
                                 pairs, squares);
+            float *const settled = stretch_pairs(task, s, number);
+            if (settled) settled[r] = signed_sum(pairs), pairs[0] = pairs[1] = pairs[2] = (vf){0};
         }
-        s->sums[r] = (struct row_sums){sum_lanes(pairs[0] + pairs[1] + pairs[2])[0],
-                                       sum_lanes(squares[0] + squares[1] + squares[2])[0], false};
+        s->states[r].squares = sum_lanes(squares[0] + squares[1] + squares[2])[0];
         s->rows[r] = (struct row_place){a, r * PANEL, task->finish.out ? target_offset(task, at) : 0};
     } while (r++, next_position(at, task->tile.count, AXES));
 }
@@ -107,7 +125,7 @@ static void choose_rows(const struct rows_in_hand *rows, const struct chunk *chu
     int64_t at[AXES] = {0}, r = 0, count = 0;
     do {
         s->chosen[count] = s->rows[r];
-        count += s->sums[r].is_plain == plain && (!chunk->skips || reaches(rows->task, chunk, at));
+        count += s->states[r].is_plain == plain && (!chunk->skips || reaches(rows->task, chunk, at));
     } while (r++, next_position(at, rows->task->tile.count, AXES));
     p->rows = s->chosen, p->row_count = count;
 }
@@ -147,7 +165,7 @@ static bool multiply_in_pairs(const struct rows_in_hand *rows, const float *pane
         if (!i && !choose_scales(&columns, &p, panel, usual / (float)words)) return false;
         scale_chunk(&columns, &p, panel, rows->s.weights);
         if (is_last && !settle_columns(&columns, words, usual, ending)) return false;
-        if (p.row_count) multiply_triples(&p, is_last ? ending : NULL);
+        if (p.row_count) multiply_triples(&p, stretch_pairs(rows->task, &rows->s, i), is_last ? ending : NULL);
     }
     return true;
 }
@@ -163,7 +181,7 @@ static struct ending ending_of(const struct rows_in_hand *rows, int64_t channel,
     const struct task *task = rows->task;
     struct ending ending = {.finish = {task->sums + (channel - task->channel), NULL, 0, -INFINITY, INFINITY},
                             .last = 4 * ((lanes - 1) % VL + 1),
-                            .rows = rows->s.sums};
+                            .rows = rows->s.states};
     if (task->finish.out) ending.finish = task->finish, ending.finish.out += channel;
     if (ending.finish.residual) ending.finish.residual += channel;
     for (int i = 0; task->bias && i < lanes; i += VL)
@@ -173,7 +191,7 @@ static struct ending ending_of(const struct rows_in_hand *rows, int64_t channel,
 
 static void mark_plain_rows(struct rows_in_hand *rows, bool all) {
     rows->plain = 0;
-    for (struct row_sums *row = rows->s.sums; row < rows->s.sums + rows->count; row++)
+    for (struct row_state *row = rows->s.states; row < rows->s.states + rows->count; row++)
         rows->plain += row->is_plain = all || !is_near(vf_splat(row->squares), *rows->s.usual);
 }
 

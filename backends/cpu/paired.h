@@ -1,6 +1,10 @@
 /* Winograd's inner product of 1968: a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1. The last two terms belong to a
  * row and to a column, so two products take two additions and one FMA. Where the adders would otherwise stand idle, a
- * triple of words, which is such a pair and a plain product, takes the time of two. Only with AVX-512. */
+ * triple of words, which is such a pair and a plain product, takes the time of two. Only with AVX-512.
+ *
+ * On data of one sign, the a0 a1 would pile up and swamp the sum's last bits. So each pair negates the sum, and the
+ * weights of a segment's first, third and later odd triples are negated to match. Their last two terms then count as
+ * negative. */
 #pragma once
 #include "convolution.h"
 #include "simd/functions.h"
@@ -9,9 +13,9 @@
 enum { TRIPLE = 3 }; /* a segment's words go in these, and its last one or two plainly */
 
 /* A row's `partial` is PANEL times its number. */
-struct row_sums {
-    float pairs, squares; /* of a0 a1, and of every word */
-    bool is_plain;        /* in the present panel */
+struct row_state {
+    float squares;
+    bool is_plain; /* in the present panel */
 };
 
 /* A panel's, as they are scaled. */
@@ -30,7 +34,7 @@ struct ending {
     int last;      /* the bytes of its last vector */
     float squares; /* of its largest column */
     float least;   /* times a row's squares and those, what its largest result must reach to be trusted */
-    struct row_sums *rows;
+    struct row_state *rows;
     int64_t doubts; /* how many rows have turned plain */
 };
 
@@ -58,7 +62,8 @@ void scale_chunk(struct columns *columns, const struct product *p, const float *
 /* After the last chunk, completes the ending. False if the scales did not suit the whole of some column. */
 bool settle_columns(const struct columns *columns, int64_t words, float usual, struct ending *ending);
 
-/* As `multiply`, on dense weights, with the columns' `pairs` for a bias. Given an ending, it writes those rows whose
- * sums it can trust, and marks the others as plain. */
-void multiply_triples(const struct product *p, struct ending *ending);
+/* As `multiply`, on dense weights, with the columns' `pairs` for a bias. Each row then loses its sum of a0 a1 in
+ * `row_pairs`, if given. With an ending, it writes those rows whose sums it can trust, and marks the others as plain.
+ */
+void multiply_triples(const struct product *p, const float *row_pairs, struct ending *ending);
 #endif

@@ -7,10 +7,10 @@ enum { HEIGHT = 4 }; /* rows in a block */
 #define EACH_ROW(r) UNROLLED (int r = 0; r < rows; r++)
 #define EACH_VECTOR(v) UNROLLED (int v = 0; v < vectors; v++)
 
-/* In one piece, or the compiler would work out the factors early and spill them. */
+/* Less the sum so far. In one piece, or the compiler would work out the factors early and spill them. */
 INLINE vf add_pair(vf sum, vf a0, vf a1, vf b0, vf b1) {
     vf one, other;
-    __asm__ volatile("vaddps %6, %3, %1; vaddps %5, %4, %2; vfmadd231ps %2, %1, %0"
+    __asm__ volatile("vaddps %6, %3, %1; vaddps %5, %4, %2; vfmsub231ps %2, %1, %0"
                      : "+v"(sum), "=&v"(one), "=&v"(other)
                      : "v"(a0), "v"(a1), "v"(b0), "v"(b1));
     return sum;
@@ -40,8 +40,8 @@ INLINE void add_triple(int rows, int vectors, const float *const a[], int64_t at
 }
 
 INLINE void end_row(int vectors, struct ending *e, const struct row_place *place, vf sums[]) {
-    struct row_sums *row = e->rows + (uint64_t)place->partial / PANEL;
-    EACH_VECTOR (v) sums[v] = held((sums[v] - row->pairs) * e->factors[v]);
+    struct row_state *row = e->rows + (uint64_t)place->partial / PANEL;
+    EACH_VECTOR (v) sums[v] = held(sums[v] * e->factors[v]);
     vf largest = sums[0]; /* of the whole vectors */
     UNROLLED (int v = 1; v < vectors; v++)
         if (v < vectors - 1 || e->last == 4 * VL) largest = larger_magnitude(largest, sums[v]);
@@ -51,8 +51,9 @@ INLINE void end_row(int vectors, struct ending *e, const struct row_place *place
 }
 
 /* If `count` is less than its rows, it repeats the last. Returns where the prefetching has got to. */
-INLINE uintptr_t multiply_block(int rows, int vectors, const struct product *p, struct ending *ending,
-                                const struct row_place *places, int64_t count, uintptr_t next, int64_t step) {
+INLINE uintptr_t multiply_block(int rows, int vectors, const struct product *p, const float *row_pairs,
+                                struct ending *ending, const struct row_place *places, int64_t count, uintptr_t next,
+                                int64_t step) {
     vf sums[HEIGHT][BLOCK_VECTORS];
     const float *a[HEIGHT], *b = (const float *)p->b;
 #define PLACE(r) places[count < rows ? min(r, count - 1) : r]
@@ -72,6 +73,9 @@ INLINE uintptr_t multiply_block(int rows, int vectors, const struct product *p, 
             __builtin_prefetch((const void *)next, 0, 2), __builtin_prefetch((const void *)(next + 64), 0, 2);
             add_triple(rows, vectors, a, at, b, sums);
         }
+        if ((uint32_t)segment->length / TRIPLE % 2)
+            EACH_ROW (r)
+                EACH_VECTOR (v) __asm__("vxorps %1, %0, %0" : "+v"(sums[r][v]) : "v"(vf_splat(-0.0f)));
         for (; at < end; at = (int64_t)opaque((const void *)(at + 1)), b += PANEL)
             add_word(rows, vectors, a, at, b, sums);
     }
@@ -81,6 +85,8 @@ INLINE uintptr_t multiply_block(int rows, int vectors, const struct product *p, 
         float *partial = (float *)p->partial + places[r].partial;
         if (p->continues)
             EACH_VECTOR (v) sums[r][v] += vf_load(partial + v * VL);
+        if (row_pairs)
+            EACH_VECTOR (v) sums[r][v] -= row_pairs[(uint64_t)places[r].partial / PANEL];
         if (ending) end_row(vectors, ending, places + r, sums[r]);
         else
             EACH_VECTOR (v) vf_store(partial + v * VL, sums[r][v]);
@@ -89,26 +95,27 @@ INLINE uintptr_t multiply_block(int rows, int vectors, const struct product *p, 
 }
 
 /* Blocks are as even as they can be. */
-INLINE void multiply_rows(int vectors, const struct product *p, struct ending *ending) {
+INLINE void multiply_rows(int vectors, const struct product *p, const float *row_pairs, struct ending *ending) {
     const int64_t blocks = ceil_div(p->row_count, HEIGHT), larger = p->row_count - blocks * (HEIGHT - 1);
     const int64_t step = min(128, ceil_div(4 * TRIPLE * PANEL, blocks));
     const struct row_place *places = p->rows, *const end = places + p->row_count;
     uintptr_t next = (uintptr_t)p->next;
     for (int64_t block = 0; block < larger; block++, places += HEIGHT)
-        next = multiply_block(HEIGHT, vectors, p, ending, places, HEIGHT, next, step);
+        next = multiply_block(HEIGHT, vectors, p, row_pairs, ending, places, HEIGHT, next, step);
     for (; places < end; places += HEIGHT - 1)
-        next = multiply_block(HEIGHT - 1, vectors, p, ending, places, end - places, next, step);
+        next = multiply_block(HEIGHT - 1, vectors, p, row_pairs, ending, places, end - places, next, step);
 }
 
 #define ROWS_FUNCTION(name, vectors) \
-    static __attribute__((noinline)) void name(const struct product *p, struct ending *ending) { \
-        multiply_rows(vectors, p, ending); \
+    static __attribute__((noinline)) void name(const struct product *p, const float *row_pairs, \
+                                               struct ending *ending) { \
+        multiply_rows(vectors, p, row_pairs, ending); \
     }
 ROWS_FUNCTION(multiply_two, 2)
 ROWS_FUNCTION(multiply_three, 3)
 ROWS_FUNCTION(multiply_four, 4)
 
-void multiply_triples(const struct product *p, struct ending *ending) {
-    (p->lanes > 3 * VL ? multiply_four : p->lanes > 2 * VL ? multiply_three : multiply_two)(p, ending);
+void multiply_triples(const struct product *p, const float *row_pairs, struct ending *ending) {
+    (p->lanes > 3 * VL ? multiply_four : p->lanes > 2 * VL ? multiply_three : multiply_two)(p, row_pairs, ending);
 }
 #endif

@@ -28,20 +28,27 @@ void scale_chunk(struct columns *c, const struct product *p, const float *panel,
     EACH_SEGMENT(segment) {
         const float *from = panel + segment->panel * PANEL, *const end = from + segment->length * PANEL;
         vf b[TRIPLE];
-#define SCALE(k, v) \
-    b[k] = held(vf_load(from + k * PANEL + v * VL)), bits[v] |= (vi)b[k], b[k] *= scales[v], \
+#define SCALE(k, v, sign) \
+    b[k] = held(vf_load(from + k * PANEL + v * VL)), bits[v] |= (vi)b[k], b[k] *= sign > 0 ? scales[v] : -scales[v], \
     squares[k][v] += b[k] * b[k], vf_store(to + k * PANEL + v * VL, b[k])
-        for (; end - from >= TRIPLE * PANEL; from += TRIPLE * PANEL, to += TRIPLE * PANEL)
-            EACH_VECTOR (v) SCALE(0, v), SCALE(1, v), SCALE(2, v), pairs[v] -= b[0] * b[1];
+        while (end - from >= TRIPLE * PANEL)
+            UNROLLED (int sign = -1; sign <= 1; sign += 2) {
+                if (end - from < TRIPLE * PANEL) break;
+                EACH_VECTOR (v) {
+                    UNROLLED (int k = 0; k < TRIPLE; k++) SCALE(k, v, sign);
+                    pairs[v] -= sign > 0 ? b[0] * b[1] : -b[0] * b[1];
+                }
+                from += TRIPLE * PANEL, to += TRIPLE * PANEL;
+            }
         for (; from < end; from += PANEL, to += PANEL)
-            EACH_VECTOR (v) SCALE(0, v);
+            EACH_VECTOR (v) SCALE(0, v, 1);
     }
     EACH_VECTOR (v)
         c->pairs[v] = pairs[v], c->bits[v] = bits[v], c->squares[v] += squares[0][v] + squares[1][v] + squares[2][v];
 }
 
-/* A sum's error is up to 2^-22 of the squares of its terms, and a usual row's largest is 1 / sqrt(words) of them. One
- * that reaches this share has errors under 1e-4 of it. */
+/* A usual row's largest sum is 1 / sqrt(words) of the squares of its terms. Its errors are about 2^-24 of those, or up
+ * to eight times that if its words repeat in step with the signs, and so all round alike. */
 static float least_share(int64_t words) { return 1 / fminf(16 * sqrtf((float)words), 400); }
 
 bool settle_columns(const struct columns *c, int64_t words, float usual, struct ending *ending) {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import lcm, prod
 from typing import Any
 
@@ -187,15 +186,13 @@ def _lines(count: int, stride: int, tasks: int, reach: tuple[int, int], multiple
     )
 
 
-def _plan(
-    problem: LRN, direction: Direction, isa: Isa, direct: str, ways: Sequence[dict[str, Any]] = ({},), **shape: Any
-) -> Plan:
-    """Each of `ways` replaces some fields, and gives the same bits."""
+def _plan(problem: LRN, direction: Direction, isa: Isa, direct: str, **shape: Any) -> Plan:
+    """Each of the shape's `ways` replaces some fields, and gives the same bits."""
     require(min(problem.k, problem.alpha) >= 0, "a negative k or alpha can make the base negative")
     tag = channel_block(problem.src, max(isa.lanes, 8))[0]
     inputs, outputs = problem.arguments(direction)
     descs = {name: desc.replace(format=tag) for name, desc in (inputs | outputs).items() if name != "workspace"}
-    kernel = Kernel("lrn", isa, 6 * problem.src.size)
+    kernel, ways = Kernel("lrn", isa, 6 * problem.src.size), shape.pop("ways", [{}])
     shape["pairs"] = kernel.table("struct lrn_pair", shape.get("pairs", ()))
     kernel.fill(
         [way | {"stream": stream} for stream in stream_choices(2 * descs["src"].nbytes) for way in ways],

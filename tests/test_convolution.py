@@ -331,7 +331,7 @@ def test_auto_weighs_weights_from_memory_against_products(isa):
     src, weights = MemoryDesc((1, 512, 7, 7), "f32", "any"), MemoryDesc((512, 512, 3, 3), "f32", "any")
     with adapter.config(isa=isa):
         chosen = adapter.primitive(Convolution(src, weights, padding=1), engine="cpu").impl
-    assert chosen == {"avx512": "direct:avx512", "avx2": "winograd:avx2"}[isa]
+    assert chosen == {"avx512": "compact:avx512", "avx2": "winograd:avx2"}[isa]
 
 
 @pytest.mark.parametrize(

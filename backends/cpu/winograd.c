@@ -2,11 +2,10 @@
  * Both are exact on integers. F(2,3) has its weights doubled on each axis. F(4,3) then takes the points +-1 and +-2,
  * and gives 576 times each sum modulo 2^32, which determines a sum of up to 26 bits: more channels go in several
  * rounds. A window other than 3x3 comes in pieces, which the products sum over as they do over channels. */
-#include "convolution.h"
+#include "winograd.h"
+
 #include "simd/functions.h"
 
-#define P 0.625f
-#define Q 1.5f
 #define ONE_THIRD 0xaaaaaaabu /* modulo 2^32 */
 typedef uint16_t halves __attribute__((vector_size(4 * VL)));
 
@@ -66,25 +65,24 @@ struct method {
     bool planar, integers;
 };
 
-/* They are (points, tiles, groups, pieces, words) and (points, tiles, channels). The odd line between points keeps them
- * in different cache sets. */
-struct scratch {
-    int32_t *sources, *products;
-    struct row_place *rows;
-    int64_t source_pitch, source_point, product_pitch, product_point;
-};
+INLINE int64_t source_chunks(const struct convolution_plan *plan) { return ceil_div(plan->patch.words, COMPACT_WORDS); }
 
-static struct scratch carve(const struct convolution_plan *plan, struct arena *arena) {
+static struct transformed carve(const struct convolution_plan *plan, struct arena *arena) {
     const int64_t points = plan->winograd->rows * plan->winograd->side;
     const int64_t groups = ceil_div(plan->tile_panels, panels_per_group(plan));
     int64_t tiles = 1;
     for (const struct patch_axis *a = plan->patch.axes; a < plan->patch.axes + AXES; a++)
         tiles *= a->period > 1 ? ceil_div(a->tile, a->period) * a->dilation : a->tile;
-    struct scratch s = {.source_pitch = round_up(groups * plan->winograd->piece_count * plan->patch.words, VL),
-                        .product_pitch = plan->tile_panels * plan->width};
+    if (plan->compact) tiles = COMPACT_TILES;
+    struct transformed s = {.source_pitch = round_up(groups * plan->winograd->piece_count * plan->patch.words, VL),
+                            .source_chunk = COMPACT_WORDS,
+                            .product_pitch = plan->tile_panels * plan->width};
     s.source_point = round_up(tiles * s.source_pitch, 2 * LINE) + LINE,
     s.product_point = round_up(tiles * s.product_pitch, 2 * LINE) + LINE;
-    s.sources = take(arena, 4 * points * s.source_point);
+    if (plan->compact)
+        s.source_pitch = COMPACT_WORDS, s.source_point = tiles * COMPACT_WORDS,
+        s.source_chunk = points * s.source_point;
+    s.sources = take(arena, 4 * (plan->compact ? source_chunks(plan) * s.source_chunk : points * s.source_point));
     s.products = take(arena, 4 * points * s.product_point);
     s.rows = take(arena, tiles * sizeof *s.rows);
     return s;
@@ -109,7 +107,7 @@ INLINE bool next_tile(const struct task *task, int64_t at[AXES]) {
 
 /* The last vector spills into the place of what is transformed next. */
 INLINE void transform_piece(struct method method, const struct window_piece piece, const int32_t *from, int64_t down,
-                            int64_t across, int64_t words, int32_t *to, int64_t point) {
+                            int64_t across, int64_t words, int32_t *to, int64_t point, int64_t chunk) {
     const int m = method.m, side = m + 2, type = method.integers ? S16 : F32;
     _Alignas(64) int32_t half[6 * 6 * VL];
     if (method.planar && piece.end[1] - piece.first[1] < side) memset(half, 0, sizeof half);
@@ -118,6 +116,7 @@ INLINE void transform_piece(struct method method, const struct window_piece piec
             transform_source(m, type, from + i, across, to + i, point);
             continue;
         }
+        if (i && i % COMPACT_WORDS == 0) to += chunk - COMPACT_WORDS;
         _Pragma("GCC unroll 1") for (int x = piece.first[1]; x < piece.end[1]; x++)
             transform_source(m, type, from + x * across + i, down, half + x * VL, side * VL);
         _Pragma("GCC unroll 1") for (int y = piece.first[0]; y < piece.end[0]; y++)
@@ -125,7 +124,7 @@ INLINE void transform_piece(struct method method, const struct window_piece piec
     }
 }
 
-INLINE void transform_tiles(struct method method, const struct task *task, const struct scratch *s) {
+INLINE void transform_tiles(struct method method, const struct task *task, const struct transformed *s) {
     const struct convolution_plan *plan = task->plan;
     const struct patch_axis *axes = plan->patch.axes;
     const struct window_piece *pieces = plan->winograd->pieces, *end = pieces + plan->winograd->piece_count;
@@ -139,12 +138,13 @@ INLINE void transform_tiles(struct method method, const struct task *task, const
         int32_t *to = row;
         for (int64_t group = 0; group < groups; group++, from += words)
             for (const struct window_piece *piece = pieces; piece < end; piece++, to += words)
-                transform_piece(method, *piece, from + piece->place, steps[0], steps[1], words, to, s->source_point);
+                transform_piece(method, *piece, from + piece->place, steps[0], steps[1], words, to, s->source_point,
+                                s->source_chunk);
     } while (row += s->source_pitch, next_tile(task, at));
 }
 
 /* Words `start` to `end` of all the pieces. */
-static void multiply_points(const struct task *task, const struct scratch *s, int64_t tiles, int64_t start,
+static void multiply_points(const struct task *task, const struct transformed *s, int64_t tiles, int64_t start,
                             int64_t end) {
     const struct convolution_plan *plan = task->plan;
     const struct winograd_weights_plan *winograd = plan->winograd;
@@ -196,8 +196,9 @@ INLINE vi divide_exactly(struct method method, vi v) {
     return method.planar ? (vi)((vu)v * (ONE_THIRD * ONE_THIRD)) >> 6 : (vi)((vu)v * ONE_THIRD) >> 3;
 }
 
-INLINE void restore_tile(struct method method, const struct task *task, const struct scratch *s, const int32_t *from,
-                         int64_t first, const int64_t steps[2], const int size[2], bool continues) {
+INLINE void restore_tile(struct method method, const struct task *task, const struct transformed *s,
+                         const int32_t *from, int64_t first, const int64_t steps[2], const int size[2],
+                         bool continues) {
     const int m = method.m, side = m + 2, type = method.integers ? S32 : F32, height = size[0], width = size[1];
     const int64_t down = steps[0], across = steps[1], point = s->product_point;
     const struct finish finish = task->finish;
@@ -227,7 +228,7 @@ INLINE void restore_tile(struct method method, const struct task *task, const st
     }
 }
 
-INLINE void restore_tiles(struct method method, const struct task *task, const struct scratch *s, bool continues) {
+INLINE void restore_tiles(struct method method, const struct task *task, const struct transformed *s, bool continues) {
     const int32_t *axes = task->plan->transformed, *products = s->products;
     int64_t at[AXES] = {0}, dilations[2], steps[2];
     for (int i = 0; i < 2; i++) {
@@ -245,14 +246,17 @@ INLINE void restore_tiles(struct method method, const struct task *task, const s
 
 INLINE void convolve_tiles(struct method method, const struct task *task) {
     const struct convolution_plan *plan = task->plan;
-    const struct scratch s = carve(plan, &(struct arena){task->scratch, 0});
+    const struct transformed s = carve(plan, &(struct arena){task->scratch, 0});
     int64_t at[AXES] = {0}, tiles = 0;
     do s.rows[tiles] = (struct row_place){tiles * s.source_pitch, tiles * s.product_pitch, 0};
     while (tiles++, next_tile(task, at));
+    if (task->new_patch && plan->compact && tiles < COMPACT_TILES) /* what is left there could be slow to multiply */
+        memset(s.sources, 0, 4 * source_chunks(plan) * s.source_chunk);
     if (task->new_patch) transform_tiles(method, task, &s);
     const int64_t words = plan->winograd->piece_count * plan->patch.words, round = plan->chunk_words;
     for (int64_t start = 0; start < words; start += round) {
-        multiply_points(task, &s, tiles, start, min(start + round, words));
+        if (VL == 16 && plan->compact) multiply_compact(task, &s);
+        else multiply_points(task, &s, tiles, start, min(start + round, words));
         restore_tiles(method, task, &s, start);
     }
 }

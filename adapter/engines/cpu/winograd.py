@@ -18,7 +18,7 @@ from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, imple
 from adapter.engines.cpu.patch import Patch, share_evenly, sweeps
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
 from adapter.engines.cpu.weighted import FORWARD_OR_DATA, PER_WORD, Pass, fitted_width, image_of, in_panels
-from adapter.engines.cpu.winograd_tasks import MOST_TRANSFORMED, Tasks, direct_cost
+from adapter.engines.cpu.winograd_tasks import MOST_TRANSFORMED, CompactTasks, Tasks, direct_cost
 from adapter.engines.cpu.winograd_window import SIDES, Window, windows_for
 from adapter.layout import DataType, MemoryDesc
 from adapter.layout.desc import Packing
@@ -42,10 +42,32 @@ def _require_room_for_sums(problem: Weighted) -> None:
     require(fits, "Winograd works out four times each sum, which could overflow s32")
 
 
+def _packed_choices(work: Pass) -> dict[int, Tasks]:
+    return {m: Tasks(work, Window(sweeps(work.batch, work.axes, work.widen), m, (2, 3))) for m in SIDES}
+
+
 def _unless_slower(tasks: Tasks, width: int) -> Plan:
     widest = Pass(tasks.work.problem, tasks.work.direction, chosen_isa())  # or narrower vectors would be next in line
     if max(tasks.cost, Tasks(widest, tasks.window).cost) >= direct_cost(widest):
         raise Outranked("the direct algorithm is estimated to be faster", lambda: _plan(tasks, width))
+    return _plan(tasks, width)
+
+
+@implements(Weighted, "compact", 61, FORWARD_OR_DATA)
+def compact(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
+    """F(4,3) on weights that it transforms in registers, again for every four tiles."""
+    require(isa.lanes == 16, "it needs AVX-512's registers")
+    require(problem.algorithm == "auto", f"the algorithm is {problem.algorithm}")
+    require(not problem._winograd_refusal, str(problem._winograd_refusal))
+    require(problem.weights.format != "wino_fmt", "the weights are transformed already")
+    require(problem.src.dtype.is_float and problem.weights.dtype is DataType.f32, "it takes f32 weights")
+    work = Pass(problem, direction, isa)
+    tasks = CompactTasks(work, Window(sweeps(work.batch, work.axes, work.widen), 4, (2, 3)))
+    require(tasks.transformed_words(tasks.cycles) <= MOST_TRANSFORMED, "a task's transformed source would be too large")
+    work.descs["weights"] = problem.weights.replace(format="Iohw16i" if work.widen else "Oihw16o")
+    width = fitted_width(isa, "floats", work.outputs)
+    if tasks.cost >= min(direct_cost(work), *(each.cost for each in _packed_choices(work).values())):
+        raise Outranked("another algorithm is estimated to be faster", lambda: _plan(tasks, width))
     return _plan(tasks, width)
 
 
@@ -55,7 +77,7 @@ def winograd(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(not problem._winograd_refusal, str(problem._winograd_refusal))
     _require_room_for_sums(problem)
     floats, work, given = problem.src.dtype.is_float, Pass(problem, direction, isa), problem.weights
-    choices = {m: Tasks(work, Window(sweeps(work.batch, work.axes, work.widen), m, (2, 3))) for m in SIDES}
+    choices = _packed_choices(work)
     m = given._packing.stored[1] - 2 if given._packing else min(SIDES, key=lambda m: choices[m].cost)
     zero_point: Any = problem._quants.weights.zero_point
     is_padded = given._packing and given._packing.parameters[2:3] == (work.width,)  # as some saved weights are
@@ -99,7 +121,8 @@ def decomposed(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
 def _plan(tasks: Tasks, width: int) -> Plan:
     work, window, cycles, words, pitch = tasks.work, tasks.window, tasks.cycles, tasks.words, tasks.pixel_words
     problem, kernel, quants = work.problem, work.kernel, work.problem._quants
-    if tasks.tile_panels == tasks.panels:
+    is_compact = isinstance(tasks, CompactTasks)
+    if tasks.tile_panels == tasks.panels and not is_compact:
         shared = share_evenly(window.sweeps, cycles, 1, current().threads)
         cycles = shared if tasks.transformed_words(shared) <= MOST_TRANSFORMED else cycles
     tile_panels = tasks.shared_panels(cycles)
@@ -118,6 +141,7 @@ def _plan(tasks: Tasks, width: int) -> Plan:
         "winograd": kernel.table("struct winograd_weights_plan", [transform]),
         "transformed": window.transformed,
         "pass_panels": pass_panels * tasks.transforms_weights,
+        "compact": is_compact,
         "chunk_words": tasks.round_words,
     }
     return work.plan(fields | work.stage(work.add_post_ops(chain, list(post.named(problem.post_ops))), "weights", bias))

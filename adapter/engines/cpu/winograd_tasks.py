@@ -18,6 +18,7 @@ _FEWEST, _MOST = 24, 60  # tiles in one task
 _HEAVY = 4 << 20  # bytes of weights, which every task fetches again, so that it should take the most tiles
 _ALL = 96  # tiles so few that threads share out the outputs, so that each reads the weights that it has transformed
 _TILE_CHANNELS = 64
+_FOUR_TILES = ((1, 1, 2, 2), (1, 1, 1, 4), (1, 1, 4, 1), (2, 1, 1, 2), (2, 1, 2, 1), (4, 1, 1, 1))
 _TASK_PANELS = 0.5  # that take as long as starting a task and reading its transformed source again
 
 # The cost model, in cycles of one core: for a vector of products, a vector of one tile's transform, and a vector of
@@ -25,6 +26,7 @@ _TASK_PANELS = 0.5  # that take as long as starting a task and reading its trans
 _PRODUCT = {"floats": 0.55, "pairs": 0.3, "quads": 0.15}
 _UNFOLDED = 1.33  # times as long, for such short sums and their staging
 _TRANSFORM = {2: 70, 4: 220}
+_COMPACT = 125  # to transform nine vectors of weights in registers, and multiply four tiles by them
 _PIXEL = 10  # whatever its channels: staging it, and finding its tile
 _PACK, _CACHED, _BANDWIDTH, _REWRITTEN = 6, 14, 5, 2
 _CACHE = 12 << 20  # bytes; not the real size, since the choice changes how results are rounded
@@ -141,6 +143,25 @@ class Tasks:
         sources *= 1 + lanes / 32 * (self.words % lanes > 0)  # such pieces straddle cache lines
         spills = self.transformed_words(self.cycles) > _SPILLED
         moving = size / _REWRITTEN + (fetches * size + spills * 4 * window.tiles * self.tile_words) / _CACHED
+        moving *= min(8 / lanes, 1)  # processors with wider vectors move them as quickly
         taps = prod(axis.kernel for axis in work.axes)
         margin = 1 if dot_of(work.problem, work.isa) == "pairs" else _MARGIN  # direct's pairs overrun their estimate
         return _packing(work, taps) + margin * waiting * (products + moving + sources + results)
+
+
+class CompactTasks(Tasks):
+    """Of four tiles, for winograd_compact.c."""
+
+    @cached_property
+    def cycles(self) -> list[int]:
+        axes = self.window.sweeps
+        shapes = ([min(n, max(a.cycles, 1)) for a, n in zip(axes, shape, strict=True)] for shape in _FOUR_TILES)
+        return min(shapes, key=lambda cycles: tile_count(axes, cycles))
+
+    @property
+    def cost(self) -> float:
+        work, lanes, turns = self.work, self.work.isa.lanes, tile_count(self.window.sweeps, self.cycles)
+        products = turns * max(_COMPACT * _vectors(work), _fetch(9 * 4 * lanes * _vectors(work)))
+        transforms = 1.5 * self.window.tiles * _TRANSFORM[4] * (self.words + work.outputs) / lanes
+        waiting = 2 if turns == self.panels == 1 else 1  # for one task
+        return _packing(work, 9) + waiting * (products + transforms + _PIXEL * _pixels(work))

@@ -24,8 +24,7 @@ INLINE void multiply_row(bool is_inner, int tiles, int wide, int y, const struct
     const int64_t step = in->tap_step;
     const float *a = in->sources + y * SIDE * COMPACT_TILES * COMPACT_WORDS, *const end = a + in->words;
     const float *b = in->weights + (y == LAST) * 6 * step;
-    int64_t ahead =
-        4 * VL * (TAPS + max(2 * y - 1, 0)) * in->words; /* the rows share the fetching of the next inputs */
+    int64_t ahead = 4 * VL * (TAPS + max(2 * y - 1, 0)) * in->words; /* each row fetches some of the next weights */
 #define EACH_TILE(x) \
     UNROLLED (int i = 0; i < COMPACT_TILES; i++) \
         if ((x == LAST ? wide : tiles) >> i & 1)

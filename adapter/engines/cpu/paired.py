@@ -17,7 +17,7 @@ from adapter.primitives.window import Axis
 
 _FEWEST, _MOST = 96, 256  # positions in a tile: enough to repay scaling the weights
 _MOST_WORDS = 16384  # in a sum
-_WORTHWHILE = 0.97  # of the direct algorithm's time
+_WORTHWHILE = 0.89  # of the direct algorithm's time; on a core that another thread shares, it loses a tenth
 
 
 def _share_of_direct_time(work: Pass) -> float:
@@ -26,7 +26,7 @@ def _share_of_direct_time(work: Pass) -> float:
     rows = work.batch * prod(axis.out for axis in work.axes) / (2 if taps > 1 else 1)  # many skip the padding
     thin = rest if rest <= work.width // 2 else 0  # outputs, whose panel gains little
     words = work.inputs * (taps if work.axes[-1].out >= 7 else 1)  # a small plane has a chunk for each tap
-    return 0.8 + 4.5 / max(rows, 1) + (10 + thin / 5) / work.outputs + 10 / words
+    return 0.8 + 0.03 * (taps > 9) + 4.5 / max(rows, 1) + (10 + thin / 5) / work.outputs + 10 / words
 
 
 @implements(Weighted, "paired", 52, FORWARD_OR_DATA)

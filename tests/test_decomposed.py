@@ -12,8 +12,8 @@ from test_convolution import convolution, post_ops, valid
 import adapter
 from adapter import Convolution, Deconvolution, Direction, Quant, post
 from adapter.core import registry
-from adapter.engines.cpu import winograd
-from adapter.engines.cpu.winograd_tasks import Tasks
+from adapter.engines.cpu import winograd_tasks
+from adapter.engines.cpu.winograd_tasks import TasksByRows, TasksInPasses
 
 NAMES = [f"decomposed:{isa}" for isa in ISAS if isa != "cuda"]
 pytestmark = pytest.mark.usefixtures("fresh_plans")
@@ -32,7 +32,8 @@ def compare(problem, direction="forward_inference", m=4, tolerance=None, seed=0,
     values = {name: random_values(each, rng) for name, each in inputs.items()} | given
     ((name, expected),) = run(problem, direction, "ref", values).items()
     registry._forget()
-    with mock.patch.object(Tasks, "cost", property(lambda tasks: tasks.window.m != m)):
+    cost = property(lambda tasks: tasks.window.m != m)
+    with mock.patch.object(TasksByRows, "cost", cost), mock.patch.object(TasksInPasses, "cost", cost):
         for impl in NAMES:
             actual = run(problem, direction, impl, values, at_end=seed % 4 != 3)[name]
             assert_close(actual, expected, outputs[name].dtype, tolerance, f"{impl}, m={m}: {problem}")
@@ -65,6 +66,7 @@ def test_small_problems(problem, m):
         ((2, 120, 15, 17), 120, 3, {"padding": 1, "groups": 5}),
         ((1, 60, 15, 17), 270, 3, {"padding": 1, "groups": 3}),
         ((1, 20, 7, 13, 18), 40, 3, {"padding": 1}),
+        ((2, 150, 15, 13), 130, 3, {"padding": 1}),
         ((3, 40, 700), 80, 9, {"padding": 4}),
         ((2, 40, 17, 17), 80, (7, 1), {"padding": (3, 0)}),
     ],
@@ -138,9 +140,9 @@ def test_integers_are_exact_at_the_largest_sums(shape, kernel, stride, types):
 
 
 @pytest.mark.parametrize("groups", [1, 3])
-def test_weights_are_transformed_in_passes(groups, monkeypatch):
-    monkeypatch.setattr(winograd, "_PASS", 1)
-    compare(convolution((1, 12, 9, 11), 330, 5, groups=groups, padding=2))
+def test_narrow_weights_are_transformed_in_passes(groups, monkeypatch):
+    monkeypatch.setattr(winograd_tasks, "_PASS", 1)
+    compare(convolution((1, 12, 9, 11), 330, 5, "bf16", weights="bf16", groups=groups, padding=2))
 
 
 @pytest.mark.parametrize("kernel", [5, 7, 9])
@@ -177,7 +179,7 @@ def test_auto_counts_the_input_that_pads_an_odd_count_of_integers():
 @pytest.mark.parametrize(
     ("options", "direction", "reason"),
     [
-        ({"kernel": 3}, "forward_inference", "as it is"),
+        ({"kernel": 3, "weights": "bf16"}, "forward_inference", "as it is"),
         ({"kernel": 1}, "forward_inference", "fewer products"),
         ({"dilation": 10**6, "padding": 2 * 10**6}, "forward_inference", "fewer products"),
         ({"stride": 10**6}, "forward_inference", "fewer products"),

@@ -84,6 +84,7 @@ static struct transformed carve(const struct convolution_plan *plan, struct aren
         s.source_chunk = points * s.source_point;
     s.sources = take(arena, 4 * (plan->compact ? source_chunks(plan) * s.source_chunk : points * s.source_point));
     s.products = take(arena, 4 * points * s.product_point);
+    if (plan->by_rows) s.weights = take(arena, rows_of_weights_bytes(plan));
     s.rows = take(arena, tiles * sizeof *s.rows);
     return s;
 }
@@ -151,16 +152,7 @@ static void multiply_points(const struct task *task, const struct transformed *s
     const int64_t words = plan->patch.words, width = plan->width, panel_size = winograd->slots * words * width;
     const int64_t per_group = panels_per_group(plan);
     struct segment segment;
-    struct product p = {.dot = plan->patch.dot,
-                        .rows = s->rows,
-                        .row_count = tiles,
-                        .segments = &segment,
-                        .segment_count = 1,
-                        .step = 1,
-                        .width = width,
-                        .dense = true,
-                        .is_uncut = is_uncut(task, tiles),
-                        .next_bytes = 4};
+    struct product p = product_of_tiles(task, s, tiles, &segment);
     for (int64_t i = 0; i < winograd->rows * winograd->side; i++) {
         const struct winograd_point point = winograd->points[i];
         const int64_t low = max(start, point.first * words), high = max(low, min(end, point.end * words));
@@ -256,6 +248,7 @@ INLINE void convolve_tiles(struct method method, const struct task *task) {
     const int64_t words = plan->winograd->piece_count * plan->patch.words, round = plan->chunk_words;
     for (int64_t start = 0; start < words; start += round) {
         if (VL == 16 && plan->compact) multiply_compact(task, &s);
+        else if (plan->by_rows) multiply_by_rows(task, &s, tiles);
         else multiply_points(task, &s, tiles, start, min(start + round, words));
         restore_tiles(method, task, &s, start);
     }

@@ -1,5 +1,5 @@
 /* Winograd's transform of the weights, a piece of their window at a time. */
-#include "convolution.h"
+#include "winograd.h"
 
 enum { TOGETHER = 4, TASK_ELEMENTS = 2048 }; /* vectors that each slot gets at a time, and a task's part of a run */
 
@@ -9,15 +9,6 @@ struct job {
     void *to;
     int64_t first; /* panel */
 };
-
-/* Between 0 and infinity, the points come in pairs of opposite sign. */
-INLINE void transform_taps(int side, const float matrix[6][3], const vf taps[3], vf out[6]) {
-    out[0] = matrix[0][0] * taps[0], out[side - 1] = matrix[side - 1][2] * taps[2];
-    UNROLLED (int i = 1; i < side - 1; i += 2) {
-        const vf even = matrix[i][0] * taps[0] + matrix[i][2] * taps[2];
-        out[i] = even + matrix[i][1] * taps[1], out[i + 1] = even - matrix[i][1] * taps[1];
-    }
-}
 
 INLINE void transform_piece(int type, int side, const struct job *job, int64_t panel, int64_t number, int64_t start) {
     const struct winograd_weights_plan *plan = job->plan;

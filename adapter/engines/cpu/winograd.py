@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import prod
 from operator import attrgetter
 from typing import Any
 
-from adapter.core.config import current
 from adapter.core.memory import allocate
 from adapter.core.primitive import copy_into
 from adapter.core.problem import Direction
@@ -15,10 +14,17 @@ from adapter.core.protocols import Outranked, Plan, require
 from adapter.core.reorder import Reorder
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements
-from adapter.engines.cpu.patch import Patch, share_evenly, sweeps
-from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
+from adapter.engines.cpu.patch import Patch, sweeps
+from adapter.engines.cpu.tiling import ceil_div, round_up
 from adapter.engines.cpu.weighted import FORWARD_OR_DATA, PER_WORD, Pass, fitted_width, image_of, in_panels
-from adapter.engines.cpu.winograd_tasks import MOST_TRANSFORMED, CompactTasks, Tasks, direct_cost
+from adapter.engines.cpu.winograd_tasks import (
+    MOST_TRANSFORMED,
+    CompactTasks,
+    Tasks,
+    TasksByRows,
+    TasksInPasses,
+    direct_cost,
+)
 from adapter.engines.cpu.winograd_window import SIDES, Window, windows_for
 from adapter.layout import DataType, MemoryDesc
 from adapter.layout.desc import Packing
@@ -26,7 +32,6 @@ from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
 from adapter.primitives.window import Axis
 
-_PASS = 16 << 20  # bytes of weights that a call transforms at a time
 _MOST_TAPS = 1024
 _WIDTHS = (4, 8, 16, 32, 48, 64)  # of a panel of weights
 
@@ -46,10 +51,21 @@ def _packed_choices(work: Pass) -> dict[int, Tasks]:
     return {m: Tasks(work, Window(sweeps(work.batch, work.axes, work.widen), m, (2, 3))) for m in SIDES}
 
 
-def _unless_slower(tasks: Tasks, width: int) -> Plan:
+def _unpacked_choices(work: Pass) -> list[Tasks]:
+    kind = TasksByRows if work.problem.weights.dtype is DataType.f32 else TasksInPasses
+    return [kind(work, window) for window in windows_for(sweeps(work.batch, work.axes, work.widen))]
+
+
+def _fits(tasks: Tasks) -> bool:
+    return tasks.transformed_words(tasks.cycles) <= MOST_TRANSFORMED
+
+
+def _unless_slower(tasks: Tasks, width: int, rivals: Iterable[Tasks] = ()) -> Plan:
     widest = Pass(tasks.work.problem, tasks.work.direction, chosen_isa())  # or narrower vectors would be next in line
-    if max(tasks.cost, Tasks(widest, tasks.window).cost) >= direct_cost(widest):
+    if max(tasks.cost, type(tasks)(widest, tasks.window).cost) >= direct_cost(widest):
         raise Outranked("the direct algorithm is estimated to be faster", lambda: _plan(tasks, width))
+    if any(_fits(rival) and rival.cost < tasks.cost for rival in rivals):
+        raise Outranked("another way to transform the weights is estimated to be faster", lambda: _plan(tasks, width))
     return _plan(tasks, width)
 
 
@@ -63,12 +79,10 @@ def compact(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(problem.src.dtype.is_float and problem.weights.dtype is DataType.f32, "it takes f32 weights")
     work = Pass(problem, direction, isa)
     tasks = CompactTasks(work, Window(sweeps(work.batch, work.axes, work.widen), 4, (2, 3)))
-    require(tasks.transformed_words(tasks.cycles) <= MOST_TRANSFORMED, "a task's transformed source would be too large")
+    require(_fits(tasks), "a task's transformed source would be too large")
     work.descs["weights"] = problem.weights.replace(format="Iohw16i" if work.widen else "Oihw16o")
     width = fitted_width(isa, "floats", work.outputs)
-    if tasks.cost >= min(direct_cost(work), *(each.cost for each in _packed_choices(work).values())):
-        raise Outranked("another algorithm is estimated to be faster", lambda: _plan(tasks, width))
-    return _plan(tasks, width)
+    return _unless_slower(tasks, width, [*_packed_choices(work).values(), *_unpacked_choices(work)])
 
 
 @implements(Weighted, "winograd", 60, FORWARD_OR_DATA)
@@ -88,25 +102,25 @@ def winograd(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
         "the weights are packed for another problem or processor",
     )
     work.descs["weights"] = packed
-    is_asked_for = problem.algorithm == "winograd" or given.format == "wino_fmt"
-    return (_plan if is_asked_for else _unless_slower)(choices[m], width)
+    if problem.algorithm == "winograd" or given.format == "wino_fmt":
+        return _plan(choices[m], width)
+    return _unless_slower(choices[m], width, _unpacked_choices(work) if given.dtype is DataType.f32 else ())
 
 
 @implements(Weighted, "decomposed", 55, FORWARD_OR_DATA)
 def decomposed(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     """Other windows, in pieces. It takes the direct algorithm's weights, and transforms them in each call."""
     require(problem.algorithm == "auto", f"the algorithm is {problem.algorithm}")
-    require(problem._winograd_refusal, "the window is Winograd's as it is")
+    require(problem._winograd_refusal or problem.weights.dtype is DataType.f32, "the window is Winograd's as it is")
     require(problem.weights.format != "wino_fmt", "the weights are packed for a 3x3 window")
     require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
     require(prod(problem._weights_shape[2:]) <= _MOST_TAPS, "the window has too many taps")
     _require_room_for_sums(problem)
     work = Pass(problem, direction, isa)
-    axes = sweeps(work.batch, work.axes, work.widen)
-    require(all(axis.period == 1 for axis in axes), "it takes a stride only in the forward pass")
-    choices = [Tasks(work, window) for window in windows_for(axes)]
+    require(not work.widen or all(axis.stride == 1 for axis in work.axes), "it takes a stride only in the forward pass")
+    choices = _unpacked_choices(work)
     require(choices, "no axis of the window would need fewer products")
-    choices = [each for each in choices if each.transformed_words(each.cycles) <= MOST_TRANSFORMED]
+    choices = list(filter(_fits, choices))
     require(choices, "a task's transformed source would be too large")
     tasks, width = min(choices, key=attrgetter("cost")), fitted_width(isa, "floats", work.outputs)
     shape, dtype = problem._weights_shape, problem.weights.dtype
@@ -119,18 +133,13 @@ def decomposed(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
 
 
 def _plan(tasks: Tasks, width: int) -> Plan:
-    work, window, cycles, words, pitch = tasks.work, tasks.window, tasks.cycles, tasks.words, tasks.pixel_words
+    work, window, cycles, words, pitch = tasks.work, tasks.window, tasks.shared_cycles(), tasks.words, tasks.pixel_words
     problem, kernel, quants = work.problem, work.kernel, work.problem._quants
-    is_compact = isinstance(tasks, CompactTasks)
-    if tasks.tile_panels == tasks.panels and not is_compact:
-        shared = share_evenly(window.sweeps, cycles, 1, current().threads)
-        cycles = shared if tasks.transformed_words(shared) <= MOST_TRANSFORMED else cycles
     tile_panels = tasks.shared_panels(cycles)
     patch = Patch(window.sweeps, cycles, round_up(pitch, work.isa.lanes) if pitch > work.isa.lanes else pitch)
     source, offset = image_of(problem, work.descs[work.source]), -quants.src.zero_point  # type: ignore[operator]
     run, dot = PER_WORD[tasks.dot] * words * width, constant(tasks.dot)
     transform = window.struct(kernel, patch, problem.weights.dtype, zero_point=quants.weights.zero_point, run=run)
-    pass_panels = even_piece(tasks.panels, _PASS // (4 * window.slots * words * width), tile_panels)
     chain, bias = work.start_chain()
     fields = {
         "patch": patch.struct(kernel, image=source, dot=dot, inputs=work.inputs, words=words, offset=offset),
@@ -140,8 +149,7 @@ def _plan(tasks: Tasks, width: int) -> Plan:
         "width": width,
         "winograd": kernel.table("struct winograd_weights_plan", [transform]),
         "transformed": window.transformed,
-        "pass_panels": pass_panels * tasks.transforms_weights,
-        "compact": is_compact,
+        **tasks.fields(tile_panels, width),
         "chunk_words": tasks.round_words,
     }
     return work.plan(fields | work.stage(work.add_post_ops(chain, list(post.named(problem.post_ops))), "weights", bias))

@@ -7,7 +7,7 @@ from math import prod
 
 from adapter.core.config import current
 from adapter.engines.cpu.convolution import dot_of, unfolds
-from adapter.engines.cpu.patch import choose_tile, tile_count
+from adapter.engines.cpu.patch import choose_tile, share_evenly, tile_count
 from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up
 from adapter.engines.cpu.weighted import PER_WORD, Pass
 from adapter.engines.cpu.winograd_window import Window
@@ -18,6 +18,7 @@ _FEWEST, _MOST = 24, 60  # tiles in one task
 _HEAVY = 4 << 20  # bytes of weights, which every task fetches again, so that it should take the most tiles
 _ALL = 96  # tiles so few that threads share out the outputs, so that each reads the weights that it has transformed
 _TILE_CHANNELS = 64
+_PASS = 16 << 20  # bytes of weights that a call transforms at a time
 _FOUR_TILES = ((1, 1, 2, 2), (1, 1, 1, 4), (1, 1, 4, 1), (2, 1, 1, 2), (2, 1, 2, 1), (4, 1, 1, 1))
 _TASK_PANELS = 0.5  # that take as long as starting a task and reading its transformed source again
 
@@ -29,6 +30,7 @@ _TRANSFORM = {2: 70, 4: 220}
 _COMPACT = 125  # to transform nine vectors of weights in registers, and multiply four tiles by them
 _PIXEL = 10  # whatever its channels: staging it, and finding its tile
 _PACK, _CACHED, _BANDWIDTH, _REWRITTEN = 6, 14, 5, 2
+_BY_ROWS, _SHORT_SUMS = 20, 1.25  # bytes that a cycle transforms within a task, whose products take so much longer
 _CACHE = 12 << 20  # bytes; not the real size, since the choice changes how results are rounded
 _SPILLED = 1 << 20  # words of a task's transformed source, of which the second-level cache keeps little
 _MARGIN = 1.15  # on a window in pieces, whose time depends on how much of the last cache is free
@@ -43,6 +45,14 @@ def _vectors(work: Pass) -> int:
     return work.problem.groups * work.inputs * ceil_div(work.outputs, work.isa.lanes)
 
 
+def _taps(work: Pass) -> int:
+    return prod(axis.kernel for axis in work.axes)
+
+
+def _fetch_taps(work: Pass) -> float:
+    return _fetch(4 * _taps(work) * _vectors(work) * work.isa.lanes)
+
+
 def _pixels(work: Pass) -> float:
     return work.descs[work.target].size / (work.problem.groups * work.outputs)
 
@@ -52,7 +62,7 @@ def _packing(work: Pass, runs: int) -> int:
 
 
 def direct_cost(work: Pass) -> float:
-    dot, taps = dot_of(work.problem, work.isa), prod(axis.kernel for axis in work.axes)
+    dot, taps = dot_of(work.problem, work.isa), _taps(work)
     inside = prod(max(1 - (a.before + a.after) / (3 * a.out), 0.3) for a in work.axes) if dot != "quads" else 1
     weights, pixels = taps * _vectors(work), _pixels(work)
     fetch = _fetch(weights * work.isa.lanes * (4 if dot == "floats" else 1))
@@ -61,11 +71,10 @@ def direct_cost(work: Pass) -> float:
 
 
 class Tasks:
-    """Each takes some cycles of the window's axes through some panels of the weights."""
+    """Each takes some cycles of the window's axes through some panels of the weights, which are transformed already."""
 
     def __init__(self, work: Pass, window: Window) -> None:
         self.work, self.window, problem = work, window, work.problem
-        self.transforms_weights = bool(problem._winograd_refusal)
         self.dot = "floats" if problem.src.dtype.is_float else "pairs"
         self.words, self._per_group = ceil_div(work.inputs, PER_WORD[self.dot]), ceil_div(work.outputs, work.width)
         self.panels, self.tile_panels = problem.groups * self._per_group, self._tile_panels()
@@ -96,19 +105,34 @@ class Tasks:
     def _weight_bytes(self) -> float:
         return self.window.slots * _vectors(self.work) * self.work.isa.lanes * 4 / PER_WORD[self.dot]
 
-    @cached_property
-    def cycles(self) -> list[int]:
-        window, cycles = self.window, [axis.cycles for axis in self.window.sweeps]
-        most = max(_FEWEST, min(_MOST, _TRANSFORMED // (window.slots * self.pixel_words)))
+    def _most_tiles(self) -> int:
+        most = max(_FEWEST, min(_MOST, _TRANSFORMED // (self.window.slots * self.pixel_words)))
         if self._weight_bytes > _HEAVY * self.work.problem.groups:
             most = max(most, min(_MOST, MOST_TRANSFORMED // (2 * self.tile_words)))
-        most *= 1 if window.is_planar else 2
-        room = max(MOST_TRANSFORMED // self.tile_words, 1)
-        few = min(max(2 * most, _ALL * self.transforms_weights), room)
-        most = most if self.transforms_weights else min(most, room)  # pieces are then left to the direct algorithm
+        return most * (1 if self.window.is_planar else 2)
+
+    @property
+    def _room(self) -> int:
+        return max(MOST_TRANSFORMED // self.tile_words, 1)
+
+    def _tile_limits(self) -> tuple[int, int]:
+        """For one task: as a rule, and if it could then take a whole image."""
+        return min(self._most_tiles(), self._room), min(2 * self._most_tiles(), self._room)
+
+    @cached_property
+    def cycles(self) -> list[int]:
+        window, cycles, (most, few) = self.window, [axis.cycles for axis in self.window.sweeps], self._tile_limits()
         per_cycle = max(window.tiles, 1) / max(prod(cycles), 1)
         most, few = round(most / per_cycle + 0.3), int(few / per_cycle)
         return choose_tile(window.sweeps, most, few if prod(cycles[1:]) <= few else most, 0)
+
+    def shared_cycles(self) -> list[int]:
+        """`cycles`, resized if there would be so few tasks that threads wait for each other."""
+        return self._shared(1) if self.tile_panels == self.panels else self.cycles
+
+    def _shared(self, repeats: float) -> list[int]:
+        shared = share_evenly(self.window.sweeps, self.cycles, repeats, current().threads)
+        return shared if self.transformed_words(shared) <= MOST_TRANSFORMED else self.cycles
 
     def transformed_words(self, cycles: list[int]) -> int:
         """Of one task's source."""
@@ -123,30 +147,95 @@ class Tasks:
         largest_product = problem._largest_sum // prod(problem._weights_shape[1:])
         return even_piece(words, (2**25 - 1) // (2 * 9 * largest_product))
 
+    def fields(self, tile_panels: int, width: int) -> dict[str, int]:
+        """Those of the plan that say how the weights come to be transformed."""
+        return {}
+
     @property
     def cost(self) -> float:
-        work, window, lanes, groups = self.work, self.window, self.work.isa.lanes, self.work.problem.groups
-        weights, size = window.slots * _vectors(work), self._weight_bytes
-        fetches = tile_count(window.sweeps, self.cycles)
-        idle = max(0.75 * lanes / (work.inputs * window.piece_count), 1)  # a short sum is as slow to start and store
-        products = window.tiles * weights * idle * _PRODUCT[self.dot]
-        per_point = window.tiles * groups * _TRANSFORM[window.m] / window.side**2
-        rounds = ceil_div(window.piece_count * self.words, self.round_words)
-        sources = per_point * window.slots * ceil_div(self.words, lanes)
-        results = per_point * window.rows * window.side * ceil_div(work.outputs, lanes) * rounds
-        results += _PIXEL * _pixels(work)
-        waiting = 2 if window.tiles < _FEWEST // 2 and groups * work.outputs <= _TILE_CHANNELS else 1  # for one task
-        if not self.transforms_weights:
-            return 1.5 * _packing(work, window.slots) + waiting * (
-                max(products, fetches * _fetch(size)) + sources + results
-            )
-        sources *= 1 + lanes / 32 * (self.words % lanes > 0)  # such pieces straddle cache lines
-        spills = self.transformed_words(self.cycles) > _SPILLED
-        moving = size / _REWRITTEN + (fetches * size + spills * 4 * window.tiles * self.tile_words) / _CACHED
+        fetches = self._turns * _fetch(self._weight_bytes)
+        running = max(self._products, fetches) + self._sources + self._results
+        return 1.5 * _packing(self.work, self.window.slots) + self._waiting * running
+
+    @property
+    def _turns(self) -> int:
+        """That each weight is used in."""
+        return tile_count(self.window.sweeps, self.cycles)
+
+    @property
+    def _waiting(self) -> int:
+        """Twice as long, if there is only one task."""
+        work = self.work
+        return 2 if self.window.tiles < _FEWEST // 2 and work.problem.groups * work.outputs <= _TILE_CHANNELS else 1
+
+    @property
+    def _products(self) -> float:
+        work, window = self.work, self.window
+        idle = max(0.75 * work.isa.lanes / (work.inputs * window.piece_count), 1)  # a short sum is as slow to store
+        return window.tiles * window.slots * _vectors(work) * idle * _PRODUCT[self.dot]
+
+    def _transforms(self, points: int, words: int) -> float:
+        per_point = self.window.tiles * self.work.problem.groups * _TRANSFORM[self.window.m] / self.window.side**2
+        return per_point * points * ceil_div(words, self.work.isa.lanes)
+
+    @property
+    def _sources(self) -> float:
+        return self._transforms(self.window.slots, self.words)
+
+    @property
+    def _spilled(self) -> float:
+        """Bytes of transformed source that come back from the last cache."""
+        return (self.transformed_words(self.cycles) > _SPILLED) * 4 * self.window.tiles * self.tile_words
+
+    @property
+    def _results(self) -> float:
+        rounds = ceil_div(self.window.piece_count * self.words, self.round_words)
+        points = self.window.rows * self.window.side
+        return rounds * self._transforms(points, self.work.outputs) + _PIXEL * _pixels(self.work)
+
+
+class TasksInPasses(Tasks):
+    """Of narrow weights, which the call transforms for all its tasks."""
+
+    def _tile_limits(self) -> tuple[int, int]:
+        return self._most_tiles(), min(max(2 * self._most_tiles(), _ALL), self._room)
+
+    def fields(self, tile_panels: int, width: int) -> dict[str, int]:
+        most = _PASS // (4 * self.window.slots * self.words * width)
+        return {"pass_panels": even_piece(self.panels, most, tile_panels)}
+
+    @property
+    def cost(self) -> float:
+        work, lanes = self.work, self.work.isa.lanes
+        sources = self._sources * (1 + lanes / 32 * (self.words % lanes > 0))  # such pieces straddle cache lines
+        moving = self._weight_bytes / _REWRITTEN + (self._turns * self._weight_bytes + self._spilled) / _CACHED
         moving *= min(8 / lanes, 1)  # processors with wider vectors move them as quickly
-        taps = prod(axis.kernel for axis in work.axes)
         margin = 1 if dot_of(work.problem, work.isa) == "pairs" else _MARGIN  # direct's pairs overrun their estimate
-        return _packing(work, taps) + margin * waiting * (products + moving + sources + results)
+        running = self._products + moving + sources + self._results
+        return _packing(work, _taps(work)) + margin * self._waiting * running
+
+
+class TasksByRows(Tasks):
+    """Of f32 weights, which each transforms for itself in winograd_rows.c."""
+
+    def _tile_limits(self) -> tuple[int, int]:
+        most = min(max(_FEWEST + 6, min(_MOST, _SPILLED // (2 * self.tile_words))), max(self._room, _FEWEST // 2))
+        return (most if self.window.is_planar else 2 * most,) * 2
+
+    def shared_cycles(self) -> list[int]:
+        if self.work.problem.groups > 1:
+            return super().shared_cycles()
+        return self._shared(max(self.work.outputs / (self.tile_panels * self.work.width), 1))
+
+    def fields(self, tile_panels: int, width: int) -> dict[str, int]:
+        return {"by_rows": True}
+
+    @property
+    def cost(self) -> float:
+        work, turns = self.work, max(self._turns, 2 if self.tile_panels == self.panels else 1)  # one for each thread
+        moving = turns * self._weight_bytes / _BY_ROWS + self._spilled / _CACHED + _fetch_taps(work)
+        running = _SHORT_SUMS * (self._products + self._sources) + moving + self._results
+        return _packing(work, _taps(work)) + self._waiting * running
 
 
 class CompactTasks(Tasks):
@@ -158,10 +247,13 @@ class CompactTasks(Tasks):
         shapes = ([min(n, max(a.cycles, 1)) for a, n in zip(axes, shape, strict=True)] for shape in _FOUR_TILES)
         return min(shapes, key=lambda cycles: tile_count(axes, cycles))
 
+    def shared_cycles(self) -> list[int]:
+        return self.cycles
+
+    def fields(self, tile_panels: int, width: int) -> dict[str, int]:
+        return {"compact": True}
+
     @property
     def cost(self) -> float:
-        work, lanes, turns = self.work, self.work.isa.lanes, tile_count(self.window.sweeps, self.cycles)
-        products = turns * max(_COMPACT * _vectors(work), _fetch(9 * 4 * lanes * _vectors(work)))
-        transforms = 1.5 * self.window.tiles * _TRANSFORM[4] * (self.words + work.outputs) / lanes
-        waiting = 2 if turns == self.panels == 1 else 1  # for one task
-        return _packing(work, 9) + waiting * (products + transforms + _PIXEL * _pixels(work))
+        products = self._turns * max(_COMPACT * _vectors(self.work), _fetch_taps(self.work))
+        return _packing(self.work, 9) + self._waiting * (products + 1.5 * (self._sources + self._results))

@@ -16,9 +16,8 @@ INLINE vi subtract(int type, vi a, vi b) {
     return type == F32 ? (vi)((vf)a - (vf)b) : type == S16 ? (vi)((halves)a - (halves)b) : (vi)((vu)a - (vu)b);
 }
 
-INLINE void transform_source(int m, int type, const int32_t *from, int64_t from_step, int32_t *to, int64_t to_step) {
-    vi in[6], out[6];
-    UNROLLED (int i = 0; i < m + 2; i++) in[i] = vi_load(from + i * from_step);
+INLINE void transform_line(int m, int type, const vi in[6], int32_t *to, int64_t to_step) {
+    vi out[6];
     if (m == 2) {
         out[0] = subtract(type, in[2], in[0]), out[1] = add(type, in[2], in[1]);
         out[2] = subtract(type, in[2], in[1]), out[3] = subtract(type, in[3], in[1]);
@@ -38,6 +37,12 @@ INLINE void transform_source(int m, int type, const int32_t *from, int64_t from_
         out[5] = (vi)(P * P * Q * Q * d[1] + (d[5] - (P * P + Q * Q) * d[3]));
     }
     UNROLLED (int i = 0; i < m + 2; i++) vi_store(to + i * to_step, out[i]);
+}
+
+INLINE void transform_source(int m, int type, const int32_t *from, int64_t from_step, int32_t *to, int64_t to_step) {
+    vi in[6];
+    UNROLLED (int i = 0; i < m + 2; i++) in[i] = vi_load(from + i * from_step);
+    transform_line(m, type, in, to, to_step);
 }
 
 INLINE void transform_products(int m, int type, const int32_t *from, int64_t step, vi out[4]) {
@@ -125,6 +130,41 @@ INLINE void transform_piece(struct method method, const struct window_piece piec
     }
 }
 
+/* Where the lanes of a vector come from, if it holds the words of several pieces. Each run fills it to its end. */
+struct gathered {
+    int count;
+    int64_t places[VL]; /* of lane 0, which may be just before the patch */
+    vmask lanes[VL];
+};
+
+static void gather_pieces(const struct convolution_plan *plan, int64_t first, struct gathered *g) {
+    const int64_t words = plan->patch.words, end = min(ceil_div(first + VL, words), plan->winograd->piece_count);
+    g->count = 0;
+    for (int64_t piece = first / words; piece < end; piece++) {
+        const int64_t lane = piece * words - first, place = plan->winograd->pieces[piece].place - lane;
+        if (g->count && g->places[g->count - 1] == place) continue;
+        g->places[g->count] = place, g->lanes[g->count++] = vi_less(vi_splat((int32_t)lane - 1), lane_numbers());
+    }
+}
+
+INLINE void transform_gathered(struct method method, const struct gathered *g, const int32_t *from, int64_t down,
+                               int64_t across, int32_t *to, int64_t point) {
+    const int m = method.m, side = m + 2, type = method.integers ? S16 : F32;
+    const int columns = method.planar ? side : 1;
+    const int64_t step = method.planar ? down : across;
+    _Alignas(64) int32_t half[6 * 6 * VL];
+    _Pragma("GCC unroll 1") for (int x = 0; x < columns; x++, from += across) {
+        vi in[6];
+        UNROLLED (int i = 0; i < side; i++) in[i] = vi_load(from + g->places[0] + i * step);
+        for (int run = 1; run < g->count; run++)
+            UNROLLED (int i = 0; i < side; i++)
+                in[i] = vi_select(g->lanes[run], vi_load(from + g->places[run] + i * step), in[i]);
+        transform_line(m, type, in, method.planar ? half + x * VL : to, method.planar ? side * VL : point);
+    }
+    _Pragma("GCC unroll 1") for (int y = 0; y < side * method.planar; y++)
+        transform_source(m, type, half + y * side * VL, VL, to + y * side * point, point);
+}
+
 INLINE void transform_tiles(struct method method, const struct task *task, const struct transformed *s) {
     const struct convolution_plan *plan = task->plan;
     const struct patch_axis *axes = plan->patch.axes;
@@ -133,9 +173,20 @@ INLINE void transform_tiles(struct method method, const struct task *task, const
     int64_t at[AXES] = {0}, moves[AXES], steps[2]; /* in the patch: for one target, and within a tile */
     for (int axis = N; axis < AXES; axis++) moves[axis] = axes[axis].stride / axes[axis].period * axes[axis].pitch;
     for (int i = 0; i < 2; i++) steps[i] = moves[plan->transformed[i]] * axes[plan->transformed[i]].dilation;
+#define TILE (task->patch + at[N] * moves[N] + at[D] * moves[D] + at[H] * moves[H] + at[W] * moves[W])
+    if (groups == 1 && words % VL && end - pieces > 1) {
+        for (int64_t first = 0; first < (end - pieces) * words; first += VL) {
+            struct gathered g;
+            gather_pieces(plan, first, &g);
+            int32_t *to = s->sources + first;
+            do transform_gathered(method, &g, TILE, steps[0], steps[1], to, s->source_point);
+            while (to += s->source_pitch, next_tile(task, at));
+        }
+        return;
+    }
     int32_t *row = s->sources;
     do {
-        const int32_t *from = task->patch + at[N] * moves[N] + at[D] * moves[D] + at[H] * moves[H] + at[W] * moves[W];
+        const int32_t *from = TILE;
         int32_t *to = row;
         for (int64_t group = 0; group < groups; group++, from += words)
             for (const struct window_piece *piece = pieces; piece < end; piece++, to += words)
@@ -209,6 +260,7 @@ INLINE void restore_tile(struct method method, const struct task *task, const st
             UNROLLED (int x = 0; x < m; x++) {
                 if (x >= width) break;
                 const int64_t place = first + y * down + x * across + i;
+                prefetch(to, 4 * (place + m * across)); /* for the next tile */
                 const vi sum = type == F32 ? out[x] : divide_exactly(method, out[x]);
                 vi v = add(type, sum, type != F32 && continues ? load_bytes(to + place, bytes) : bias);
                 if (type == F32 && finish.residual)

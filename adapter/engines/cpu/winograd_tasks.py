@@ -180,7 +180,12 @@ class Tasks:
 
     @property
     def _sources(self) -> float:
-        return self._transforms(self.window.slots, self.words)
+        window, lanes, pieces = self.window, self.work.isa.lanes, self.window.piece_count
+        if self.words % lanes == 0 or pieces == 1:
+            return self._transforms(window.slots, self.words)
+        if self.pixel_words > self.words:  # of several groups, whose pieces straddle cache lines
+            return self._transforms(window.slots, self.words) * (1 + lanes / 32)
+        return self._transforms(window.rows * window.side, pieces * (self.words + lanes // 16))  # gathered into vectors
 
     @property
     def _spilled(self) -> float:
@@ -206,12 +211,11 @@ class TasksInPasses(Tasks):
 
     @property
     def cost(self) -> float:
-        work, lanes = self.work, self.work.isa.lanes
-        sources = self._sources * (1 + lanes / 32 * (self.words % lanes > 0))  # such pieces straddle cache lines
+        work = self.work
         moving = self._weight_bytes / _REWRITTEN + (self._turns * self._weight_bytes + self._spilled) / _CACHED
-        moving *= min(8 / lanes, 1)  # processors with wider vectors move them as quickly
+        moving *= min(8 / work.isa.lanes, 1)  # processors with wider vectors move them as quickly
         margin = 1 if dot_of(work.problem, work.isa) == "pairs" else _MARGIN  # direct's pairs overrun their estimate
-        running = self._products + moving + sources + self._results
+        running = self._products + moving + self._sources + self._results
         return _packing(work, _taps(work)) + margin * self._waiting * running
 
 
@@ -234,7 +238,9 @@ class TasksByRows(Tasks):
     def cost(self) -> float:
         work, turns = self.work, max(self._turns, 2 if self.tile_panels == self.panels else 1)  # one for each thread
         moving = turns * self._weight_bytes / _BY_ROWS + self._spilled / _CACHED + _fetch_taps(work)
-        running = _SHORT_SUMS * (self._products + self._sources) + moving + self._results
+        if (size := work.descs[work.target].nbytes) > _CACHE and work.inputs < work.isa.lanes:
+            moving += _fetch(size)  # so few products do not hide the stores, as the direct algorithm's do
+        running = _SHORT_SUMS * (self._products + self._sources) + moving + 0.6 * self._results
         return _packing(work, _taps(work)) + self._waiting * running
 
 

@@ -11,8 +11,8 @@
 #include <stdint.h>
 
 /* A mesh joins the many cores of an Intel server to one last cache. Before Ice Lake, such a core writes more slowly
- * past the cache than through it. Zen 5 has two adders for whole AVX-512 vectors, beside its two FMA units. */
-enum cpu_feature { HAS_AVX2 = 1, HAS_AVX512 = 2, HAS_VNNI = 4, HAS_MESH = 8, HAS_SLOW_STREAMS = 16, HAS_ADDERS = 32 };
+ * past the cache than through it. */
+enum cpu_feature { HAS_AVX2 = 1, HAS_AVX512 = 2, HAS_VNNI = 4, HAS_MESH = 8, HAS_SLOW_STREAMS = 16 };
 int adapter_cpu_features(void);
 
 /* Of some s32 at an address. */
@@ -407,7 +407,6 @@ struct convolution_plan {
     int32_t sliding, flip, integers, prefetch; /* a sliding depthwise window has no phases, and is reversed if `flip` */
     int32_t lengthwise;                        /* the weights are (group, output, words), and `width` is the outputs */
     int32_t streams;                           /* for product_streams.c */
-    int32_t paired;                            /* for paired.c */
     int32_t vnni;                              /* for depthwise_words.c: PAIRS or QUADS, or 0 without VNNI */
     int32_t group_size; /* if more than 1, each lane of a depthwise window sums over that many neighbours */
     int32_t folds;      /* if more than 1, that many adjacent sums add up to one channel of the target */

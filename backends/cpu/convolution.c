@@ -33,9 +33,6 @@ struct algorithm {
 
 INLINE struct algorithm algorithm_of(const struct convolution_plan *plan) {
     if (plan->winograd) return (struct algorithm){winograd_bytes, convolve_winograd};
-#ifdef ISA_avx512
-    if (plan->paired) return (struct algorithm){paired_bytes, convolve_paired};
-#endif
     if (plan->patch.dot != DEPTHWISE && plan->sliding) return (struct algorithm){runs_bytes, convolve_runs};
     if (plan->patch.dot != DEPTHWISE) return (struct algorithm){direct_bytes, convolve_direct};
     if (!plan->sliding) return (struct algorithm){taps_bytes, convolve_taps};

@@ -52,8 +52,6 @@ struct task {
 
 size_t direct_bytes(const struct convolution_plan *plan);
 void convolve_direct(const struct task *task);
-size_t paired_bytes(const struct convolution_plan *plan); /* these two only with AVX-512 */
-void convolve_paired(const struct task *task);
 size_t runs_bytes(const struct convolution_plan *plan);
 void convolve_runs(const struct task *task);
 size_t depthwise_bytes(const struct convolution_plan *plan);

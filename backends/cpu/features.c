@@ -1,6 +1,4 @@
 /* Which instruction sets this processor and its operating system can run, and what kind of cache it has. */
-#include <stdbool.h>
-
 #include "adapter.h"
 
 __attribute__((visibility("default"))) int adapter_cpu_features(void) {
@@ -10,8 +8,7 @@ __attribute__((visibility("default"))) int adapter_cpu_features(void) {
     if (!HAS("avx2") || !HAS("fma")) return 0;
     if (!HAS("avx512f") || !HAS("avx512bw") || !HAS("avx512dq") || !HAS("avx512vl")) return HAS_AVX2;
     const int cache = !__builtin_cpu_is("intel") ? 0 : HAS("avx512vbmi") ? HAS_MESH : HAS_MESH | HAS_SLOW_STREAMS;
-    const bool is_zen_5 = __builtin_cpu_is("amd") && HAS("avx512vp2intersect"); /* or later */
-    return HAS_AVX2 | HAS_AVX512 | (HAS("avx512vnni") ? HAS_VNNI : 0) | (is_zen_5 ? HAS_ADDERS : 0) | cache;
+    return HAS_AVX2 | HAS_AVX512 | (HAS("avx512vnni") ? HAS_VNNI : 0) | cache;
 #else
     return 0;
 #endif

@@ -19,6 +19,7 @@ from adapter.primitives.weighted import Weighted
 from adapter.primitives.window import Axis
 
 CHUNK = 6144  # words of weights, which stay in the first-level cache while a tile's positions pass
+_LONG_CHUNK = 32768
 PATCH = 65536  # words, for the second-level cache
 PLANE_TYPES = ("f32", "u8", "s8")  # whose blocks a depthwise kernel reads where they lie
 _MOST_NIBBLE_WORDS = 62
@@ -224,12 +225,18 @@ class Stage:
             return outgrows_cache(source, target) and self.axes[3].stride <= 2 * self.axes[3].axis.kernel
         return tile_panels == self.panels and (self.is_light or (sliding and source.nbytes > 4 * PATCH * 4))
 
+    def _chunk(self, in_place: bool) -> int:
+        """AVX-512's whole panels come from the second-level cache for less than it costs to resume their sums."""
+        is_wide = self.dot == "floats" and self.width == 64 and not self.is_lengthwise
+        is_unstaged = self.work.descs[self.weights].dtype is DataType.f32 and (in_place or self.taps == 1)
+        return _LONG_CHUNK if is_wide and is_unstaged else CHUNK
+
     def fields(self, cycles: Sequence[int], tile_panels: int, source: dict[str, int] | None) -> dict[str, Any]:
         """`source` is None where another stage produces it."""
         work, dot, kernel, in_place = self.work, self.dot, self.work.kernel, self.reads_in_place(source)
         patch = Patch(self.axes, cycles, source["block"] if source and in_place else self.pitch(tile_panels), in_place)
         width = self.outputs if self.is_lengthwise else self.width
-        most = _MOST_NIBBLE_WORDS if dot == "nibbles" else CHUNK // width
+        most = _MOST_NIBBLE_WORDS if dot == "nibbles" else self._chunk(in_place) // width
         sliding = self._slides_on_planes if self.by_planes(source) or self.in_words(source) else self.slides
         if dot == "depthwise":
             phases = [] if sliding else phases_by_axis(kernel, patch)

@@ -161,6 +161,8 @@ def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
     if is_long and (width.kernel < 3 * width.stride if lines == 1 else is_apart and width.kernel > 2):
         return "by_pixels"
     shares_little = width.kernel < 3 * width.stride or (width.kernel == 3 and lines <= 4)
+    if gather.vector == 16 and block in (32, 48) and (width.kernel, width.stride) == (3, 2) and not has("mesh"):
+        shares_little = not _is_far(problem)  # from memory, so short a pixel gains from sliding
     if gather.is_forward and is_thick and (not is_regular or shares_little):
         return "by_pixels"
     if not is_regular:
@@ -179,9 +181,12 @@ def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
     fits = max(width.kernel, width.stride) <= min(256, _MOST_STAGED // block)  # its line holds the padding too
     if separates and fits and width.out > 1:
         return "separable"
-    is_far = gather.is_forward and method == "channels" and width.out > 1
-    is_far = is_far and outgrows_cache(problem.src.replace(format=plain_tag(problem.src.ndim)))
+    is_far = gather.is_forward and method == "channels" and width.out > 1 and _is_far(problem)
     return "by_pixels" if is_far else "by_windows"
+
+
+def _is_far(problem: Pooling) -> bool:
+    return outgrows_cache(problem.src.replace(format=plain_tag(problem.src.ndim)))
 
 
 def _recording_walk(gather: Gather, method: str, block: int) -> str:

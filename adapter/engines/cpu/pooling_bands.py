@@ -27,7 +27,7 @@ def suits_bands(problem: Pooling, block: int, lanes: int) -> bool:
     is_wide = 4 <= width.kernel <= 2 * width.stride + 1 and all(axis.dilation == 1 for axis in problem._axes)
     are_many = is_far and block == lanes and width.out >= 4 and width.kernel < 2 * width.stride
     are_reread = lanes == 16 and not is_far and width.stride < width.kernel <= 5  # which lists do faster
-    return is_wide and problem.src.dtype == "f32" and (block >= (256 if are_reread else 128) or are_many)
+    return is_wide and problem.src.dtype == "f32" and (block >= (512 if are_reread else 128) or are_many)
 
 
 @implements(Pooling, "bands", 45, FORWARD)

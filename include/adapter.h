@@ -403,7 +403,7 @@ struct convolution_plan {
     const struct winograd_weights_plan *winograd; /* null for the other algorithms */
     int32_t transformed[2];                       /* its axes; the first is N if there is only one */
     int64_t pass_panels;                          /* if not 0, the call transforms the weights, so many at a time */
-    int32_t compact, by_rows;                     /* or else its tasks do, in winograd_compact.c or winograd_rows.c */
+    int32_t compact, by_rows;                  /* or else its tasks do, in winograd_compact.c or winograd_products.c */
     int32_t sliding, flip, integers, prefetch; /* a sliding depthwise window has no phases, and is reversed if `flip` */
     int32_t lengthwise;                        /* the weights are (group, output, words), and `width` is the outputs */
     int32_t streams;                           /* for product_streams.c */

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -341,6 +342,13 @@ def test_auto_weighs_weights_from_memory_against_products(isa):
 def test_winograd_on_narrower_vectors_does_not_outrank_direct(inputs, size, outputs):
     problem = convolution((1, inputs, size, size), outputs, 3, padding=1)
     assert adapter.primitive(problem, engine="cpu").impl.endswith(supported_isas()[0])
+
+
+@pytest.mark.parametrize("weights", ["f32", "f32:any"])
+def test_winograd_on_narrower_vectors_does_not_outrank_its_other_forms(weights):
+    for size, channels in product([7, 10, 14, 20, 28, 40, 56, 80], [16, 32, 64, 128, 512]):
+        problem = convolution((1, channels, size, size), channels, 3, weights=weights, padding=1)
+        assert adapter.primitive(problem, engine="cpu").impl.endswith(supported_isas()[0]), problem
 
 
 @pytest.mark.parametrize("tag", ["nchw", "nhwc", "any"])

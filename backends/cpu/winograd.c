@@ -195,40 +195,6 @@ INLINE void transform_tiles(struct method method, const struct task *task, const
     } while (row += s->source_pitch, next_tile(task, at));
 }
 
-/* Words `start` to `end` of all the pieces. */
-static void multiply_points(const struct task *task, const struct transformed *s, int64_t tiles, int64_t start,
-                            int64_t end) {
-    const struct convolution_plan *plan = task->plan;
-    const struct winograd_weights_plan *winograd = plan->winograd;
-    const int64_t words = plan->patch.words, width = plan->width, panel_size = winograd->slots * words * width;
-    const int64_t per_group = panels_per_group(plan);
-    struct segment segment;
-    struct product p = product_of_tiles(task, s, tiles, &segment);
-    for (int64_t i = 0; i < winograd->rows * winograd->side; i++) {
-        const struct winograd_point point = winograd->points[i];
-        const int64_t low = max(start, point.first * words), high = max(low, min(end, point.end * words));
-        const int64_t chunk =
-            high - low > CHUNK_WORDS ? ceil_div(high - low, ceil_div(high - low, CHUNK_WORDS)) : high - low;
-        const int64_t origin = task->panel * panel_size + ((point.slot - point.first) * words + low) * width;
-        p.a = s->sources + i * s->source_point, p.partial = s->products + i * s->product_point;
-        for (int64_t panel = 0, within = task->panel % per_group; panel < task->panels; panel++) {
-            const int64_t channels = min(PANEL, plan->outputs - within * PANEL);
-            const int64_t next =
-                panel + 1 < task->panels ? (panel + 1) * panel_size : (point.end - point.first) * words * width;
-            int64_t first = low;
-            do { /* with no words, it writes zeros */
-                segment = (struct segment){first, 0, min(chunk, high - first)};
-                p.lanes = (int)round_up(channels, VL), p.continues = first > low;
-                p.b = element(task->weights, origin + panel * panel_size + (first - low) * width, S32);
-                p.next = first + chunk < high ? p.b + chunk * width : element(task->weights, origin + next, S32);
-                multiply(&p);
-            } while ((first += chunk) < high);
-            p.partial += channels;
-            if (++within == per_group) within = 0, p.a += winograd->piece_count * words;
-        }
-    }
-}
-
 INLINE int64_t result_offset(const struct task *task, const int64_t at[AXES]) {
     return task->finish.out ? target_offset(task, at) + task->channel : sums_offset(task, at);
 }

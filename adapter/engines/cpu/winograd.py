@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from math import prod
 from operator import attrgetter
 from typing import Any
@@ -47,8 +47,8 @@ def _require_room_for_sums(problem: Weighted) -> None:
     require(fits, "Winograd works out four times each sum, which could overflow s32")
 
 
-def _packed_choices(work: Pass) -> dict[int, Tasks]:
-    return {m: Tasks(work, Window(sweeps(work.batch, work.axes, work.widen), m, (2, 3))) for m in SIDES}
+def _packed_choices(work: Pass) -> list[Tasks]:
+    return [Tasks(work, Window(sweeps(work.batch, work.axes, work.widen), m, (2, 3))) for m in SIDES]
 
 
 def _unpacked_choices(work: Pass) -> list[Tasks]:
@@ -60,11 +60,12 @@ def _fits(tasks: Tasks) -> bool:
     return tasks.transformed_words(tasks.cycles) <= MOST_TRANSFORMED
 
 
-def _unless_slower(tasks: Tasks, width: int, rivals: Iterable[Tasks] = ()) -> Plan:
+def _unless_slower(tasks: Tasks, width: int, *rivals: Callable[[Pass], list[Tasks]]) -> Plan:
     widest = Pass(tasks.work.problem, tasks.work.direction, chosen_isa())  # or narrower vectors would be next in line
-    if max(tasks.cost, type(tasks)(widest, tasks.window).cost) >= direct_cost(widest):
+    cost = max(tasks.cost, type(tasks)(widest, tasks.window).cost)
+    if cost >= direct_cost(widest):
         raise Outranked("the direct algorithm is estimated to be faster", lambda: _plan(tasks, width))
-    if any(_fits(rival) and rival.cost < tasks.cost for rival in rivals):
+    if any(_fits(rival) and rival.cost < cost for choices in rivals for rival in choices(widest)):
         raise Outranked("another way to transform the weights is estimated to be faster", lambda: _plan(tasks, width))
     return _plan(tasks, width)
 
@@ -82,7 +83,7 @@ def compact(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(_fits(tasks), "a task's transformed source would be too large")
     work.descs["weights"] = problem.weights.replace(format="Iohw16i" if work.widen else "Oihw16o")
     width = fitted_width(isa, "floats", work.outputs)
-    return _unless_slower(tasks, width, [*_packed_choices(work).values(), *_unpacked_choices(work)])
+    return _unless_slower(tasks, width, _packed_choices, _unpacked_choices)
 
 
 @implements(Weighted, "winograd", 60, FORWARD_OR_DATA)
@@ -91,7 +92,7 @@ def winograd(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(not problem._winograd_refusal, str(problem._winograd_refusal))
     _require_room_for_sums(problem)
     floats, work, given = problem.src.dtype.is_float, Pass(problem, direction, isa), problem.weights
-    choices = _packed_choices(work)
+    choices = {tasks.window.m: tasks for tasks in _packed_choices(work)}
     m = given._packing.stored[1] - 2 if given._packing else min(SIDES, key=lambda m: choices[m].cost)
     zero_point: Any = problem._quants.weights.zero_point
     is_padded = given._packing and given._packing.parameters[2:3] == (work.width,)  # as some saved weights are
@@ -104,12 +105,12 @@ def winograd(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     work.descs["weights"] = packed
     if problem.algorithm == "winograd" or given.format == "wino_fmt":
         return _plan(choices[m], width)
-    return _unless_slower(choices[m], width, _unpacked_choices(work) if given.dtype is DataType.f32 else ())
+    return _unless_slower(choices[m], width, *[_unpacked_choices] * (given.dtype is DataType.f32))
 
 
 @implements(Weighted, "decomposed", 55, FORWARD_OR_DATA)
 def decomposed(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
-    """Other windows, in pieces. It takes the direct algorithm's weights, and transforms them in each call."""
+    """Any window, in pieces. It takes the direct algorithm's weights, and transforms them in each call."""
     require(problem.algorithm == "auto", f"the algorithm is {problem.algorithm}")
     require(problem._winograd_refusal or problem.weights.dtype is DataType.f32, "the window is Winograd's as it is")
     require(problem.weights.format != "wino_fmt", "the weights are packed for a 3x3 window")

@@ -220,7 +220,7 @@ class TasksInPasses(Tasks):
 
 
 class TasksByRows(Tasks):
-    """Of f32 weights, which each transforms for itself in winograd_rows.c."""
+    """Of f32 weights, which each transforms for itself in winograd_products.c."""
 
     def _tile_limits(self) -> tuple[int, int]:
         most = min(max(_FEWEST + 6, min(_MOST, _SPILLED // (2 * self.tile_words))), max(self._room, _FEWEST // 2))

@@ -1,8 +1,54 @@
-/* Winograd's products on f32 weights that the task transforms itself, for one row of points and some words at a time.
- * Those stay in the second-level cache, where all of them would take longer to write than a few tasks take to use. */
+/* Winograd's products: a matrix product for each point, on weights that are transformed already, or that the task
+ * transforms as it goes. Those stay in the second-level cache, one row of points and ROW_WORDS inputs at a time. */
 #include "winograd.h"
 
 enum { ROW_WORDS = 64 };
+
+INLINE struct product product_of_tiles(const struct task *task, const struct transformed *t, int64_t tiles,
+                                       const struct segment *segment) {
+    return (struct product){.dot = task->plan->patch.dot,
+                            .rows = t->rows,
+                            .row_count = tiles,
+                            .segments = segment,
+                            .segment_count = 1,
+                            .step = 1,
+                            .width = task->plan->width,
+                            .dense = true,
+                            .is_uncut = is_uncut(task, tiles),
+                            .next_bytes = 4};
+}
+
+void multiply_points(const struct task *task, const struct transformed *t, int64_t tiles, int64_t start, int64_t end) {
+    const struct convolution_plan *plan = task->plan;
+    const struct winograd_weights_plan *winograd = plan->winograd;
+    const int64_t words = plan->patch.words, width = plan->width, panel_size = winograd->slots * words * width;
+    const int64_t per_group = panels_per_group(plan);
+    struct segment segment;
+    struct product p = product_of_tiles(task, t, tiles, &segment);
+    for (int64_t i = 0; i < winograd->rows * winograd->side; i++) {
+        const struct winograd_point point = winograd->points[i];
+        const int64_t low = max(start, point.first * words), high = max(low, min(end, point.end * words));
+        const int64_t chunk =
+            high - low > CHUNK_WORDS ? ceil_div(high - low, ceil_div(high - low, CHUNK_WORDS)) : high - low;
+        const int64_t origin = task->panel * panel_size + ((point.slot - point.first) * words + low) * width;
+        p.a = t->sources + i * t->source_point, p.partial = t->products + i * t->product_point;
+        for (int64_t panel = 0, within = task->panel % per_group; panel < task->panels; panel++) {
+            const int64_t channels = min(PANEL, plan->outputs - within * PANEL);
+            const int64_t next =
+                panel + 1 < task->panels ? (panel + 1) * panel_size : (point.end - point.first) * words * width;
+            int64_t first = low;
+            do { /* with no words, it writes zeros */
+                segment = (struct segment){first, 0, min(chunk, high - first)};
+                p.lanes = (int)round_up(channels, VL), p.continues = first > low;
+                p.b = element(task->weights, origin + panel * panel_size + (first - low) * width, S32);
+                p.next = first + chunk < high ? p.b + chunk * width : element(task->weights, origin + next, S32);
+                multiply(&p);
+            } while ((first += chunk) < high);
+            p.partial += channels;
+            if (++within == per_group) within = 0, p.a += winograd->piece_count * words;
+        }
+    }
+}
 
 INLINE int64_t point_words(const struct convolution_plan *plan) {
     return ROW_WORDS * plan->tile_panels * plan->width + LINE;
@@ -64,8 +110,7 @@ void multiply_by_rows(const struct task *task, const struct transformed *t, int6
                 const int64_t low = winograd->points[i].first * words, high = winograd->points[i].end * words;
                 const int64_t first = max(start, low);
                 segment = (struct segment){first, 0, min(end, high) - first};
-                if (segment.length <= 0 && (start || high))
-                    continue; /* a point with no pieces has zeros written once */
+                if (segment.length <= 0 && (start || high)) continue; /* with no pieces, it writes zeros once */
                 p.a = t->sources + i * t->source_point, p.partial = t->products + i * t->product_point;
                 p.b = t->weights + x * point_words(plan) + (first - start) * plan->width, p.continues = first > low;
                 for (int64_t panel = 0, within = task->panel % per_group; panel < task->panels; panel++) {

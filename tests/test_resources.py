@@ -91,13 +91,15 @@ print((peak() - before) / x.nbytes)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="tunes glibc")
-def test_a_repeated_call_touches_no_fresh_pages(monkeypatch):
+def test_repeated_calls_touch_no_fresh_pages(monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # so that whatever is freed goes back to the system
     code = """
 x, out = np.ones((2, 1, 1 << 18), "f")
 faults = []
 for _ in range(12):
     ops.softmax(x, out=out)
+    with adapter.config(threads=3):  # more parts than one long row needs, but smaller ones
+        ops.softmax(x.reshape(64, -1), out=out.reshape(64, -1))
     faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
 print(np.median(np.diff(faults)))
 """

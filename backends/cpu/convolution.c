@@ -204,7 +204,7 @@ static int run_passes(struct job job, int threads) {
     const struct winograd_weights_plan *winograd = job.plan->winograd;
     const int64_t pass = job.plan->pass_panels, panels = job.end;
     const int64_t words = winograd->slots * job.plan->patch.words * job.plan->width;
-    void *transformed = borrow(SHARED, 4 * pass * words);
+    void *transformed = borrow(SHARED, 4 * pass * words, 1);
     const void *weights = job.weights;
     int failed = !transformed;
     for (; job.first < panels && !failed; job.first += pass) {
@@ -212,7 +212,7 @@ static int run_passes(struct job job, int threads) {
         failed =
             transform_weights(winograd, weights, transformed, job.first, job.end, threads) || run_job(&job, threads);
     }
-    give_back(SHARED, transformed, 1);
+    give_back(SHARED, transformed);
     return failed;
 }
 

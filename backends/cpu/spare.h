@@ -5,7 +5,8 @@
 
 enum spare { PER_THREAD, SHARED, SPARES };
 
-/* 64-byte aligned, or null if there is no memory. */
-void *borrow(enum spare kind, size_t bytes);
-/* How large a block is kept grows with the threads that used it. */
-void give_back(enum spare kind, void *memory, int users);
+/* `bytes` for each of the `users`, or null if there is no memory. */
+void *borrow(enum spare kind, size_t bytes, int users);
+/* 64-byte aligned. It stays in one place while the block is kept, so its lines stay in that user's caches. */
+void *part_of(void *memory, int user);
+void give_back(enum spare kind, void *memory);

@@ -62,7 +62,7 @@ static void take_part(const struct job *job, int thread) {
     if ((callers & ~flags) != standard) _mm_setcsr(standard);
 #endif
     const struct work *work = &job->work;
-    char *scratch = job->scratch + thread * work->scratch;
+    char *scratch = part_of(job->scratch, thread);
     if (work->zeroed) memset(scratch, 0, work->zeroed);
     const int64_t grab = work->tasks / (job->threads * GRABS_PER_SHARE) + 1;
     for (int i = 0; i < job->threads; i++) {
@@ -169,8 +169,7 @@ int parallel(int threads, struct work work) {
     const bool pooled = threads > 1 && !atomic_flag_test_and_set(&in_use); /* a second caller works alone */
     threads = pooled ? start_workers(threads) : 1;
 
-    work.scratch = (work.scratch + 63) / 64 * 64;
-    char *memory = borrow(PER_THREAD, threads * work.scratch);
+    char *memory = borrow(PER_THREAD, work.scratch, threads);
     if (memory) {
         struct share shares[MAX_THREADS];
         for (int i = 0; i < threads; i++) {
@@ -183,7 +182,7 @@ int parallel(int threads, struct work work) {
         for (int i = 1; i < threads; i++) recall(&workers[i]);
     }
     const int failed = !memory;
-    give_back(PER_THREAD, memory, threads);
+    give_back(PER_THREAD, memory);
     if (pooled) atomic_flag_clear(&in_use);
     return failed;
 }

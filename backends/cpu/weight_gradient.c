@@ -195,13 +195,13 @@ KERNEL(weight_gradient) {
     carve(plan, &needed);
     const int64_t partial_bytes = round_up(4 * (plan->splits - 1) * plan->groups * job.panels * job.panel_size, 64);
     const int64_t bias_bytes = args[3] ? 8 * plan->splits * plan->groups * job.panels * plan->width : 0;
-    job.partials = borrow(SHARED, partial_bytes + bias_bytes);
+    job.partials = borrow(SHARED, partial_bytes + bias_bytes, 1);
     if (job.partials && bias_bytes) job.biases = memset((char *)job.partials + partial_bytes, 0, bias_bytes);
     const int64_t tasks = job.panel_tiles * job.input_tiles * ceil_div(plan->groups, job.tile_groups) * plan->splits;
     const int failed =
         !job.partials || parallel(threads, (struct work){sum_split, &job, tasks, needed.used, needed.used}) ||
         (plan->splits > 1 && parallel(threads, (struct work){add_splits, &job, plan->groups * job.panels, 0, 0}));
     if (job.biases && !failed) write_bias(&job, (float *)args[3]);
-    give_back(SHARED, job.partials, 1);
+    give_back(SHARED, job.partials);
     return failed;
 }

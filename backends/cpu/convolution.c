@@ -24,6 +24,7 @@ struct job {
     const uintptr_t *args;
     const void *weights;
     int64_t first, end; /* panels */
+    int64_t bands;      /* tiles that are done before the next panels */
 };
 
 struct algorithm {
@@ -183,11 +184,19 @@ static void convolve(struct task *task, const uintptr_t *args, struct staged *st
 
 static int64_t panel_tiles(const struct job *job) { return ceil_div(job->end - job->first, job->plan->tile_panels); }
 
-/* The panels vary fastest, so that a thread's next task usually finds its patch staged. */
+/* The panels vary fastest, so that a thread's next task usually finds its patch staged. But planes go in the order of
+ * memory: where two threads write one plane, each prefetches lines of the other's. */
+static int64_t bands_of(const struct convolution_plan *plan) {
+    const struct patch_axis *h = &plan->patch.axes[H];
+    return plan->by_planes && h->tile < h->target ? ceil_div(h->target, h->tile) : 1;
+}
+
 static void run_task(const void *context, void *memory, int64_t number) {
     const struct job *job = context;
     const struct convolution_plan *plan = job->plan;
+    const int64_t band = job->bands > 1 ? next_digit(&number, job->bands) : 0; /* spares the division */
     const int64_t panel = job->first + next_digit(&number, panel_tiles(job)) * plan->tile_panels;
+    number = number * job->bands + band;
     struct task task = {.plan = plan, .tile = tile_box(&plan->patch, number), .panel = panel, .weights = job->weights};
     convolve(&task, job->args, memory, &(struct arena){memory, STAGES}, number, (void *)job->args[1]);
 }
@@ -217,6 +226,7 @@ static int run_passes(struct job job, int threads) {
 }
 
 KERNEL(convolution) {
-    const struct job job = {plan, args, (const void *)args[plan->weights], 0, plan->groups * panels_per_group(plan)};
+    const int64_t panels = plan->groups * panels_per_group(plan);
+    const struct job job = {plan, args, (const void *)args[plan->weights], 0, panels, bands_of(plan)};
     return plan->pass_panels ? run_passes(job, threads) : run_job(&job, threads);
 }

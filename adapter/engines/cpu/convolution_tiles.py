@@ -22,6 +22,7 @@ _FEW_TASKS = 24
 _SHORT = 48  # words in a sum
 _SLIGHT_TIMES = {"floats": 3, "pairs": 4, "quads": 4}  # as many positions, for such sums
 _TASK_WEIGHTS = 16384  # words, enough to repay starting a task
+_BRIEF = 16384  # vectors of products, which are quicker waited for than the lines of a plane that two threads write
 _Tile = tuple[list[int], int]  # cycles on each axis, and panels
 
 
@@ -36,7 +37,9 @@ def tile_of_planes(stage: Stage, in_kernel: bool) -> _Tile:
     if stage.groups == 1:
         panels = shared_piece(stage.panels, panels, repeats=images * ceil_div(height.cycles, rows))
     tasks = images * ceil_div(stage.panels, panels)
-    if tasks < 2 * threads and (tasks % threads or stage.outputs % (panels * panel)):  # some would stand idle
+    some_idle = tasks < 2 * threads and (tasks % threads or stage.outputs % (panels * panel))
+    products = height.target * width.target * stage.taps * stage.group_size * panels * panel // stage.work.isa.lanes
+    if some_idle and (tasks < threads or products > _BRIEF):
         rows = even_piece(height.cycles, min(rows, ceil_div(height.cycles, threads)))
     return [1, 1, rows, even_piece(width.cycles, PATCH // panel // width.period)], panels
 

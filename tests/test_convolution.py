@@ -737,3 +737,16 @@ def test_few_positions_share_out_the_weight_gradient(shape, outputs, kernel, gro
 
 def test_depthwise_pixels_a_page_apart():
     check(convolution((1, 1024, 3, 14), 1024, 5, "f32:nhwc", groups=1024, padding=2), directions=["forward_inference"])
+
+
+@pytest.mark.parametrize("direction", ["forward_inference", "backward_data"])
+@pytest.mark.parametrize(("inputs", "outputs", "kernel"), [(17, 19, 5), (22, 5, 5), (3, 6, 3), (4, 4, 3), (40, 18, 1)])
+def test_a_nan_stays_in_its_group(inputs, outputs, kernel, direction):
+    problem = convolution((1, 3 * inputs, 9, 10), 3 * outputs, kernel, groups=3, padding=kernel // 2)
+    given = {name: np.ones(each.shape) for name, each in problem.arguments(adapter.Direction(direction))[0].items()}
+    source = given["src" if "src" in given else "diff_dst"]
+    np.split(source, 3, axis=1)[1][:] = np.nan
+    outranked = [f"decomposed:{isa}" for isa in ISAS if kernel > 1 and isa != "cuda"]
+    for impl in {*implementations(problem, direction), *outranked}:
+        (result,) = run(problem, direction, impl, given).values()
+        assert [np.isnan(group).mean() for group in np.split(result, 3, axis=1)] == [0, 1, 0], impl

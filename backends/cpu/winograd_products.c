@@ -115,7 +115,8 @@ void multiply_by_rows(const struct task *task, const struct transformed *t, int6
                 p.b = t->weights + x * point_words(plan) + (first - start) * plan->width, p.continues = first > low;
                 for (int64_t panel = 0, within = task->panel % per_group; panel < task->panels; panel++) {
                     const int64_t channels = min(PANEL, plan->outputs - within * PANEL);
-                    p.lanes = (int)round_up(channels, VL);
+                    /* Spare lanes would be added to the next group's sums. */
+                    p.lanes = (int)(panel + 1 < task->panels ? channels : round_up(channels, VL));
                     multiply(&p);
                     p.partial += channels, p.b += ROW_WORDS * plan->width;
                     if (++within == per_group) within = 0, p.a += all;

@@ -38,7 +38,8 @@ void *borrow(enum spare kind, size_t bytes, int users) {
         if (header->users > users) users = header->users;
     }
     release(header);
-    char *allocation = malloc(sizeof *header + 63 + users * with_gap(bytes)); /* aligned_alloc fragments glibc's heap */
+    const size_t size = users > 1 ? users * with_gap(bytes) : bytes;
+    char *allocation = malloc(sizeof *header + 63 + size); /* aligned_alloc fragments glibc's heap */
     if (!allocation) return NULL;
     header = (struct header *)(allocation + (-(uintptr_t)(allocation + sizeof *header) & 63));
     *header = (struct header){allocation, bytes, users};

@@ -3,7 +3,8 @@
 #pragma once
 #include <stddef.h>
 
-enum spare { PER_THREAD, SHARED, SPARES };
+/* Callers that work alone would take the pool's block from under it, and its gaps would scatter over the heap. */
+enum spare { POOLED, ALONE, SHARED, SPARES };
 
 /* `bytes` for each of the `users`, or null if there is no memory. */
 void *borrow(enum spare kind, size_t bytes, int users);

@@ -169,7 +169,8 @@ int parallel(int threads, struct work work) {
     const bool pooled = threads > 1 && !atomic_flag_test_and_set(&in_use); /* a second caller works alone */
     threads = pooled ? start_workers(threads) : 1;
 
-    char *memory = borrow(PER_THREAD, work.scratch, threads);
+    const enum spare kind = pooled ? POOLED : ALONE;
+    char *memory = borrow(kind, work.scratch, threads);
     if (memory) {
         struct share shares[MAX_THREADS];
         for (int i = 0; i < threads; i++) {
@@ -182,7 +183,7 @@ int parallel(int threads, struct work work) {
         for (int i = 1; i < threads; i++) recall(&workers[i]);
     }
     const int failed = !memory;
-    give_back(PER_THREAD, memory);
+    give_back(kind, memory);
     if (pooled) atomic_flag_clear(&in_use);
     return failed;
 }

@@ -11,7 +11,7 @@ from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, has, implements, type_code, unless_narrower
 from adapter.engines.cpu.pooling_tiles import Gather, joined_axes
 from adapter.engines.cpu.tiling import cache_bytes, ceil_div, channel_block, outgrows_cache, stream_choices
-from adapter.layout import DataType, FormatTag
+from adapter.layout import DataType, FormatTag, MemoryDesc
 from adapter.layout.tag import plain_tag
 from adapter.primitives.pooling import Pooling
 from adapter.primitives.window import Axis
@@ -161,8 +161,8 @@ def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
     if is_long and (width.kernel < 3 * width.stride if lines == 1 else is_apart and width.kernel > 2):
         return "by_pixels"
     shares_little = width.kernel < 3 * width.stride or (width.kernel == 3 and lines <= 4)
-    if gather.vector == 16 and block in (32, 48) and (width.kernel, width.stride) == (3, 2) and not has("mesh"):
-        shares_little = not _is_far(problem)  # from memory, so short a pixel gains from sliding
+    if reads_in_any_order(gather.vector) and block in (32, 48) and (width.kernel, width.stride) == (3, 2):
+        shares_little = not is_far(problem, gather.vector)  # from memory, so short a pixel gains from sliding
     if gather.is_forward and is_thick and (not is_regular or shares_little):
         return "by_pixels"
     if not is_regular:
@@ -176,17 +176,26 @@ def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
     else:
         is_padded = any(axis.before or axis.after for axis in gather.axes)
         overlaps = width.kernel >= (width.stride + 1 if is_padded or is_long or lines > 9 else 2 * width.stride)
+        overlaps |= reads_in_any_order(gather.vector) and width.kernel > max(width.stride, 4)
         is_large = min(lines, width.kernel) >= 7  # window by window, it would be read against the order of memory
         separates = operation == "mean_backward" or overlaps or is_large or not is_whole
     fits = max(width.kernel, width.stride) <= min(256, _MOST_STAGED // block)  # its line holds the padding too
     if separates and fits and width.out > 1:
         return "separable"
-    is_far = gather.is_forward and method == "channels" and width.out > 1 and _is_far(problem)
-    return "by_pixels" if is_far else "by_windows"
+    if not (gather.is_forward and method == "channels" and width.out > 1):
+        return "by_windows"
+    return "by_pixels" if reads_in_any_order(gather.vector) or is_far(problem, gather.vector) else "by_windows"
 
 
-def _is_far(problem: Pooling) -> bool:
-    return outgrows_cache(problem.src.replace(format=plain_tag(problem.src.ndim)))
+def is_far(problem: Pooling, lanes: int) -> bool:
+    """Whether the source is best read as if from memory: in order, and asked for ahead."""
+    src = problem.src.replace(format=plain_tag(problem.src.ndim))
+    return 8 * src.nbytes > 7 * cache_bytes() if reads_in_any_order(lanes) else outgrows_cache(src)
+
+
+def prefetches(problem: Pooling, lanes: int, only_reads: bool, *tensors: MemoryDesc) -> bool:
+    """Asking for lines that Zen 5's last cache holds only slows a loop that does little but load."""
+    return outgrows_cache(*tensors) and (not only_reads or not reads_in_any_order(lanes) or is_far(problem, lanes))
 
 
 def _recording_walk(gather: Gather, method: str, block: int) -> str:
@@ -217,13 +226,24 @@ def shares_most_taps(gather: Gather, operation: str, method: str, block: int) ->
         return False
     lines = depth.kernel * height.kernel
     is_in_order, window = method == "planes" or block <= 16, (width.kernel, width.stride)
+    takes_strides = gather.is_forward and reads_in_any_order(gather.vector)
     if window in ((5, 1), (5, 2)) or (window == (4, 2) and gather.is_forward and is_in_order):
-        return (1 < lines <= 5 or (lines == 1 and is_in_order)) and width.out >= 5 * width.stride + 2
+        fewest = 6 if takes_strides and window == (5, 2) and block >= 64 else 5 * width.stride + 2
+        return (1 < lines <= 5 or (lines == 1 and is_in_order)) and width.out >= fewest
+    if window == (4, 2):
+        return takes_strides and block < 64 and 1 < lines <= 4 and width.out >= 12
     is_thick = method == "channels" and gather.vector == 16 < block
     if not (gather.is_forward and is_thick and width.kernel == 3 and 1 < lines <= 4 and width.out >= 8):
         return False
+    if reads_in_any_order(gather.vector):
+        return block % 1024 > 0 or is_far(problem, gather.vector)  # pixels whole pages apart crowd the cache's sets
     nbytes = 8 * problem.src.size  # a last cache on a mesh is read fastest in order
-    return not has("mesh") or (block >= 64 and not current().threads << 20 < nbytes <= cache_bytes())
+    return block >= 64 and not current().threads << 20 < nbytes <= cache_bytes()
+
+
+def reads_in_any_order(lanes: int) -> bool:
+    """Whether the caches supply scattered lines as fast as adjacent ones, as Zen 5's do and a mesh does not."""
+    return lanes == 16 and not has("mesh")
 
 
 def has_long_rows(gather: Gather, method: str, block: int) -> bool:
@@ -301,7 +321,7 @@ def _plan(gather: Gather, direction: Direction, isa: Isa, method: str, walk: str
         divisor=divisor_of(problem),
         adaptive=problem.output_size is not None,
         zero_point=problem.zero_point,
-        prefetch=outgrows_cache(*descs.values()),
+        prefetch=prefetches(problem, isa.lanes, walk == "by_pixels" and method == "channels", *descs.values()),
         code=(0, 0, *outer_steps, 1)[-3:],
         code_mask=0xFF if record and descs[record].dtype is DataType.u8 else 0xFFFFFFFF,
         **block_fields(problem, block),

@@ -7,11 +7,18 @@ from math import prod
 from adapter.core.problem import FORWARD, Direction
 from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, constant, implements, in_turn, type_code
-from adapter.engines.cpu.pooling import descs_in, divisor_of, operation_of, shares_most_taps, useful_lanes
+from adapter.engines.cpu.pooling import (
+    descs_in,
+    divisor_of,
+    is_far,
+    operation_of,
+    reads_in_any_order,
+    shares_most_taps,
+    useful_lanes,
+)
 from adapter.engines.cpu.pooling_tiles import Gather, joined_axes
 from adapter.engines.cpu.reorder import zero_padding
 from adapter.engines.cpu.tiling import ceil_div, channel_block, even_piece, few_tasks, outgrows_cache
-from adapter.layout.tag import plain_tag
 from adapter.primitives.pooling import Pooling
 from adapter.primitives.window import in_three_dimensions
 
@@ -23,10 +30,12 @@ _F32_TERMS = 256  # that one sum may add up
 
 def suits_bands(problem: Pooling, block: int, lanes: int) -> bool:
     """Whether its windows are wide, overlap little, and have pixels too long or too many to read one by one."""
-    width, is_far = problem._axes[-1], outgrows_cache(problem.src.replace(format=plain_tag(problem.src.ndim)))
+    width, is_cached = problem._axes[-1], not is_far(problem, lanes)
     is_wide = 4 <= width.kernel <= 2 * width.stride + 1 and all(axis.dilation == 1 for axis in problem._axes)
-    are_many = is_far and block == lanes and width.out >= 4 and width.kernel < 2 * width.stride
-    are_reread = lanes == 16 and not is_far and width.stride < width.kernel <= 5  # which lists do faster
+    are_many = not is_cached and block == lanes and width.out >= 4 and width.kernel < 2 * width.stride
+    are_reread = lanes == 16 and is_cached and width.stride < width.kernel <= 5  # which lists do faster
+    if reads_in_any_order(lanes) and is_cached and (block < 512 or (are_reread and problem.src.ndim < 5)):
+        return False
     return is_wide and problem.src.dtype == "f32" and (block >= (512 if are_reread else 128) or are_many)
 
 
@@ -73,6 +82,8 @@ def bands(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     widest = useful_lanes(problem, direction)
     vectors = block // widest  # narrower ones would lose to channels on the widest
     is_long = wide.kernel >= 3 if vectors >= 4 else vectors and min(wide.kernel, wide.out) >= 4
+    if reads_in_any_order(widest) and problem.src.dtype == "f32" and wide.out > 1 and problem.output_size is None:
+        is_long = is_long and not 1 < vectors < (4 if is_far(problem, widest) else 32)
     is_long = is_long or (vectors and operation == "mean_exact")  # channels would sum in f64
     is_long = is_long or (widest == 16 and problem.algorithm == "max" and taps > 2048)  # and have one chain of maxima
     slides = shares_most_taps(Gather(problem, True, widest), operation, "channels", block)

@@ -14,6 +14,7 @@ from adapter.engines.cpu.pooling import (
     is_disjoint,
     is_packed,
     operation_of,
+    prefetches,
     shares_most_taps,
     walk_of,
 )
@@ -21,7 +22,7 @@ from adapter.engines.cpu.pooling_bands import suits_bands
 from adapter.engines.cpu.pooling_cells import list_cells
 from adapter.engines.cpu.pooling_gradient import is_sparse
 from adapter.engines.cpu.pooling_tiles import Gather
-from adapter.engines.cpu.tiling import cache_bytes, ceil_div, channel_block, even_piece, few_tasks, outgrows_cache
+from adapter.engines.cpu.tiling import cache_bytes, ceil_div, channel_block, even_piece, few_tasks
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives.pooling import Pooling
 
@@ -40,7 +41,7 @@ def _rival_forward(gather: Gather, block: int, tensors: list[MemoryDesc]) -> str
     if block < min(chosen_isa().lanes, 8) and (block > 4 or prod(problem.src.shape[2:]) > _FEW_PIXELS):
         return "channels takes several such short pixels in each vector"
     if block >= _TOGETHER * gather.vector:
-        if prod(axis.out for axis in problem._axes) == 1 or outgrows_cache(*tensors):
+        if prod(axis.out for axis in problem._axes) == 1 or prefetches(problem, gather.vector, True, *tensors):
             return "bands and channels read long pixels faster"
     elif vectors == 3 and block % gather.vector == 0 and prod(problem.src.shape[2:]) > _FEW_PIXELS:
         return "its groups of vectors would read each plane twice"
@@ -111,7 +112,8 @@ def listed(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
         kernel = Kernel("listed", isa, blocks * (target_plane + reads * block)).fill(
             op=constant(operation),
             type=type_code(problem.src.dtype),
-            prefetch=outgrows_cache(source, target) and source_plane * max(group, 2) <= _NEXT_PLANES,
+            prefetch=prefetches(problem, isa.lanes, True, source, target)
+            and source_plane * max(group, 2) <= _NEXT_PLANES,
             **block_fields(problem, block),
             source_plane=source_plane,
             target_plane=target_plane,

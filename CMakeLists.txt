@@ -29,6 +29,13 @@ if(ADAPTER_SANITIZE)
   add_link_options(-fsanitize=${ADAPTER_SANITIZE})
 endif()
 
+include(CheckCSourceCompiles) # An assembler from before 2021 builds the rest.
+check_c_source_compiles([[int main(void) { __asm__("{vex} vpdpbusd %ymm0, %ymm0, %ymm0; vdpbf16ps %zmm0, %zmm0, %zmm0"); }]]
+                        ASSEMBLES_NEWER_PRODUCTS)
+if(ASSEMBLES_NEWER_PRODUCTS)
+  add_compile_definitions(ASSEMBLES_NEWER_PRODUCTS)
+endif()
+
 file(GLOB kernels CONFIGURE_DEPENDS backends/cpu/*.c)
 set(common features.c magnitude.c spare.c threads.c)
 list(TRANSFORM common PREPEND ${CMAKE_SOURCE_DIR}/backends/cpu/)

@@ -12,7 +12,15 @@
 
 /* A mesh joins the many cores of an Intel server to one last cache. Before Ice Lake, such a core writes more slowly
  * past the cache than through it. */
-enum cpu_feature { HAS_AVX2 = 1, HAS_AVX512 = 2, HAS_VNNI = 4, HAS_MESH = 8, HAS_SLOW_STREAMS = 16 };
+enum cpu_feature {
+    HAS_AVX2 = 1,
+    HAS_AVX512 = 2,
+    HAS_VNNI = 4,
+    HAS_MESH = 8,
+    HAS_SLOW_STREAMS = 16,
+    HAS_AVX_VNNI = 32,  /* on AVX2's vectors */
+    HAS_BF16_PAIRS = 64 /* and they are faster than FMAs */
+};
 int adapter_cpu_features(void);
 
 /* Of some s32 at an address. */
@@ -331,7 +339,8 @@ enum dot {
     DEPTHWISE, /* likewise, and each output reads its own channel */
     PAIRS,     /* two s16 */
     QUADS,     /* four u8, against four s8: VNNI */
-    NIBBLES    /* sixteen bits, four to a byte, and the product counts those that differ */
+    NIBBLES,   /* sixteen bits, four to a byte, and the product counts those that differ */
+    BF16_PAIRS /* two bf16, summed in f32 */
 };
 
 /* Target position period * j + phase reads the source at stride * j plus its taps' offsets. A tile's patch of the
@@ -468,6 +477,7 @@ struct weight_gradient_plan {
     struct image gradient;
     int64_t groups, outputs, taps, tile_inputs, tile_panels, splits;
     int64_t group_size; /* of a DEPTHWISE patch: the lanes that meet the same channels of the gradient */
+    int64_t in_pairs;   /* of bf16, from two positions */
     const int64_t *tap_offsets;
 };
 

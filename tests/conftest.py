@@ -38,6 +38,13 @@ def fresh_plans():
 
 
 @pytest.fixture
+def without_vnni(monkeypatch, fresh_plans):
+    """Plans are made as for a processor that multiplies only pairs of s16."""
+    for planner in ("convolution", "stage"):
+        monkeypatch.setattr(f"adapter.engines.cpu.{planner}.has", lambda feature: False)
+
+
+@pytest.fixture
 def stores(stream):
     """For a test with a `stream` parameter."""
     with harness.storing(stream):

@@ -20,6 +20,15 @@ from adapter.engines.cpu.library import chosen_isa
 
 @given(windows(["u8", "s8"]), st.data())
 def test_random_integer_sums_are_exact(window, data):
+    _check_random_sums(window, data)
+
+
+@given(windows(["u8", "s8"]), st.data())
+def test_random_integer_sums_are_exact_without_vnni(without_vnni, window, data):
+    _check_random_sums(window, data)
+
+
+def _check_random_sums(window, data):
     src, weights, bias, options = window
     zero_points = [data.draw(st.sampled_from([0, 0, 5, 127])) for _ in range(2)]
     quant = {"src": Quant(1, zero_points[0]), "weights": Quant(1, zero_points[1])}
@@ -214,8 +223,7 @@ def test_depthwise_bytes_sum_exactly_past_what_f32_holds(channels, kernel):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("groups", [18, 9])
-def test_depthwise_bytes_without_vnni(groups, monkeypatch, fresh_plans):
-    monkeypatch.setattr("adapter.engines.cpu.stage.has", lambda feature: False)
+def test_depthwise_bytes_without_vnni(groups, without_vnni):
     problem = convolution((1, 18, 3, 7), 18, 3, "u8:any", groups=groups, weights="s8:any", padding=1, bias=None)
     check(problem, directions=["forward_inference"])
 

@@ -167,7 +167,7 @@ def test_auto_counts_a_transformed_source_that_outgrows_the_cache():
 
 
 @pytest.mark.skipif("avx2" not in ISAS, reason="other instruction sets weigh it otherwise")
-def test_auto_counts_the_input_that_pads_an_odd_count_of_integers():
+def test_auto_counts_the_input_that_pads_an_odd_count_of_integers(without_vnni):
     def chosen(kernel):
         src, weights = desc((1, 3, 224, 224), "u8:any"), desc((64, 3, kernel, kernel), "s8:any")
         with adapter.config(isa="avx2"):

@@ -54,6 +54,8 @@ def test_the_micro_kernel_sums_in_one_order(problem, isa):
         *(InnerProduct(desc((rows, 1200)), desc((150, 1200), "f32:any")) for rows in (1, 3, 5, 400)),
         convolution((1, 24, 7, 9), 24, 3),
         convolution((1, 100, 5, 5), 40, 1),
+        convolution((1, 100, 9, 5), 16, 1, "bf16:any", dtype="f32"),
+        convolution((2, 48, 11, 12), 80, 3, "bf16:any", dtype="f32", stride=2, padding=1),
         convolution((2, 96, 29, 30), 24, 3, stride=2, padding=1),
         convolution((1, 64, 57, 3), 64, 3, algorithm="winograd"),
         convolution((1, 40, 13, 13), 200, 3, algorithm="winograd"),  # so few tasks that their panels are cut to suit

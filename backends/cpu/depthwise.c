@@ -23,8 +23,8 @@ struct shape {
 struct outputs {
     const struct tap_row *rows, *end;
     const void *patch;
-    int32_t *to;
-    const float *residual;
+    void *to;
+    const void *residual;
     int64_t step, pitch; /* between the source's columns, and between outputs */
     int64_t tap_step;    /* between a row's weights */
     int count;
@@ -62,7 +62,7 @@ INLINE void add_row(struct shape shape, bool whole, const struct convolution_pla
             const int v = i % vectors;
             const vi lanes = load_lanes(element(from, v * VL, type), type, VL);
             const vf x = shape.lanes == GROUPS ? (vf)vi_permute(lanes, spread + i)
-                         : type == F32         ? (vf)lanes
+                         : is_float(type)      ? (vf)lanes
                                                : to_float(lanes + offset);
             UNROLLED (int k = 0; k < width; k++) {
                 const int u = (column - k) / stride;
@@ -73,11 +73,27 @@ INLINE void add_row(struct shape shape, bool whole, const struct convolution_pla
     }
 }
 
+/* A source of bf16 may have a target of the same. */
+INLINE int result_type(struct shape shape, const struct task *task) {
+    return shape.type == BF16 && task->finish.out ? BF16 : F32;
+}
+
+INLINE void store_run(struct shape shape, int type, bool whole, int lanes, const struct outputs *run, uint64_t c,
+                      vf sums[SUMS][2]) {
+    const char *to = element(run->to, c, type);
+    UNROLLED (int u = 0; u < SUMS / shape.vectors; u++, to = opaque(element(to, run->pitch, type))) {
+        if (!whole && u >= run->count) break;
+        UNROLLED (int v = 0; v < shape.vectors; v++)
+            store_lanes(element(to, v * VL, type), (vi)sums[u][v], type, lanes);
+    }
+}
+
 /* If `whole`, every column and output is there; if `full`, every lane. */
 INLINE void convolve_run(struct shape shape, bool whole, bool full, const struct task *task, const struct outputs run) {
     const struct convolution_plan *plan = task->plan;
     const int type = shape.type, stride = shape.stride, vectors = shape.vectors, outputs = SUMS / vectors;
     const int group_size = shape.lanes == ALONE ? 1 : plan->group_size, inputs = shape.lanes == ALONE ? 1 : INPUTS;
+    const int added = type == BF16 ? BF16 : F32;
     const int64_t panel_size = plan->panel_words * PANEL, channels = task->channels;
     const float *panels = (const float *)task->weights + task->panel * panel_size, scale = task->finish.scale;
     const int32_t *bias = task->bias ? task->bias + task->channel : NULL;
@@ -85,10 +101,10 @@ INLINE void convolve_run(struct shape shape, bool whole, bool full, const struct
     const bool integers = plan->integers,
                fetches = plan->prefetch && run.end - run.rows >= stride * group_size / inputs;
     for (uint64_t c = 0; c < (uint64_t)channels; c += vectors * VL) {
-        const int bytes = full ? 4 * VL : 4 * (int)min(VL, channels - c);
+        const int lanes = full ? VL : (int)min(VL, channels - c), bytes = 4 * lanes;
         const float *panel = panels + c / PANEL * panel_size + c % PANEL;
         for (int line = 0; fetches && line < SUMS * VL; line += LINE) { /* the next run's, in the order of memory */
-            prefetch(run.to, 4 * (outputs * (run.pitch + c) + line));
+            prefetch(element(run.to, outputs * (run.pitch + c) + line, result_type(shape, task)), 0);
             UNROLLED (int i = 0; i < stride * stride; i++) {
                 const int64_t at = run.end[-1 - i / stride * group_size / inputs].patch +
                                    stride * (outputs * (run.step + c) + line) + i % stride * LINE;
@@ -106,14 +122,12 @@ INLINE void convolve_run(struct shape shape, bool whole, bool full, const struct
         if (run.residual)
             EACH (u, v)
                 if (whole || u < run.count)
-                    sums[u][v] += scale * (vf)load_bytes(run.residual + u * run.pitch + c + v * VL, bytes);
+                    sums[u][v] +=
+                        scale * (vf)load_lanes(element(run.residual, u * run.pitch + c + v * VL, added), added, lanes);
         if (clamps)
             EACH (u, v) sums[u][v] = vf_clamp(sums[u][v], vf_splat(task->finish.low), vf_splat(task->finish.high));
-        const char *to = (const char *)(run.to + c);
-        UNROLLED (int u = 0; u < outputs; u++, to = opaque(to + 4 * run.pitch)) {
-            if (!whole && u >= run.count) break;
-            UNROLLED (int v = 0; v < vectors; v++) store_bytes(element(to, v * VL, F32), (vi)sums[u][v], bytes);
-        }
+        if (result_type(shape, task) == BF16) store_run(shape, BF16, whole, lanes, &run, c, sums);
+        else store_run(shape, F32, whole, lanes, &run, c, sums);
     }
 }
 
@@ -129,12 +143,13 @@ INLINE void convolve_row(struct shape shape, const struct task *task, struct out
                          int64_t count) {
     const struct finish *finish = &task->finish;
     const int type = shape.type, width = shape.width, stride = shape.stride, outputs = SUMS / shape.vectors;
+    const int result = result_type(shape, task);
     const struct patch_axis *w = &task->plan->patch.axes[W];
     const int64_t first = finish->out ? target_offset(task, at) + task->channel : sums_offset(task, at);
     run.step = w->pitch, run.pitch = finish->out ? task->plan->target.block : task->pitch;
     for (int64_t x = 0; x < count; x += outputs, run.patch = element(run.patch, outputs * stride * run.step, type)) {
-        run.to = (finish->out ? finish->out : task->sums) + first + x * run.pitch;
-        run.residual = finish->residual ? finish->residual + first + x * run.pitch : NULL;
+        run.to = element(finish->out ? finish->out : task->sums, first + x * run.pitch, result);
+        run.residual = finish->residual ? element(finish->residual, first + x * run.pitch, result) : NULL;
         run.count = (int)min(outputs, count - x), run.inside = 0;
         const int columns = (run.count - 1) * stride + width;
         if (run.count == outputs && task->channels % VL == 0 && is_inside(task, W, x * stride) &&
@@ -173,17 +188,19 @@ INLINE void slide(struct shape shape, const struct task *task) {
     } while (next_position(at, task->tile.count, W));
 }
 
+INLINE void slide_by_stride(int type, int width, int vectors, int lanes, const struct task *task) {
+    if (task->plan->patch.axes[W].stride > 1) slide((struct shape){type, width, 2, vectors, lanes}, task);
+    else slide((struct shape){type, width, 1, vectors, lanes}, task);
+}
+
 /* A function each: the compiler's time grows faster than a function's length. */
 #define WINDOW_FUNCTION(name, width, vectors, lanes) \
     static __attribute__((noinline)) void name(const struct task *task) { \
         const struct patch *patch = &task->plan->patch; \
-        const bool is_strided = patch->axes[W].stride > 1; \
-        if (lanes == ALONE && patch->in_place && patch->image.type == U8) \
-            is_strided ? slide((struct shape){U8, width, 2, vectors, lanes}, task) \
-                       : slide((struct shape){U8, width, 1, vectors, lanes}, task); \
-        else \
-            is_strided ? slide((struct shape){F32, width, 2, vectors, lanes}, task) \
-                       : slide((struct shape){F32, width, 1, vectors, lanes}, task); \
+        const int type = lanes == ALONE && patch->in_place ? patch->image.type : F32; \
+        if (type == U8) slide_by_stride(U8, width, vectors, lanes, task); \
+        else if (VL > 4 && type == BF16) slide_by_stride(BF16, width, vectors, lanes, task); \
+        else slide_by_stride(F32, width, vectors, lanes, task); \
     }
 WINDOW_FUNCTION(slide_groups, 3, 1, GROUPS)
 WINDOW_FUNCTION(slide_lines, 3, 2, ALONE)

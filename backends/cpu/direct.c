@@ -12,17 +12,22 @@ size_t direct_bytes(const struct convolution_plan *plan) {
     return 4 * widened_words(plan) + 2 * tile_size(&plan->patch) * sizeof(struct row_place);
 }
 
+/* Of the target, if the micro-kernel writes it. */
+INLINE int64_t in_words(const struct convolution_plan *plan, int64_t elements) {
+    return out_type(plan->patch.dot) == BF16 ? elements / 2 : elements;
+}
+
 /* Places are counted from the tile's first, so tiles of one shape can share them. */
 static void list_rows(const struct task *task, const struct phase *phase, const int64_t count[AXES],
                       struct row_place *rows) {
     const struct patch_axis *axes = task->plan->patch.axes;
     const int64_t period = axes[W].period, first = target_offset(task, (int64_t[AXES]){0});
     const struct row_place step = {axes[W].stride * axes[W].pitch, period * task->pitch,
-                                   period * task->plan->target.block};
+                                   in_words(task->plan, period * task->plan->target.block)};
     int64_t cycle[AXES] = {0}, at[AXES];
     do {
         struct row_place row = {.a = locate_cycle(axes, phase, cycle, at)};
-        row.partial = sums_offset(task, at), row.out = target_offset(task, at) - first;
+        row.partial = sums_offset(task, at), row.out = in_words(task->plan, target_offset(task, at) - first);
         for (int64_t i = count[W]; i; i--, row.a += step.a, row.partial += step.partial, row.out += step.out)
             *rows++ = row;
     } while (next_position(cycle, count, W));
@@ -53,7 +58,7 @@ static void split_nibbles(const struct task *task, int32_t *to, int64_t panel, c
 
 /* The bytes that one word of one output takes in memory. */
 static int word_bytes(const struct convolution_plan *plan) {
-    return plan->weights_type == F32 || plan->patch.dot == QUADS ? 4 : 2;
+    return plan->weights_type == F32 || plan->patch.dot == QUADS || plan->patch.dot == BF16_PAIRS ? 4 : 2;
 }
 
 static const char *weights_at(const struct task *task, int64_t panel, int64_t word) {
@@ -171,7 +176,7 @@ static int multiply_panel(const struct task *task, const struct phase *phase, co
     p->bias = task->bias ? task->bias + channel : NULL;
     if (p->dot == QUADS) p->bias = correct_bias(task, panel, p->bias, p->lanes, widened);
     p->partial = task->sums + (channel - task->channel), p->continues = false;
-    p->residual = task->finish.residual ? task->finish.residual + first + channel : NULL;
+    p->residual = task->finish.residual ? task->finish.residual + in_words(plan, first + channel) : NULL;
     for (int64_t i = 0; i < phase->chunk_count; i++, p->bias = NULL, p->continues = true) {
         const bool last = i == phase->chunk_count - 1;
         const struct chunk *chunk = phase->chunks + i, *next = last ? phase->chunks : chunk + 1;
@@ -184,7 +189,7 @@ static int multiply_panel(const struct task *task, const struct phase *phase, co
             break;
         }
 #endif
-        p->out = last && task->finish.out ? task->finish.out + first + channel : NULL;
+        p->out = last && task->finish.out ? task->finish.out + in_words(plan, first + channel) : NULL;
         if (p->dense)
             (p->lengthwise ? widen_lengthwise : widen_chunk)(task, widened, panel, p->segments, p->segment_count);
         if (plan->prefetch) /* the weights stay in the cache, so each panel fetches its share of the next rows */

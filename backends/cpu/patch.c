@@ -108,9 +108,34 @@ static void read_integers(const struct patch *patch, int32_t *to, const struct p
     }
 }
 
+/* Channels that lie together are copied. */
+static void read_bf16_pairs(int32_t *to, const struct piece *piece, const struct source *source, int32_t *lanes) {
+    const struct image *image = &source->image;
+    if (image->block % 2) {
+        struct piece dense = *piece;
+        dense.pitch = piece->channels;
+        read_pixels(lanes, &dense, image, source->data);
+        return write_runs(to, BF16, lanes, true, piece->pixels, dense.pitch, 2 * piece->pitch, dense.pitch);
+    }
+    for (int64_t done = 0, length; done < piece->channels; done += length) {
+        const int64_t channel = piece->channel + done;
+        length = min(piece->channels - done, image->block - channel % image->block);
+        const char *from = element(source->data, image_offset(image, piece->image, channel, piece->pixel), BF16);
+        const bool adjoin = length == image->block && length == 2 * piece->pitch;
+        const int64_t bytes = 2 * length * (adjoin ? piece->pixels : 1), whole = bytes & -(4 * VL);
+        char *run = element(to, done, BF16);
+        for (int64_t left = adjoin ? 1 : piece->pixels; left--; from += 2 * image->block, run += 4 * piece->pitch) {
+            for (int64_t i = 0; i < whole; i += 4 * VL) vi_store(run + i, vi_load(from + i));
+            if (bytes > whole)
+                store_bytes(run + whole, load_bytes(from + whole, (int)(bytes - whole)), (int)(bytes - whole));
+        }
+    }
+}
+
 INLINE void read_numbers(const struct patch *patch, int32_t *to, const struct piece *piece, const struct source *source,
                          int32_t *lanes) {
-    if (is_float(source->image.type)) read_pixels(to, piece, &source->image, source->data);
+    if (VL == 16 && patch->dot == BF16_PAIRS) read_bf16_pairs(to, piece, source, lanes);
+    else if (is_float(source->image.type)) read_pixels(to, piece, &source->image, source->data);
     else read_integers(patch, to, piece, source, lanes);
 }
 
@@ -138,6 +163,7 @@ const int32_t *stage_patch(const struct patch *patch, const struct source *sourc
         count[axis] = a->pieces * (axis == W ? 1 : length[axis]);
         if (axis != N) offset += (origin[axis] + a->starts[0]) * a->pitch;
     }
+    if (patch->dot == BF16_PAIRS) offset *= 2;
     if (patch->in_place)
         return element(source->data, image_offset(&source->image, origin[N], channel, 0) + offset, source->image.type);
     int32_t *lanes = scratch + round_up(axes[N].length * axes[N].pitch, LINE);

@@ -63,14 +63,16 @@ INLINE struct source whole_source(const struct patch *patch, uintptr_t data) {
     return source;
 }
 
-/* The patch, and after it one row of lanes for integers to pass through. A row to unfold takes half of that, and a
- * quarter as s16, each with a vector or two to spare. */
+/* The patch, and after it one row of lanes for integers or pairs of bf16 to pass through. A row to unfold takes half of
+ * that, and a quarter as s16, each with a vector or two to spare. */
 INLINE size_t patch_bytes(const struct patch *patch) {
     const struct patch_axis *n = &patch->axes[N], *w = &patch->axes[W];
+    const bool has_lanes = size_of(patch->image.type) == 1 || patch->dot == BF16_PAIRS;
     return patch->in_place
                ? 0
                : 4 * (round_up(n->length * n->pitch, LINE) +
-                      (size_of(patch->image.type) == 1) * w->length * max(4 * patch->words, w->pitch) + 4 * LINE);
+                      has_lanes * w->length * max(4 * patch->words, (patch->dot == BF16_PAIRS ? 2 : 1) * w->pitch) +
+                      4 * LINE);
 }
 
 /* At least a vector of words, the last of which overlaps the one before it. Quads are offset by 0 or 128. */

@@ -56,7 +56,7 @@ void unfold(const struct patch *patch, int32_t *to, struct piece row, int64_t fi
     if (patch->dot == QUADS && patch->words == 1 && patch->unfolded.stride <= 4 && source->image.block == 1)
         return unfold_words(patch, to, element(source->data, image_offset(&source->image, row.image, 0, row.pixel), U8),
                             first, windows);
-    if (patch->dot == QUADS) return unfold_row(U8, patch, to, row, first, windows, source, lanes);
 #endif
-    unfold_row(S16, patch, to, row, first, windows, source, lanes);
+    if (VL >= 8 && patch->dot == QUADS) unfold_row(U8, patch, to, row, first, windows, source, lanes);
+    else unfold_row(S16, patch, to, row, first, windows, source, lanes);
 }

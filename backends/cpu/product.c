@@ -5,7 +5,7 @@ INLINE void add_word(int dot, int rows, int vectors, vi sums[][MOST_VECTORS], co
 /* Twelve sums leave AVX2 four registers. Free to choose them, the compiler would keep moving the sums out of their way.
  * A named register does not survive a call, so this is for builds that inline the loads and add no checks. */
 #if defined(ISA_avx2) && !defined(always_inline) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
-    if ((dot == FLOATS || dot == PAIRS) && vectors > 1) {
+    if (dot != NIBBLES && vectors > 1) {
         register vi first __asm__("ymm15") = vi_load(b), second __asm__("ymm14") = vi_load(b + VL);
         register vi third __asm__("ymm13") = vectors == 3 ? vi_load(b + beside) : first;
         UNROLLED (int r = 0; r < rows; r++) {
@@ -16,6 +16,11 @@ INLINE void add_word(int dot, int rows, int vectors, vi sums[][MOST_VECTORS], co
             if (dot == PAIRS) {
                 ADD_PAIRS(0, first);
                 ADD_PAIRS(1, second);
+                continue;
+            }
+            if (dot == QUADS) {
+                ADD(0, first, NEWER("%{vex%} vpdpbusd %2, %1, %0"), );
+                ADD(1, second, NEWER("%{vex%} vpdpbusd %2, %1, %0"), );
                 continue;
             }
             ADD_FLOATS(0, first);
@@ -71,13 +76,13 @@ static __attribute__((noinline)) void finish_ragged(int rows, int vectors, vi su
 /* AVX-512 masks the last vector for nothing. */
 INLINE bool finishes_inline(int vectors, const struct product *p) { return VL == 16 || p->lanes == vectors * VL; }
 
-INLINE bool unrolls(int dot, int vectors) { return dot == FLOATS || dot == QUADS || vectors == BLOCK_VECTORS; }
+INLINE bool unrolls(int dot, int vectors) { return sums_floats(dot) || dot == QUADS || vectors == BLOCK_VECTORS; }
 
 /* A few sums would wait on themselves, so every other word goes to a second bank. That changes how floats are rounded,
  * so there it may not depend on the block's rows, which vary with the number of threads. */
 INLINE bool are_few(int dot, int rows, int vectors) { return unrolls(dot, vectors) && rows * vectors <= 6; }
 INLINE bool has_two_banks(int dot, int rows, int vectors, bool as_twins) {
-    return as_twins || are_few(dot, dot == FLOATS ? BLOCK_ROWS : rows, vectors);
+    return as_twins || are_few(dot, sums_floats(dot) ? BLOCK_ROWS : rows, vectors);
 }
 
 /* After a segment of odd length. */
@@ -94,13 +99,13 @@ INLINE bool paces(int dot, int vectors) { return unrolls(dot, vectors) && vector
 INLINE void multiply_block(int dot, int rows, int vectors, bool two_banks, const struct product *p,
                            const struct row_place *places, const struct row_place *soon, uintptr_t next,
                            int64_t next_step) {
-    const bool final = dot == FLOATS && p->out;
+    const bool final = sums_floats(dot) && p->out;
     vi sums[BLOCK_ROWS][MOST_VECTORS], others[BLOCK_ROWS][MOST_VECTORS] = {0}, bias[MOST_VECTORS];
     load_bias(vectors, bias, p);
     EACH_SUM (r, v) sums[r][v] = bias[v];
     const int32_t *a[BLOCK_ROWS], *b = p->b;
     const struct row_place *const fetched = soon + rows;
-#define FETCH_NEXT_ROW fetch_row(vectors, final ? p->out + soon->out : p->partial + soon->partial), soon++
+#define FETCH_NEXT_ROW fetch_row(dot, vectors, final ? p->out + soon->out : p->partial + soon->partial), soon++
     UNROLLED (int r = 0; r < rows; r++) {
         a[r] = (const int32_t *)opaque(p->a + places[r].a);
         if (!paces(dot, vectors)) FETCH_NEXT_ROW;
@@ -155,7 +160,7 @@ INLINE uintptr_t multiply_usual_block(int dot, int vectors, bool ragged, bool tw
     const int32_t *a[BLOCK_ROWS], *b = p->b;
     UNROLLED (int r = 0; r < rows; r++) {
         if (walk != MOVING) a[r] = (const int32_t *)opaque(p->a + places[r].a);
-        if (!paces(dot, vectors)) fetch_row(vectors, usual->result + field_of(soon + r, usual->field));
+        if (!paces(dot, vectors)) fetch_row(dot, vectors, usual->result + field_of(soon + r, usual->field));
     }
     for (int64_t i = 0; walk == MOVING && i < p->segment_count; b += p->segments[i++].length * VL) {
         UNROLLED (int r = 0; r < rows; r++) a[r] = (const int32_t *)opaque(p->a + p->segments[i].patch + places[r].a);
@@ -166,7 +171,8 @@ INLINE uintptr_t multiply_usual_block(int dot, int vectors, bool ragged, bool tw
     int64_t at = 0;
     for (; walk != MOVING && unrolls(dot, vectors) && at < usual->unrolled_words; next += usual->next_step) {
         fetch_weights(vectors, next, usual->next_step);
-        if (paces(dot, vectors) && soon < fetched) fetch_row(vectors, usual->result + field_of(soon++, usual->field));
+        if (paces(dot, vectors) && soon < fetched)
+            fetch_row(dot, vectors, usual->result + field_of(soon++, usual->field));
         UNROLLED (int u = 0; u < UNROLL; u++, b += width) {
             if (!__builtin_constant_p(width)) b = (const int32_t *)opaque(b);
             add_word(dot, rows, vectors, two_banks && u % 2 ? others : sums, a,
@@ -183,7 +189,8 @@ INLINE uintptr_t multiply_usual_block(int dot, int vectors, bool ragged, bool tw
         add_word(dot, rows, vectors, sums, a, walk == LISTED ? usual->listed[at] : at, b, beside);
         at = (int64_t)opaque((const void *)(at + 1));
     }
-    while (paces(dot, vectors) && soon < fetched) fetch_row(vectors, usual->result + field_of(soon++, usual->field));
+    while (paces(dot, vectors) && soon < fetched)
+        fetch_row(dot, vectors, usual->result + field_of(soon++, usual->field));
     if (two_banks) {
         EACH_SUM (r, v) sums[r][v] = add_words(dot, sums[r][v], others[r][v]);
     }
@@ -225,7 +232,7 @@ INLINE int64_t multiply_rows(int dot, int vectors, enum manner manner, const str
         adjoin &= p->dense || p->segments[i].panel == p->segments[0].panel + words;
     const int64_t block_step = words / UNROLL * next_step;
     const bool fits = ragged || (vectors < BLOCK_VECTORS ? finishes_inline(vectors, p) : p->lanes == vectors * VL);
-    if ((dot == FLOATS || dot == PAIRS || dot == QUADS) && words && fits && adjoin && fewer == height - 1) {
+    if (dot != NIBBLES && words && fits && adjoin && fewer == height - 1) {
 #define USUAL(walk, width) \
     multiply_usual(dot, vectors, ragged, has_two_banks(dot, height, vectors, as_twins), walk, width, p, words, \
                    block = larger, next_step)
@@ -279,8 +286,11 @@ static __attribute__((noinline)) void multiply_three(const struct product *p) { 
 PRODUCT(multiply_floats, FLOATS)
 PRODUCT(multiply_pairs, PAIRS)
 PRODUCT(multiply_nibbles, NIBBLES)
-#ifdef ISA_avx512
+#ifndef ISA_portable
 PRODUCT(multiply_quads, QUADS)
+#endif
+#ifdef ISA_avx512
+PRODUCT(multiply_bf16_pairs, BF16_PAIRS)
 
 /* The rows that twins leave are summed in the same order, as one vector always is. */
 static __attribute__((noinline)) void multiply_in_twins(struct product p, int64_t words) {
@@ -314,8 +324,11 @@ void multiply(const struct product *product) {
     case FLOATS: BLOCK_VECTORS == 2 && product->beside ? multiply_three(product) : multiply_floats(product); break;
     case PAIRS: multiply_pairs(product); break;
     case NIBBLES: multiply_nibbles(product); break;
-#ifdef ISA_avx512
+#ifndef ISA_portable
     case QUADS: multiply_quads(product); break;
+#endif
+#ifdef ISA_avx512
+    case BF16_PAIRS: multiply_bf16_pairs(product); break;
 #endif
     }
 }

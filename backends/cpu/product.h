@@ -10,7 +10,12 @@ enum { BLOCK_VECTORS = VL == 16 ? 4 : 2, PANEL = BLOCK_VECTORS * VL };
 enum { CHUNK_WORDS = 6144 / PANEL }; /* of a panel, which stay in the first-level cache while the rows pass */
 enum { MOST_NIBBLE_WORDS = 63 };     /* in one product, whose counts are bytes until it ends */
 
-/* Where one row starts in A, in `partial`, and in `out` and `residual`. */
+INLINE bool sums_floats(int dot) { return dot == FLOATS || dot == BF16_PAIRS; }
+
+/* Of `out` and `residual`. */
+INLINE int out_type(int dot) { return dot == BF16_PAIRS ? BF16 : F32; }
+
+/* Where one row starts, in words: in A, in `partial`, and in `out` and `residual`. */
 struct row_place {
     int64_t a, partial, out;
 };

@@ -5,10 +5,13 @@
 
 enum { UNROLL = 4, MOST_VECTORS = 4, MOST_LISTED = 768 };
 
-INLINE vi add_words(int dot, vi a, vi b) { return dot == FLOATS ? (vi)((vf)a + (vf)b) : (vi)((vu)a + (vu)b); }
+INLINE vi add_words(int dot, vi a, vi b) { return sums_floats(dot) ? (vi)((vf)a + (vf)b) : (vi)((vu)a + (vu)b); }
 
 INLINE vi add_product(int dot, vi sum, vi a, vi b) {
 #ifdef ISA_avx512
+    if (dot == BF16_PAIRS) return add_dot_bf16_pairs(sum, a, b);
+#endif
+#ifndef ISA_portable
     if (dot == QUADS) return add_dot_quads(sum, a, b);
 #endif
     if (dot != FLOATS) return add_in_place(sum, dot == PAIRS ? dot_pairs(a, b) : count_nibbles(a ^ b));
@@ -21,7 +24,8 @@ INLINE vi add_product(int dot, vi sum, vi a, vi b) {
 }
 
 INLINE vi splat_word(int dot, const int32_t *word) {
-    return dot == FLOATS ? (vi)vf_splat(*(const float *)word) : vi_splat(*word);
+    typedef int32_t unaligned __attribute__((aligned(2))); /* as pairs may be, where they lie */
+    return dot == FLOATS ? (vi)vf_splat(*(const float *)word) : vi_splat(*(const unaligned *)word);
 }
 
 #define EACH_SUM(r, v) \
@@ -41,21 +45,38 @@ INLINE void adjust(int dot, int rows, int vectors, int last_bytes, vi sums[][MOS
         EACH_SUM (r, v)
             sums[r][v] = add_words(dot, sums[r][v], load_bytes(p->partial + places[r].partial + v * VL, BYTES(v)));
     }
-    const bool final = dot == FLOATS && p->out;
+    const bool final = sums_floats(dot) && p->out;
     if (final && p->residual) {
-        EACH_SUM (r, v)
-            sums[r][v] =
-                (vi)((vf)sums[r][v] + p->scale * (vf)load_bytes(p->residual + places[r].out + v * VL, BYTES(v)));
+        const int type = out_type(dot), share = 4 / size_of(type);
+        EACH_SUM (r, v) {
+            const vi residual = load_bytes(p->residual + places[r].out + v * VL / share, BYTES(v) / share);
+            sums[r][v] = (vi)((vf)sums[r][v] + p->scale * (vf)widen(residual, type));
+        }
     }
     if (final && (p->low > -INFINITY || p->high < INFINITY)) {
         EACH_SUM (r, v) sums[r][v] = (vi)vf_clamp((vf)sums[r][v], vf_splat(p->low), vf_splat(p->high));
     }
 }
 
+/* Returns whether the sums are of that kind, and so are stored. */
+INLINE bool store_as_bf16(int dot, int rows, int vectors, int last_bytes, vi sums[][MOST_VECTORS], int32_t *out,
+                          const struct row_place *places) {
+    if (dot != BF16_PAIRS || !out) return false;
+#ifdef ISA_avx512
+    UNROLLED (int r = 0; r < rows; r++)
+        UNROLLED (int v = 0; v < vectors; v += 2) {
+            const int next = v + (v + 1 < vectors), bytes = ((next - v) * 4 * VL + BYTES(next)) / 2;
+            store_bytes(out + places[r].out + v * VL / 2, to_bf16_pairs(sums[r][v], sums[r][next]), bytes);
+        }
+#endif
+    return (void)rows, (void)vectors, (void)last_bytes, (void)sums, (void)places, true;
+}
+
 INLINE void finish(int dot, int rows, int vectors, int last_bytes, vi sums[][MOST_VECTORS], const struct product *p,
                    const struct row_place *places) {
-    const bool final = dot == FLOATS && p->out;
+    const bool final = sums_floats(dot) && p->out;
     adjust(dot, rows, vectors, last_bytes, sums, p, places);
+    if (store_as_bf16(dot, rows, vectors, last_bytes, sums, p->out, places)) return;
     int32_t *const base = final ? p->out : p->partial;
     UNROLLED (int r = 0; r < rows; r++) {
         int32_t *to = base + (final ? places[r].out : places[r].partial);
@@ -75,8 +96,9 @@ INLINE int last_bytes(int vectors, const struct product *p) {
 }
 
 /* Rows of the result are far apart, and often not in the cache yet. */
-INLINE void fetch_row(int vectors, const int32_t *row) {
-    UNROLLED (int line = 0; line < vectors * VL; line += 16) __builtin_prefetch(row + line, 1);
+INLINE void fetch_row(int dot, int vectors, const int32_t *row) {
+    UNROLLED (int line = 0; line < vectors * VL * size_of(out_type(dot)) / 4; line += 16)
+        __builtin_prefetch(row + line, 1);
 }
 
 /* Lines at a time. With few rows, a panel is used up faster than single lines would bring the next. */
@@ -121,7 +143,7 @@ INLINE int64_t field_of(const struct row_place *place, int64_t field) {
 
 INLINE void prepare_usual(int dot, int vectors, int64_t width, const struct product *p, int64_t words,
                           int64_t next_step, struct usual *usual) {
-    const bool final = dot == FLOATS && p->out;
+    const bool final = sums_floats(dot) && p->out;
     load_bias(vectors, usual->bias, p);
     usual->p = *p, usual->last = p->rows + p->row_count - block_rows(vectors);
     usual->words = words, usual->unrolled_words = words & -UNROLL, usual->next_step = next_step;
@@ -139,6 +161,7 @@ INLINE void store_usual(int dot, int vectors, bool ragged, vi sums[][MOST_VECTOR
                       : vectors < BLOCK_VECTORS ? last_bytes(vectors, &usual->p)
                                                 : 4 * VL;
     if (!usual->only_stores) adjust(dot, rows, vectors, bytes, sums, &usual->p, places);
+    if (store_as_bf16(dot, rows, vectors, bytes, sums, usual->p.out, places)) return;
     int32_t *result[MOST_VECTORS];
     const int64_t field = usual->field;
     UNROLLED (int v = 0; v < vectors; v++) result[v] = (int32_t *)opaque(usual->result + v * VL);

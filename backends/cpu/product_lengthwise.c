@@ -68,9 +68,9 @@ void multiply_lengthwise(const struct product *product) {
         if (p.out) p.out += first;
         if (p.residual) p.residual += first;
 #define OUTPUTS(count) \
-    (p.dot == FLOATS              ? multiply_outputs(FLOATS, count, &p) \
-     : VL == 16 && p.dot == QUADS ? multiply_outputs(QUADS, count, &p) \
-                                  : multiply_outputs(PAIRS, count, &p))
+    (p.dot == FLOATS             ? multiply_outputs(FLOATS, count, &p) \
+     : VL >= 8 && p.dot == QUADS ? multiply_outputs(QUADS, count, &p) \
+                                 : multiply_outputs(PAIRS, count, &p))
         switch (p.lanes - first) {
         case 1: OUTPUTS(1); break;
         case 2: OUTPUTS(2); break;

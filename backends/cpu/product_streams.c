@@ -69,7 +69,7 @@ INLINE void add_rows(int type, panel_sums sums[STREAMS], const struct product *p
             add_streams(type, rows, sums, p);
 }
 
-#ifdef ISA_avx512
+#ifndef ISA_portable
 #define WEIGHT_CASES(...) FLOAT_CASES(__VA_ARGS__) BYTE_CASES(__VA_ARGS__) TYPE_CASE(S32, __VA_ARGS__)
 #else
 #define WEIGHT_CASES(...) FLOAT_CASES(__VA_ARGS__) BYTE_CASES(__VA_ARGS__)

@@ -16,7 +16,7 @@ INLINE void multiply_twin_block(int eights, const struct usual *usual, const vi 
     const struct row_place *soon = places + rows < usual->last ? places + rows : usual->last;
     UNROLLED (int r = 0; r < rows; r++) {
         a[r] = (const int32_t *)opaque(usual->p.a + places[r].a);
-        fetch_row(vectors, usual->result + field_of(soon + r, usual->field));
+        fetch_row(FLOATS, vectors, usual->result + field_of(soon + r, usual->field));
     }
     const int64_t next_step = usual->next_step;
     for (const int64_t *at = usual->listed, *end = at + usual->words; at < end; at += UNROLL / 2, next += next_step) {

@@ -29,7 +29,7 @@ static struct scratch carve(const struct weight_gradient_plan *plan, struct aren
 }
 
 /* Read a tile's gradient as a panel, and list its rows as segments. */
-static int64_t read_gradient(const struct job *job, const struct scratch *scratch, const struct box *tile,
+static int64_t read_gradient(const struct job *job, const struct scratch *scratch, int32_t *to, const struct box *tile,
                              int64_t channel, int64_t lanes) {
     const struct patch *patch = &job->plan->patch;
     const int64_t width = tile->count[W], together = width == patch->axes[W].target ? tile->count[H] : 1;
@@ -41,8 +41,7 @@ static int64_t read_gradient(const struct job *job, const struct scratch *scratc
         const struct piece piece = {
             tile->first[N] + at[N], target_pixel(patch, tile, at), together * width, channel, lanes, job->plan->width};
         if (at[H] % together == 0)
-            read_pixels(scratch->gradient + rows * width * job->plan->width, &piece, &job->plan->gradient,
-                        (void *)job->args[1]);
+            read_pixels(to + rows * width * job->plan->width, &piece, &job->plan->gradient, (void *)job->args[1]);
     } while (rows++, next_position(at, tile->count, W));
     return rows;
 }
@@ -69,11 +68,19 @@ static void add_to_bias(double *bias, const void *gradient, int64_t positions, i
     }
 }
 
-static void sum_tile(const struct job *job, const struct scratch *scratch, const struct share *share, int64_t group,
-                     const struct box *tile, bool continues) {
+/* Each f32, which holds a bf16, makes a pair with the one so far on. */
+static void join_pairs(int32_t *words, int64_t count, int64_t apart) {
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; i += VL)
+        vi_store(words + i, vi_load(words + i) | (vi)((vu)vi_load(words + i + apart) >> 16));
+}
+
+/* If it `halves` an axis, each position in the first half shares its words with one in the second. */
+static void sum_box(const struct job *job, const struct scratch *scratch, const struct share *share, int64_t group,
+                    const struct box *box, int halves, bool continues) {
     const struct weight_gradient_plan *plan = job->plan;
     const struct patch *patch = &plan->patch;
-    struct product p = {.dot = patch->dot,
+    const bool in_pairs = halves < AXES;
+    struct product p = {.dot = in_pairs ? BF16_PAIRS : FLOATS,
                         .rows = scratch->rows,
                         .row_count = plan->taps * share->inputs,
                         .segments = scratch->segments,
@@ -84,16 +91,41 @@ static void sum_tile(const struct job *job, const struct scratch *scratch, const
                         .continues = continues,
                         .is_uncut = true};
     const struct source source = whole_source(patch, job->args[0]);
-    p.a = stage_patch(patch, &source, tile, group * patch->inputs + share->input, share->inputs, scratch->patch);
+    p.a = stage_patch(patch, &source, box, group * patch->inputs + share->input, share->inputs, scratch->patch);
+    struct box first = *box, second = *box;
+    if (in_pairs) {
+        const struct patch_axis *axis = &patch->axes[halves];
+        second.first[halves] += second.count[halves] = first.count[halves] /= 2;
+        const int64_t apart = first.count[halves] * axis->stride * axis->pitch;
+        join_pairs(scratch->patch, box->count[N] * patch->axes[N].pitch - apart, apart);
+    }
+    const int64_t words = box_size(&first) * plan->width;
     for (int64_t panel = share->first_panel; panel < share->end_panel; panel++) {
+        const int64_t channel = group * plan->outputs + panel * plan->width;
         p.lanes = (int)min(plan->width, plan->outputs - panel * plan->width);
-        p.segment_count = read_gradient(job, scratch, tile, group * plan->outputs + panel * plan->width, p.lanes);
+        p.segment_count = read_gradient(job, scratch, scratch->gradient, &first, channel, p.lanes);
+        if (in_pairs) read_gradient(job, scratch, scratch->gradient + words, &second, channel, p.lanes);
+        if (share->biases)
+            add_to_bias(share->biases + (group * job->panels + panel) * plan->width, scratch->gradient, box_size(box),
+                        plan->width, plan->width);
+        if (in_pairs) join_pairs(scratch->gradient, words, words);
         p.partial = share->sums + (group * job->panels + panel) * job->panel_size;
         multiply(&p);
-        if (share->biases)
-            add_to_bias(share->biases + (group * job->panels + panel) * plan->width, scratch->gradient, box_size(tile),
-                        plan->width, plan->width);
     }
+}
+
+/* Pairs take the outermost axis of even length, or else all but the end of the longest. */
+static void sum_tile(const struct job *job, const struct scratch *scratch, const struct share *share, int64_t group,
+                     struct box tile, bool continues) {
+    int axis = N;
+    for (int next = D; next < AXES && tile.count[axis] % 2; next++)
+        if (tile.count[next] % 2 == 0 || tile.count[next] > tile.count[axis]) axis = next;
+    if (VL < 16 || !job->plan->in_pairs || tile.count[axis] == 1)
+        return sum_box(job, scratch, share, group, &tile, AXES, continues);
+    struct box end = tile;
+    end.count[axis] %= 2, end.first[axis] += tile.count[axis] -= end.count[axis];
+    sum_box(job, scratch, share, group, &tile, axis, continues);
+    if (end.count[axis]) sum_box(job, scratch, share, group, &end, AXES, true);
 }
 
 /* Here the plan's `outputs` are the source's channels, and the patch's `inputs` the outputs of each group. */
@@ -115,7 +147,7 @@ static void sum_tile_in_lanes(const struct job *job, const struct scratch *scrat
     }
     for (int64_t c = first; c < end; c += PANEL, part.source += PANEL, part.sums += job->panel_size) {
         part.channels = min(PANEL, end - c);
-        read_gradient(job, scratch, tile, c / plan->group_size * patch->inputs,
+        read_gradient(job, scratch, scratch->gradient, tile, c / plan->group_size * patch->inputs,
                       part.channels / plan->group_size * patch->inputs);
         sum_depthwise(plan, tile, &part, scratch->segments);
         if (share->biases)
@@ -157,7 +189,7 @@ static void sum_split(const void *context, void *memory, int64_t task) {
         if (patch->dot == DEPTHWISE) sum_tile_in_lanes(job, &scratch, &share, &tile);
         else
             for (int64_t group = first_group; group < end_group; group++)
-                sum_tile(job, &scratch, &share, group, &tile, number > first);
+                sum_tile(job, &scratch, &share, group, tile, number > first);
     }
 }
 

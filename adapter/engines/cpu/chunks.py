@@ -97,7 +97,7 @@ def _cut(
     patch: Patch, firsts: Sequence[int], dot: str, words: int, most: int
 ) -> tuple[list[_Segment], list[dict[str, Any]]]:
     """Chunks of a row of taps, or of one tap, take longer to resume, but skip more of the padding."""
-    taps, pads_with_zeros = patch.taps(firsts), dot in ("floats", "pairs")
+    taps, pads_with_zeros = patch.taps(firsts), dot in ("floats", "pairs", "bf16_pairs")
     if not (pads_with_zeros and taps and words) or all(axis.stays_inside for axis in patch.axes):
         segments = _segments(taps, words, most, dot != "nibbles")
         return segments, _chunks(segments, most)

@@ -42,7 +42,16 @@ def dot_of(problem: Weighted, isa: Isa) -> str:
     if problem.src.dtype.is_float:
         return "floats"
     sums_fit = prod(problem._weights_shape[1:]) < 2**17  # times -128, in s32
-    return "quads" if isa.name == "avx512" and has("vnni") and has_signed_weights(problem) and sums_fit else "pairs"
+    has_vnni = isa.lanes >= 8 and has("vnni" if isa.lanes == 16 else "avx_vnni")
+    return "quads" if has_vnni and has_signed_weights(problem) and sums_fit else "pairs"
+
+
+def direct_dot(work: Pass) -> str:
+    """The same, for the direct algorithm. A few rows only wait for their weights, which they read as they are."""
+    are_bf16 = work.descs[work.source].dtype is work.problem.weights.dtype is DataType.bf16
+    has_rows = work.batch * prod(axis.out for axis in work.axes) > constant("block_rows")
+    in_pairs = are_bf16 and has_rows and work.inputs % 2 == 0  # a weight in the padding could be NaN
+    return "bf16_pairs" if in_pairs and work.isa.lanes == 16 and has("bf16_pairs") else dot_of(work.problem, work.isa)
 
 
 def unfolds(work: Pass) -> bool:
@@ -145,7 +154,8 @@ def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
 
 @implements(Weighted, "direct", 50, FORWARD_OR_DATA)
 def direct(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
-    return _plan(Pass(problem, direction, isa), dot_of(problem, isa))
+    work = Pass(problem, direction, isa)
+    return _plan(work, direct_dot(work))
 
 
 def _bit_weights(desc: MemoryDesc, width: int) -> MemoryDesc:
@@ -188,7 +198,7 @@ def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
     if fused is not None:
         return _plan_fused(first, source, chain, bias, post_ops[fused:])
     can_requantise = first.in_words(source) or first.is_short
-    finish = work.stage(chain, "weights", bias, by_planes=first.by_planes(source), can_requantise=can_requantise)
+    finish = work.stage(chain, "weights", bias, True, first.by_planes(source), can_requantise, first.writes(source))
     return _plan_tiles(first, source, finish)
 
 

@@ -22,6 +22,7 @@ CHUNK = 6144  # words of weights, which stay in the first-level cache while a ti
 _LONG_CHUNK = 32768
 PATCH = 65536  # words, for the second-level cache
 PLANE_TYPES = ("f32", "u8", "s8")  # whose blocks a depthwise kernel reads where they lie
+FLOAT_DOTS = {"floats": "f32", "bf16_pairs": "bf16"}  # and the type of which a source has such words
 _MOST_NIBBLE_WORDS = 62
 _FEWEST_PLANE_TAPS = 200
 _CACHED = 12 << 20  # bytes; not the real size, since the choice changes how results are rounded
@@ -98,7 +99,7 @@ class Stage:
     def is_light(self) -> bool:
         """Whether it is a product of matrices whose weights all stay in the second-level cache."""
         is_pointwise = all(axis.axis == Axis(axis.source, axis.source, 1) for axis in self.axes)
-        return is_pointwise and self.groups == 1 and self.dot == "floats" and self.words * self.outputs <= PATCH // 2
+        return is_pointwise and self.groups == 1 and self.dot in FLOAT_DOTS and self.words * self.outputs <= PATCH // 2
 
     @property
     def positions(self) -> int:
@@ -122,8 +123,15 @@ class Stage:
     def is_short(self) -> bool:
         """Whether product_bytes.c takes it, if its post-ops are plain."""
         is_product = self.dot == "quads" and not (self.is_lengthwise or self.work.widen) and self.groups == 1
+        is_product &= self.work.isa.lanes == 16
         has_rows = self.positions > constant("block_rows") and self.work.descs[self.work.target].dtype.bits == 8
         return is_product and has_rows and self.words * self.taps <= constant("short_words")
+
+    def writes(self, source: dict[str, int]) -> DataType | None:
+        """The floats that its kernel can store: those that it reads."""
+        if self.dot == "bf16_pairs":
+            return None if self.outputs % 2 else DataType.bf16  # the micro-kernel counts them in words
+        return DataType.bf16 if source["type"] == constant("bf16") and self.reads_in_place(source) else DataType.f32
 
     @property
     def joins_last_panel(self) -> bool:
@@ -177,12 +185,13 @@ class Stage:
         if self.dot == "depthwise":
             is_read = {
                 constant("f32"): not self._is_crowded,
+                constant("bf16"): self.slides and self.group_size == 1 and self.work.isa.lanes > 4,
                 constant("u8"): self.takes_planes or self.group_size == 1,
                 constant("s8"): self.takes_planes,
             }.get(source["type"], False)
             return is_read and source["channels"] % self.work.isa.lanes == 0
-        is_f32 = self.dot == "floats" and source["type"] == constant("f32")
-        return is_f32 and (all(axis.stays_inside for axis in self.axes) or self._goes_around_padding)
+        has_words = self.dot in FLOAT_DOTS and source["type"] == constant(FLOAT_DOTS[self.dot])
+        return has_words and (all(axis.stays_inside for axis in self.axes) or self._goes_around_padding)
 
     @cached_property
     def _goes_around_padding(self) -> bool:
@@ -227,14 +236,15 @@ class Stage:
 
     def _chunk(self, in_place: bool) -> int:
         """AVX-512's whole panels come from the second-level cache for less than it costs to resume their sums."""
-        is_wide = self.dot == "floats" and self.width == 64 and not self.is_lengthwise
-        is_unstaged = self.work.descs[self.weights].dtype is DataType.f32 and (in_place or self.taps == 1)
+        is_wide = self.work.descs[self.weights].dtype == FLOAT_DOTS.get(self.dot) and self.width == 64
+        is_unstaged = not self.is_lengthwise and (in_place or self.taps == 1)
         return _LONG_CHUNK if is_wide and is_unstaged else CHUNK
 
     def fields(self, cycles: Sequence[int], tile_panels: int, source: dict[str, int] | None) -> dict[str, Any]:
         """`source` is None where another stage produces it."""
         work, dot, kernel, in_place = self.work, self.dot, self.work.kernel, self.reads_in_place(source)
-        patch = Patch(self.axes, cycles, source["block"] if source and in_place else self.pitch(tile_panels), in_place)
+        pitch = source["block"] // PER_WORD[dot] if source and in_place else self.pitch(tile_panels)
+        patch = Patch(self.axes, cycles, pitch, in_place)
         width = self.outputs if self.is_lengthwise else self.width
         most = _MOST_NIBBLE_WORDS if dot == "nibbles" else self._chunk(in_place) // width
         sliding = self._slides_on_planes if self.by_planes(source) or self.in_words(source) else self.slides
@@ -243,7 +253,7 @@ class Stage:
             work.descs[self.weights] = work.descs[self.weights].replace(dtype=DataType.f32)
         else:
             phases = phases_of(kernel, patch, dot, self.words, most)
-        weights = work.descs[self.weights]
+        weights, reads_f32 = work.descs[self.weights], in_place and work.descs[work.source].dtype is DataType.f32
         integers = {} if self._on_floats else _integer_fields(work.problem, dot)
         return {
             "patch": patch.struct(
@@ -267,7 +277,7 @@ class Stage:
             "sliding": sliding,
             "group_size": self.group_size,
             "by_planes": self.by_planes(source),
-            "by_pixels": sliding and in_place and not self.by_planes(source) and self._has_tiny_planes,
+            "by_pixels": sliding and reads_f32 and not self.by_planes(source) and self._has_tiny_planes,
             "in_words": self.in_words(source),
             "prefetch": in_place and self._prefetches(tile_panels, sliding),
             "flip": sliding and work.widen and self.weights == "weights",

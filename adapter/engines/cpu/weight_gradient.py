@@ -13,7 +13,7 @@ from adapter.core.tensor import Tensor
 from adapter.engines.cpu import pieces
 from adapter.engines.cpu.chain import Chain, native_descs
 from adapter.engines.cpu.convolution import is_depthwise
-from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements
+from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, has, implements
 from adapter.engines.cpu.patch import Patch, choose_tile, sweeps, tile_count
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
 from adapter.engines.cpu.weighted import fitted_width, image_of, in_panels, panel_width, window_axes
@@ -145,7 +145,8 @@ def _plan_in_panels(problem: Weighted, isa: Isa, widen: bool = False) -> Plan:
         even_piece(inputs, min(max(_ROWS // sums.taps, 24), 192), 24),
         even_piece(whole.panels, _TILE_CHANNELS * (2 if sums.taps == 1 else 1) // width),
     )
-    most, positions = max(_GRADIENT // width, 112), prod(axis.cycles for axis in sums.axes)
+    in_pairs = isa.lanes == 16 and has("bf16_pairs") and all(each["type"] == constant("bf16") for each in sums.images)
+    most, positions = max(_GRADIENT // width, 112) * (1 + in_pairs), prod(axis.cycles for axis in sums.axes)
     cycles = choose_tile(sums.axes, most // 4, most, _PATCH // _pitch(share.inputs))
     while True:  # Where the positions are too few to split, the threads can only share out the weights.
         tasks = prod(map(ceil_div, whole, share))
@@ -163,6 +164,7 @@ def _plan_in_panels(problem: Weighted, isa: Isa, widen: bool = False) -> Plan:
         outputs=outputs,
         tile_inputs=share.inputs,
         tile_panels=share.panels * share.groups,
+        in_pairs=in_pairs,
     )
 
 

@@ -12,7 +12,7 @@ from adapter.core.problem import Direction, is_activation
 from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.chain import Chain, image, native_descs
 from adapter.engines.cpu.large_bias import unless_bias_is_large
-from adapter.engines.cpu.library import Argument, Isa, Kernel, constant
+from adapter.engines.cpu.library import Argument, Isa, Kernel, constant, type_code
 from adapter.engines.cpu.tiling import round_up
 from adapter.layout import DataType, FormatTag, MemoryDesc
 from adapter.layout.tag import channels_blocked_tag, spell
@@ -22,7 +22,7 @@ from adapter.primitives.window import Axis
 
 FORWARD_OR_DATA = (Direction.forward_inference, Direction.forward_training, Direction.backward_data)
 _PLAIN_ENDINGS = [["dequantise", *clamp, *end] for clamp in ([], ["clamp"]) for end in ([], ["quantise"])]
-PER_WORD = {"floats": 1, "depthwise": 1, "pairs": 2, "quads": 4}
+PER_WORD = {"floats": 1, "depthwise": 1, "pairs": 2, "bf16_pairs": 2, "quads": 4}
 
 
 def panel_width(isa: Isa) -> int:
@@ -156,8 +156,12 @@ class Pass:
         is_last: bool = True,
         by_planes: bool = False,
         can_requantise: bool = False,
+        writes: DataType | None = DataType.f32,
     ) -> dict[str, Any]:
-        """The fields of a plan that say what to do with its sums. Its algorithm writes channels last, or in blocks."""
+        """The fields of a plan that say what to do with its sums.
+
+        Its algorithm writes channels last, or in blocks, and can finish sums of floats into the type that it `writes`.
+        """
         quant, dtype = self.problem._quants.dst, self.descs[self.target].dtype
         if is_last and chain.floats and dtype.is_integer and dtype.bits <= 16:
             chain.add("quantise", quant.scale, quant.zero_point)  # type: ignore[arg-type]
@@ -165,10 +169,10 @@ class Pass:
         target = images[self.target]
         block = self.isa.lanes if by_planes else target["channels"]
         is_in_order = all(each["block"] == block for each in images.values())
-        is_f32 = all(each["type"] == constant("f32") for each in images.values())
+        is_its_type = all(each["type"] == type_code(writes) for each in images.values())
         sums_are_floats = self.problem.src.dtype.is_float or weights != "weights"
         requantises = is_last and self._requantises(chain, list(images.values()))
-        finishes_floats = is_in_order and is_f32 and sums_are_floats and _only_adds_and_clamps(chain)
+        finishes_floats = is_in_order and is_its_type and sums_are_floats and _only_adds_and_clamps(chain)
         finishes_sums = requantises and can_requantise and is_in_order and _kinds(chain) in _PLAIN_ENDINGS
         in_kernel = is_last and (finishes_floats or finishes_sums)
         return {

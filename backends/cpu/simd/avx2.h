@@ -111,6 +111,12 @@ INLINE void transpose(vi r[VL]) {
 
 INLINE vi dot_pairs(vi a, vi b) { return (vi)_mm256_madd_epi16(M(a), M(b)); }
 
+/* Only plans for a processor with AVX-VNNI come here. */
+INLINE vi add_dot_quads(vi sum, vi unsigned_bytes, vi signed_bytes) {
+    __asm__(NEWER("%{vex%} vpdpbusd %2, %1, %0") : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
+    return sum;
+}
+
 /* The set bits of each byte, which is a nibble; 0 for a byte whose top bit is set. */
 INLINE vi count_nibbles(vi v) {
     const vi table = {0x02010100, 0x03020201, 0x03020201, 0x04030302, 0x02010100, 0x03020201, 0x03020201, 0x04030302};

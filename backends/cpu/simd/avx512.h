@@ -115,6 +115,18 @@ INLINE vi add_dot_pairs(vi sum, vi a, vi b) {
     return sum;
 }
 
+/* These two take subnormals as zero. */
+INLINE vi add_dot_bf16_pairs(vi sum, vi a, vi b) {
+    __asm__(NEWER("vdpbf16ps %2, %1, %0") : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+INLINE vi to_bf16_pairs(vi low, vi high) {
+    vi both;
+    __asm__(NEWER("vcvtne2ps2bf16 %1, %2, %0") : "=v"(both) : "v"(low), "v"(high));
+    return both;
+}
+
 INLINE vi count_nibbles(vi v) {
     return (vi)_mm512_shuffle_epi8(_mm512_set4_epi32(0x04030302, 0x03020201, 0x03020201, 0x02010100), M(v));
 }

@@ -7,6 +7,13 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 32") for
 
+/* With an assembler that lacks the instruction, features.c tells no plan to come here. */
+#ifdef ASSEMBLES_NEWER_PRODUCTS
+#define NEWER(instruction) instruction
+#else
+#define NEWER(instruction) "ud2"
+#endif
+
 typedef float vf __attribute__((vector_size(4 * VL)));
 typedef int32_t vi __attribute__((vector_size(4 * VL)));
 typedef uint32_t vu __attribute__((vector_size(4 * VL)));

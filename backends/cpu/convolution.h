@@ -22,6 +22,7 @@
 #define convolve_words PER_ISA(convolve_words)
 #define winograd_bytes PER_ISA(winograd_bytes)
 #define convolve_winograd PER_ISA(convolve_winograd)
+#define multiply_to_bytes PER_ISA(multiply_to_bytes)
 #define transform_weights PER_ISA(transform_weights)
 
 /* out = clamp(sum + scale * residual) */

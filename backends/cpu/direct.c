@@ -183,7 +183,7 @@ static int multiply_panel(const struct task *task, const struct phase *phase, co
         choose_rows(task, chunk, batch, p);
         if (!p->row_count) continue;
         p->segments = phase->segments + chunk->segment, p->segment_count = chunk->segment_count;
-#ifdef ISA_avx512
+#ifndef ISA_portable
         if (plan->in_kernel && p->dot == QUADS) {
             multiply_to_bytes(p, &task->requantiser, channel, element(task->finish.out, first + channel, U8));
             break;

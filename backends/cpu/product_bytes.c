@@ -1,6 +1,6 @@
 /* Short VNNI products from bytes to bytes, whose sums are requantised in their registers. The micro-kernel would spend
  * longer on starting and storing them than on their words. */
-#ifdef ISA_avx512
+#ifndef ISA_portable
 #include "convolution.h"
 #include "requantise_lanes.h"
 
@@ -21,8 +21,11 @@ INLINE void store_rows(int vectors, const struct strip *s, const int64_t places[
     const int rows = 4 / vectors, size = vectors * VL;
     if (s->lanes == size && s->p->row_count > SUMS && places[rows - 1] - places[0] == (rows - 1) * size)
         return vi_store(s->target + places[0], bytes);
-    UNROLLED (int r = 0; r < rows; r++)
-        store_bytes(s->target + places[r], r ? vi_permute(bytes, lane_numbers() + r * size / 4) : bytes, (int)s->lanes);
+    UNROLLED (int r = 0; r < rows; r++) {
+        const vi own = r ? vi_permute(bytes, lane_numbers() + r * size / 4) : bytes;
+        if (VL < 16 && s->lanes == size) store_bytes(s->target + places[r], own, size); /* masks are slow there */
+        else store_bytes(s->target + places[r], own, (int)s->lanes);
+    }
 }
 
 /* The last group of rows overlaps the one before it. */
@@ -70,7 +73,7 @@ void multiply_to_bytes(const struct product *given, const struct requantiser *q,
         for (int64_t i = 0; i < segment->length; i++) s.offsets[s.words++] = 4 * (segment->patch + i);
     for (int lane = 0, vectors; lane < p->lanes; lane += vectors * VL) {
         const int left = p->lanes - lane;
-        vectors = left > 3 * VL ? 4 : left > VL ? 2 : 1;
+        vectors = BLOCK_VECTORS == 4 && left > 3 * VL ? 4 : left > VL ? 2 : 1;
         s.b = p->b + lane, s.target = target + lane, s.channel = channel + lane, s.lanes = min(left, vectors * VL);
 #define STRIP(vectors) (q->adjusts ? multiply_strip(vectors, true, &s) : multiply_strip(vectors, false, &s))
         vectors == 4 ? STRIP(4) : vectors == 2 ? STRIP(2) : STRIP(1);

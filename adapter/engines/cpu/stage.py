@@ -123,7 +123,6 @@ class Stage:
     def is_short(self) -> bool:
         """Whether product_bytes.c takes it, if its post-ops are plain."""
         is_product = self.dot == "quads" and not (self.is_lengthwise or self.work.widen) and self.groups == 1
-        is_product &= self.work.isa.lanes == 16
         has_rows = self.positions > constant("block_rows") and self.work.descs[self.work.target].dtype.bits == 8
         return is_product and has_rows and self.words * self.taps <= constant("short_words")
 

@@ -92,6 +92,7 @@ struct reorder_nest {
 struct reorder_plan {
     int32_t src_type, dst_type, quantized, stream, is_cached;
     int32_t keeps_half;      /* of a streamed result in the cache after all */
+    int32_t staggers;        /* see rows.h */
     int64_t count, together; /* all the nests take turns, or each runs by itself */
     const struct reorder_nest *nests;
 };

@@ -112,4 +112,4 @@ def test_only_what_leaves_vectors_part_empty():
 
 def test_a_doubtful_case_is_timed_both_ways():
     shape = (8, 9, 4000)
-    assert assert_same_bits(Reorder(desc(shape, "f32:ncw"), desc(shape, "f32:nwc")), cache=1 << 30) == 2
+    assert assert_same_bits(Reorder(desc(shape, "f32:ncw"), desc(shape, "f32:nwc")), cache=1 << 30) == 3

@@ -60,7 +60,22 @@ def test_a_simple_reorder_also_tries_streaming_half(channels, source, target):
     ],
 )
 def test_a_cached_reorder_tries_its_tiles_in_both_orders(shape, source, target):
-    assert assert_same_bits(Reorder(desc(shape, source), desc(shape, target)), cache=1 << 30) == 2
+    plans = 2 if "8c" in source + target else 4  # a transpose also tries each with its blocks staggered
+    assert assert_same_bits(Reorder(desc(shape, source), desc(shape, target)), cache=1 << 30) == plans
+
+
+@pytest.mark.parametrize(
+    ("shape", "source", "target"),
+    [
+        ((1, 83, 499), "f32:ncw", "f32:nwc"),
+        ((3, 33, 17, 31), "bf16:nhwc", "f32:nchw"),
+        ((1, 1024, 49), "f32:ncw", "f32:nwc"),
+        ((65, 97, 3, 3), "f32:oihw", "f32:hwio"),
+        ((9, 11, 19, 23), "f32:nchw", "f32:chwn"),
+    ],
+)
+def test_staggered_blocks_cover_ragged_edges(shape, source, target):
+    assert assert_same_bits(Reorder(desc(shape, source), desc(shape, target)), cache=1 << 30) >= 2
 
 
 @pytest.mark.parametrize("tag", activation_tags(4)[:4])

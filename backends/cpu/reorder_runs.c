@@ -151,8 +151,9 @@ static bool move_columns(const struct job *job, const struct tile *tile) {
             .base = element(job->dst, tile->dst + i * run, to), .offsets = nest->row_dst, .type = to};
         if (copies) copy_column(&target, &source);
         else if (widens)
-            runs_to_rows(&(struct rows){(int32_t *)target.base, NULL, nest->row_step, 0, to == F32, false, false},
-                         &source);
+            runs_to_rows(
+                &(struct rows){.base = (int32_t *)target.base, .stride = nest->row_step, .to_float = to == F32},
+                &source);
         else convert_runs(&target, &source);
     }
     return true;
@@ -191,7 +192,9 @@ static bool convert_directly(const struct job *job, const struct tile *tile) {
         const struct runs runs = runs_of_row(job, tile, row);
         void *first = element(dst, nest->row_dst[row], to);
         if (holds_lanes(plan))
-            runs_to_rows(&(struct rows){first, NULL, runs.length, 0, to == F32, plan->stream, false}, &runs);
+            runs_to_rows(
+                &(struct rows){.base = first, .stride = runs.length, .to_float = to == F32, .stream = plan->stream},
+                &runs);
         else convert_runs(&(struct runs){.base = first, .stride = runs.length, .type = to}, &runs);
     }
     return true;

@@ -25,6 +25,7 @@ void transpose_tile(const struct job *job, const struct tile *tile, struct rows 
     if (is_simple && !job->plan->stream) runs.ahead = 0; /* the processor's own prefetcher is enough */
     const bool crowd = runs.stride && runs.stride * size_of(runs.type) % (VL < LINE ? 1024 : 4096) == 0;
     if (crowd && !job->plan->stream) runs.ahead = 0; /* it would push out lines of which only half is read */
+    if (rows.staggers) runs.ahead = 0;
     transpose_runs(&rows, &runs);
 }
 
@@ -54,7 +55,8 @@ static bool transpose_to_lanes(const struct job *job, const struct tile *tile) {
         nest->dense && (nest->gather == INTERLEAVE ? tile->size[ROWS] % VL == 0 : tile->row_pitch == min(VL, 8));
     const bool whole_lines = nest->rows_on_lines && tile->row_pitch % LINE == 0 && (uintptr_t)dst % 64 == 0;
     const bool to_floats = plan->dst_type == F32 && !is_float(plan->src_type);
-    const struct rows rows = {dst, nest->row_dst, 0, tile->row_pitch, to_floats, plan->stream, plan->is_cached};
+    const struct rows rows = {
+        dst, nest->row_dst, 0, tile->row_pitch, to_floats, plan->stream, plan->is_cached, plan->staggers};
     if (plan->stream && !whole_lines && !(in_order && (uintptr_t)dst % (4 * VL) == 0)) {
         if (nest->gather != TRANSPOSE || nest->padding || !nest->column_step || nest->dense) return false;
         struct runs runs = columns_of(job, tile);

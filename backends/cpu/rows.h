@@ -35,7 +35,14 @@ struct rows {
     int64_t stride, width;
     bool to_float, stream; /* to stream, the rows must be whole cache lines, or adjacent whole vectors */
     bool is_cached;        /* so that fetching them ahead would only take time */
+    bool staggers;
 };
+
+/* Steps of a power of two, with each two swapped if it `staggers`. A processor that sees even strides fetches past
+ * their end, which gains nothing on cached data, and takes lines from the thread that is writing them. */
+INLINE int64_t in_turn(bool staggers, int64_t at, int64_t step, int64_t end) {
+    return staggers && (at ^ step) < end ? at ^ step : at;
+}
 
 INLINE int32_t *row_start(const struct rows *rows, int64_t i) {
     return rows->base + (rows->offsets ? rows->offsets[i] : i * rows->stride);

@@ -63,8 +63,9 @@ INLINE void transpose_strips(struct strip strip, const struct rows *rows, const 
     const int64_t *const offsets = rows->offsets ? rows->offsets : evenly;
     const int64_t listed = rows->offsets ? -1 : 0, stride = rows->offsets ? 0 : rows->stride,
                   last = runs->length - height;
+    const bool staggers = !strip.stream && rows->staggers;
     for (int64_t next = 0; next < across; next += width) {
-        const int64_t first = max(0, min(next, rows->width - width));
+        const int64_t first = max(0, min(in_turn(staggers, next, width, across), rows->width - width));
         const char *from[LINE];
         if (first + width <= runs->count) {
             UNROLLED (int r = 0; r < width; r++) from[r] = run_start(runs, first + r, type);
@@ -76,7 +77,7 @@ INLINE void transpose_strips(struct strip strip, const struct rows *rows, const 
         const int64_t ahead = next + width < runs->count ? run_start(runs, next + width, type) - from[0]
                                                          : run_start(runs, 0, type) - from[0] + runs->ahead * size;
         for (int64_t done = 0; done < length; done += height) {
-            const int64_t i = min(done, last);
+            const int64_t i = min(in_turn(staggers, done, height, length), last);
             const char *const *pointers = (const char *const *)(width > 8 ? opaque(from) : (const char *)from);
             if (runs->ahead && done * size % 64 == 0) {
                 const int64_t soon = (int64_t)opaque((const void *)(ahead + done * size));
@@ -123,13 +124,14 @@ INLINE void transpose_evenly(struct strip strip, const struct rows *rows, const 
     const int64_t band =
         !strip.stream && (length > LINE || (length == LINE && pitch % 4096 == 0)) && are_far ? height : length;
     const int64_t lead = length * size <= 64 ? min(4 * LINE, count) : width; /* in runs, of the prefetching */
+    const bool staggers = !strip.stream && rows->staggers;
     for (int64_t top = 0; top < length; top += band)
         for (int64_t next = 0; next < count; next += width) {
-            const int64_t first = min(next, count - width);
+            const int64_t first = min(in_turn(staggers, next, width, count), count - width);
             const char *const from = (const char *)runs->base + first * step;
             const int64_t ahead = next + lead < count ? lead * step : runs->ahead * size + (lead - count) * step;
             for (int64_t done = top; done < top + band; done += height) {
-                const int64_t i = min(done, length - height);
+                const int64_t i = min(in_turn(staggers, done, height, length), length - height);
                 if (runs->ahead && done * size % 64 == 0) {
                     const char *soon = element(from, ahead + done * size, U8);
                     UNROLLED (int r = 0; r < width; r++, soon = opaque(soon + step)) prefetch(soon, 0);

@@ -12,7 +12,7 @@ void stream_transposed(const struct rows *rows, const struct runs *runs) {
             const bool is_last = runs->count - first < PIECE + LINE;
             const int64_t start = first * runs->stride;
             width = is_last ? runs->count - first : PIECE;
-            transpose_runs(&(struct rows){held[0] + LINE, NULL, PITCH, width, rows->to_float, false, true},
+            transpose_runs(&(struct rows){held[0] + LINE, NULL, PITCH, width, rows->to_float, false, true, false},
                            &(struct runs){element(runs->base, start + top, runs->type), NULL, runs->stride, width,
                                           height, runs->type, is_last ? next_band - start : width * runs->stride});
             for (int64_t r = 0; r < height; r++) {

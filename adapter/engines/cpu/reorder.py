@@ -139,6 +139,8 @@ def _copier(isa: Isa, nests: list[Nest], src: DataType, dst: MemoryDesc, quantiz
     choices = [
         each for move, cuts in zip(moves, ways, strict=True) for each in nest_choices(kernel, move, cuts, both_orders)
     ]
+    if both_orders and target.bits == 32 and any(cut.gather == "transpose" for cut in ways[0]):
+        choices += [each | {"staggers": True} for each in choices]
     choices += rivals
     if len(moves) > 1 and target.bits == 32 and len(ways[0]) == 1 and _is_in_order(ways[0][0]):
         choices.append(choices[0] | {"keeps_half": True})  # some cores are slow to write memory

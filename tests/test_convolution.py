@@ -300,6 +300,15 @@ def test_few_outputs_take_their_words_in_twins(outputs, window, dtype):
     check(problem, directions=["forward_inference"], src=src)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), cases(range(1, 10), [8, 16, 21, 48, 64, 90], emulated=lambda *each: each == (3, 21))
+)
+def test_a_few_inputs_keep_their_weights_in_registers(inputs, outputs):
+    chain = [post.Sum(scale=0.5), post.Eltwise("relu")]
+    for spec, options in (("f32:nwc", {}), ("f32:nwc", {"post_ops": chain}), ("f16:ncw", {"stride": 2})):
+        check(convolution((2, inputs, 21), outputs, 1, spec, **options), directions=["forward_inference"])
+
+
 def test_winograd_stays_accurate_on_many_positive_channels():
     rng = np.random.default_rng(0)
     x, w = rng.random((1, 1024, 16, 16), np.float32), rng.normal(size=(16, 1024, 3, 3)).astype(np.float32)

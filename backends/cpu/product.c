@@ -312,7 +312,7 @@ static __attribute__((noinline)) void multiply_ragged(struct product p) {
 #endif
 
 void multiply(const struct product *product) {
-    if (!product->row_count) return;
+    if (!product->row_count || multiply_short(product)) return;
 #ifdef ISA_avx2
     if (product->dot == FLOATS && product->lanes % VL) return multiply_ragged(*product);
 #endif

@@ -3,6 +3,7 @@
 #include "simd/simd.h"
 
 #define multiply PER_ISA(multiply)
+#define multiply_short PER_ISA(multiply_short)
 #define multiply_streams PER_ISA(multiply_streams)
 #define multiply_lengthwise PER_ISA(multiply_lengthwise)
 

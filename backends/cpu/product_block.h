@@ -58,6 +58,10 @@ INLINE void adjust(int dot, int rows, int vectors, int last_bytes, vi sums[][MOS
     }
 }
 
+INLINE bool needs_no_adjusting(int dot, const struct product *p) {
+    return !p->continues && !(sums_floats(dot) && p->out && (p->residual || p->low > -INFINITY || p->high < INFINITY));
+}
+
 /* Returns whether the sums are of that kind, and so are stored. */
 INLINE bool store_as_bf16(int dot, int rows, int vectors, int last_bytes, vi sums[][MOST_VECTORS], int32_t *out,
                           const struct row_place *places) {
@@ -149,7 +153,7 @@ INLINE void prepare_usual(int dot, int vectors, int64_t width, const struct prod
     usual->words = words, usual->unrolled_words = words & -UNROLL, usual->next_step = next_step;
     usual->result = final ? p->out : p->partial;
     usual->field = final ? offsetof(struct row_place, out) : offsetof(struct row_place, partial);
-    usual->only_stores = !p->continues && !(final && (p->residual || p->low > -INFINITY || p->high < INFINITY));
+    usual->only_stores = needs_no_adjusting(dot, p);
     if (!p->dense) usual->p.b += p->segments->panel * width;
 }
 
@@ -171,6 +175,9 @@ INLINE void store_usual(int dot, int vectors, bool ragged, vi sums[][MOST_VECTOR
             store_bytes(result[v] + place, sums[r][v], v == vectors - 1 ? bytes : 4 * VL);
     }
 }
+
+/* False if its sums are too long. */
+bool multiply_short(const struct product *p);
 
 /* Only with AVX-512. The product's words if they suit twins, or 0; and how many of the first rows it then took. */
 int64_t twin_words(const struct product *p);

@@ -5,7 +5,7 @@
 #include "convolution.h"
 #include "simd/functions.h"
 
-enum { SUMS = 8 }; /* held at once: outputs along the width, times vectors of channels */
+enum { SUMS = 8 }; /* held at once: outputs along the width, times vectors of channels unless registers abound */
 
 enum { INPUTS = VL == 16 ? 4 : 1 }; /* of a group, whose weights are held at once */
 
@@ -19,6 +19,8 @@ struct shape {
     int type, width, stride, vectors;
     enum { ALONE, GROUPS } lanes;
 };
+
+INLINE int outputs_of(struct shape shape) { return VL == 16 ? SUMS : SUMS / shape.vectors; }
 
 struct outputs {
     const struct tap_row *rows, *end;
@@ -41,7 +43,7 @@ size_t depthwise_bytes(const struct convolution_plan *plan) { return plan->panel
 INLINE void add_row(struct shape shape, bool whole, const struct convolution_plan *plan, const struct outputs *run,
                     const struct tap_row *row, const float *panel, uint64_t c, vf sums[SUMS][2]) {
     const int type = shape.type, width = shape.width, stride = shape.stride, vectors = shape.vectors,
-              outputs = SUMS / vectors;
+              outputs = outputs_of(shape);
     const int group_size = shape.lanes == ALONE ? 1 : plan->group_size, inputs = shape.lanes == ALONE ? 1 : INPUTS;
     const int64_t tap_step = run->tap_step;
     const vi offset = vi_splat(plan->patch.offset);
@@ -81,7 +83,7 @@ INLINE int result_type(struct shape shape, const struct task *task) {
 INLINE void store_run(struct shape shape, int type, bool whole, int lanes, const struct outputs *run, uint64_t c,
                       vf sums[SUMS][2]) {
     const char *to = element(run->to, c, type);
-    UNROLLED (int u = 0; u < SUMS / shape.vectors; u++, to = opaque(element(to, run->pitch, type))) {
+    UNROLLED (int u = 0; u < outputs_of(shape); u++, to = opaque(element(to, run->pitch, type))) {
         if (!whole && u >= run->count) break;
         UNROLLED (int v = 0; v < shape.vectors; v++)
             store_lanes(element(to, v * VL, type), (vi)sums[u][v], type, lanes);
@@ -91,7 +93,7 @@ INLINE void store_run(struct shape shape, int type, bool whole, int lanes, const
 /* If `whole`, every column and output is there; if `full`, every lane. */
 INLINE void convolve_run(struct shape shape, bool whole, bool full, const struct task *task, const struct outputs run) {
     const struct convolution_plan *plan = task->plan;
-    const int type = shape.type, stride = shape.stride, vectors = shape.vectors, outputs = SUMS / vectors;
+    const int type = shape.type, stride = shape.stride, vectors = shape.vectors, outputs = outputs_of(shape);
     const int group_size = shape.lanes == ALONE ? 1 : plan->group_size, inputs = shape.lanes == ALONE ? 1 : INPUTS;
     const int added = type == BF16 ? BF16 : F32;
     const int64_t panel_size = plan->panel_words * PANEL, channels = task->channels;
@@ -103,7 +105,8 @@ INLINE void convolve_run(struct shape shape, bool whole, bool full, const struct
     for (uint64_t c = 0; c < (uint64_t)channels; c += vectors * VL) {
         const int lanes = full ? VL : (int)min(VL, channels - c), bytes = 4 * lanes;
         const float *panel = panels + c / PANEL * panel_size + c % PANEL;
-        for (int line = 0; fetches && line < SUMS * VL; line += LINE) { /* the next run's, in the order of memory */
+        for (int line = 0; fetches && line < outputs * vectors * VL;
+             line += LINE) { /* the next run's, in the order of memory */
             prefetch(element(run.to, outputs * (run.pitch + c) + line, result_type(shape, task)), 0);
             UNROLLED (int i = 0; i < stride * stride; i++) {
                 const int64_t at = run.end[-1 - i / stride * group_size / inputs].patch +
@@ -142,7 +145,7 @@ INLINE bool is_inside(const struct task *task, int axis, int64_t at) {
 INLINE void convolve_row(struct shape shape, const struct task *task, struct outputs run, const int64_t at[AXES],
                          int64_t count) {
     const struct finish *finish = &task->finish;
-    const int type = shape.type, width = shape.width, stride = shape.stride, outputs = SUMS / shape.vectors;
+    const int type = shape.type, width = shape.width, stride = shape.stride, outputs = outputs_of(shape);
     const int result = result_type(shape, task);
     const struct patch_axis *w = &task->plan->patch.axes[W];
     const int64_t first = finish->out ? target_offset(task, at) + task->channel : sums_offset(task, at);
@@ -203,7 +206,7 @@ INLINE void slide_by_stride(int type, int width, int vectors, int lanes, const s
         else slide_by_stride(F32, width, vectors, lanes, task); \
     }
 WINDOW_FUNCTION(slide_groups, 3, 1, GROUPS)
-WINDOW_FUNCTION(slide_lines, 3, 2, ALONE)
+WINDOW_FUNCTION(slide_twos, 3, 2, ALONE)
 WINDOW_FUNCTION(slide_three, 3, 1, ALONE)
 WINDOW_FUNCTION(slide_five, 5, 1, ALONE)
 WINDOW_FUNCTION(slide_seven, 7, 1, ALONE)
@@ -211,9 +214,9 @@ WINDOW_FUNCTION(slide_seven, 7, 1, ALONE)
 void convolve_depthwise(const struct task *task) {
     const struct convolution_plan *plan = task->plan;
     const struct patch_axis *w = &plan->patch.axes[W];
-    /* Where a run's columns share few cache sets, use up each line while it is there. */
-    const bool takes_lines = VL == LINE / 2 && task->channels % LINE == 0 && w->pitch % 256 == 0;
+    /* Where a run's columns share few cache sets, use up each line while it is there. AVX-512 has room to spare. */
+    const bool takes_two = task->channels % (2 * VL) == 0 && (VL == 16 || (VL == 8 && w->pitch % 256 == 0));
     if (plan->group_size > 1) slide_groups(task);
-    else if (w->kernel == 3) takes_lines ? slide_lines(task) : slide_three(task);
+    else if (w->kernel == 3) takes_two ? slide_twos(task) : slide_three(task);
     else w->kernel == 5 ? slide_five(task) : slide_seven(task);
 }

@@ -60,7 +60,11 @@ def _tile_of_outputs(stage: Stage) -> _Tile:
     if stage.slides:
         panels = stage.tile_panels(4 * _TILE_CHANNELS)
         most = max(room // stage.pitch(panels), min(axes[3].target, _MOST))
-        return choose_tile(axes, most, most, 0), panels
+        images, slices, rows, columns = choose_tile(axes, most, most, 0)
+        if axes[0].cycles * axes[1].cycles == 1:  # each thread keeps its own rows, with all their channels
+            share = ceil_div(axes[2].cycles, current().threads)
+            rows = even_piece(share, 2 * rows) if columns == axes[3].cycles else rows
+        return [images, slices, rows, columns], panels
     # Each task copies its weights and lists its taps, for every phase.
     panels = 1 if stage.taps * stage.group_size > constant("few_taps") else stage.tile_panels(4 * _TILE_CHANNELS)
     most = min(_share(stage, panels), 4 * room // stage.pitch(panels) // prod(axis.period for axis in axes))

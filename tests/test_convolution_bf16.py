@@ -41,9 +41,11 @@ def assert_exact(problem):
             ((1, 1100, 5, 3), 64, 1, {}),
             ((1, 3, 17, 15), 16, 5, {"stride": 2}),
             ((3, 4, 3, 5, 3), 96, 2, {}),
+            ((1, 48, 4, 5), 48, 3, {"groups": 48, "padding": 1}),
+            ((2, 101, 19, 9), 101, 5, {"groups": 101, "stride": 2, "padding": 2}),
         ],
         ["bf16:any", "bf16:nchw", "bf16:nChw16c", "bf16:nChw3c"],
-        emulated=lambda layer, spec: layer[0][1] == 6,
+        emulated=lambda layer, spec: layer[0][1] == 6 or (layer[0] == (1, 48, 4, 5) and spec == "bf16:any"),
     ),
 )
 def test_layers(layer, spec):

@@ -3,12 +3,13 @@
 #include "depthwise_gradient.h"
 
 #include "product.h"
+#include "simd/interleave.h"
 
 enum { SIDE = 3 }; /* of a set of taps, which share the loads of the gradient */
 
 /* Constants, of which each combination has its own loop. `vectors` are adjacent channels, or if `spreads`, outputs. */
 struct shape {
-    int lines, taps, vectors;
+    int type, lines, taps, vectors;
     bool spreads;
 };
 
@@ -17,7 +18,7 @@ struct pairing {
     vi outputs; /* if spread: where each lane finds the first, in a vector of the gradient */
     /* Their `panel` is the place in the gradient, and `length` has a bit for each line that is not padding. */
     const struct segment *rows, *end;
-    const float *source, *gradient; /* at the first tap, and the first target */
+    const void *source, *gradient; /* at the first tap, and the first target */
     float *sums;
     int64_t (*ranges)[2]; /* each tap's targets, outside which it lies in the padding */
     int64_t columns, step, tap_step, line_step, pitch, sums_step, sums_line;
@@ -29,19 +30,28 @@ struct pairing {
 typedef vf set_sums[SIDE][SIDE][BLOCK_VECTORS];
 #define EACH_VECTOR(v) UNROLLED (int v = 0; v < shape.vectors; v++)
 
+/* Two vectors of bf16 are the even channels and the odd ones, which is less work. */
+INLINE bool alternates(struct shape shape) { return shape.type == BF16 && shape.vectors == 2; }
+
+INLINE vf load_channels(struct shape shape, const void *pixel, int v) {
+    if (alternates(shape)) return (vf)(v ? vi_load(pixel) & ~0xffff : (vi)((vu)vi_load(pixel) << 16));
+    return (vf)load_lanes(element(pixel, shape.spreads ? 0 : v * VL, shape.type), shape.type, VL);
+}
+
 INLINE void add_pixels(struct shape shape, bool checks, set_sums sums, const struct pairing *p,
                        const struct segment *row, int64_t first, int64_t end) {
-    const int apart = shape.spreads ? 0 : VL;
-    const float *x = element(p->source, row->patch + first * p->step, F32);
-    const float *g = p->gradient + row->panel + first * p->pitch;
-    for (; first < end; first++, x = element(x, p->step, F32), g += p->pitch) {
+    const int type = shape.type;
+    const bool apart = !shape.spreads && !alternates(shape);
+    const void *x = element(p->source, row->patch + first * p->step, type);
+    const void *g = element(p->gradient, row->panel + first * p->pitch, type);
+    for (; first < end; first++, x = element(x, p->step, type), g = element(g, p->pitch, type)) {
         vf own[BLOCK_VECTORS];
         EACH_VECTOR (v) {
-            own[v] = held(shape.spreads ? (vf)vi_permute(vi_load(g), p->outputs + v) : vf_load(g + v * VL));
-            if (p->fetched && (apart || !v)) prefetch(g + v * VL, p->gradient_ahead);
+            own[v] = held(shape.spreads ? (vf)vi_permute(vi_load(g), p->outputs + v) : load_channels(shape, g, v));
+            if (p->fetched && (apart || !v)) prefetch(g, p->gradient_ahead + 4 * v * VL);
         }
         UNROLLED (int l = 0; l < shape.lines; l++) {
-            const float *line = (const float *)opaque(element(x, l * p->line_step, F32));
+            const void *line = opaque(element(x, l * p->line_step, type));
             EACH_VECTOR (v)
                 if (shape.lines - l <= p->fetched && (apart || !v)) prefetch(line, p->ahead + 4 * v * VL);
             if (checks && !(row->length >> l & 1)) continue;
@@ -49,7 +59,7 @@ INLINE void add_pixels(struct shape shape, bool checks, set_sums sums, const str
                 if (checks && (first < p->ranges[k][0] || first >= p->ranges[k][1])) continue;
                 EACH_VECTOR (v)
                     sums[l][k][v] =
-                        add_times(sums[l][k][v], vf_load(element(line, k * p->tap_step + v * apart, F32)), own[v]);
+                        add_times(sums[l][k][v], load_channels(shape, element(line, k * p->tap_step, type), v), own[v]);
             }
         }
     }
@@ -67,6 +77,7 @@ INLINE void sum_taps(struct shape shape, const struct pairing p) {
     UNROLLED (int i = 0; i < shape.lines * shape.taps; i++)
         EACH_VECTOR (v) {
             const int l = i / shape.taps, k = i % shape.taps;
+            if (alternates(shape) && !v) alternate_lanes(sums[l][k]);
             float *to = p.sums + l * p.sums_line + k * p.sums_step + v * (shape.spreads ? PANEL : VL);
             const vf sum = (vf)vi_permute((vi)sums[l][k][v], (lane_numbers() + p.back) & (VL - 1));
             vf_store(to, vf_load(to) + vf_where(first_lanes(p.lanes), sum));
@@ -74,21 +85,24 @@ INLINE void sum_taps(struct shape shape, const struct pairing p) {
 }
 
 typedef void set_function(const struct pairing *p, int64_t taps);
-#define SET_FUNCTION(name, lines, vectors, spreads) \
+#define SET_FUNCTION(name, type, lines, vectors, spreads) \
     static __attribute__((noinline)) void name(const struct pairing *p, int64_t taps) { \
-        if (taps >= SIDE) sum_taps((struct shape){lines, SIDE, vectors, spreads}, *p); \
-        else if (taps == 2) sum_taps((struct shape){lines, 2, vectors, spreads}, *p); \
-        else sum_taps((struct shape){lines, 1, vectors, spreads}, *p); \
+        if (taps >= SIDE) sum_taps((struct shape){type, lines, SIDE, vectors, spreads}, *p); \
+        else if (taps == 2) sum_taps((struct shape){type, lines, 2, vectors, spreads}, *p); \
+        else sum_taps((struct shape){type, lines, 1, vectors, spreads}, *p); \
     }
-SET_FUNCTION(sum_one_line, 1, 1, false)
-SET_FUNCTION(sum_two_lines, 2, 1, false)
-SET_FUNCTION(sum_three_lines, 3, 1, false)
-SET_FUNCTION(sum_one_line_twice, 1, 2, false)
-SET_FUNCTION(sum_two_lines_twice, 2, 2, false)
-SET_FUNCTION(sum_three_lines_twice, 3, 2, false)
-SET_FUNCTION(sum_many_outputs, 1, BLOCK_VECTORS, true)
-SET_FUNCTION(sum_two_outputs, 1, 2, true)
-SET_FUNCTION(sum_one_output, 1, 1, true)
+#define LINE_FUNCTIONS(name, type, vectors) \
+    SET_FUNCTION(name##_in_one_line, type, 1, vectors, false) \
+    SET_FUNCTION(name##_in_two_lines, type, 2, vectors, false) \
+    SET_FUNCTION(name##_in_three_lines, type, 3, vectors, false) \
+    static set_function *const name[SIDE] = {name##_in_one_line, name##_in_two_lines, name##_in_three_lines};
+LINE_FUNCTIONS(sum_one, F32, 1)
+LINE_FUNCTIONS(sum_two, F32, 2)
+LINE_FUNCTIONS(sum_one_of_bf16, BF16, 1)
+LINE_FUNCTIONS(sum_two_of_bf16, BF16, 2)
+SET_FUNCTION(sum_many_outputs, F32, 1, BLOCK_VECTORS, true)
+SET_FUNCTION(sum_two_outputs, F32, 1, 2, true)
+SET_FUNCTION(sum_one_output, F32, 1, 1, true)
 
 /* Each of a group's outputs, for one vector of channels. */
 static void sum_outputs(struct pairing p, int64_t outputs, int64_t taps) {
@@ -130,18 +144,18 @@ static struct segment *list_rows(const struct patch *patch, const struct box *ti
 /* A set of taps, from the weights' `tap` on, for the panel from `c` on. */
 static void sum_set(const struct weight_gradient_plan *plan, const struct lanewise *part, struct pairing *p,
                     int64_t tap, int lines, int64_t taps, int64_t c) {
-    static set_function *const functions[][SIDE] = {{sum_one_line, sum_two_lines, sum_three_lines},
-                                                    {sum_one_line_twice, sum_two_lines_twice, sum_three_lines_twice}};
+    const int type = VL == 16 ? part->type : F32;
     const int64_t outputs = plan->patch.inputs, end = min(c + PANEL, part->channels);
     const int shift = __builtin_ctzll(plan->group_size);
     for (int vectors; c < end; c += vectors * VL) {
         vectors = !shift && end - c >= 2 * VL && (VL == 16 || lines < 3) ? 2 : 1;
         p->lanes = (int)min(VL, end - c), p->back = plan->patch.in_place ? VL - p->lanes : 0;
-        p->source = element(part->source, plan->tap_offsets[tap] + c - p->back, F32);
-        p->gradient = part->gradient + (c >> shift) * outputs - p->back;
+        p->source = element(part->source, plan->tap_offsets[tap] + c - p->back, type);
+        p->gradient = element(part->gradient, (c >> shift) * outputs - p->back, type);
         p->sums = part->sums + (c / PANEL * plan->taps + tap) * p->sums_step + c % PANEL;
         if (shift) sum_outputs(*p, outputs, taps);
-        else functions[vectors - 1][lines - 1](p, taps);
+        else if (type == BF16) (vectors == 2 ? sum_two_of_bf16 : sum_one_of_bf16)[lines - 1](p, taps);
+        else (vectors == 2 ? sum_two : sum_one)[lines - 1](p, taps);
     }
 }
 
@@ -172,7 +186,8 @@ void sum_depthwise(const struct weight_gradient_plan *plan, const struct box *ti
     int64_t ranges[MOST_IN_PLACE][2];
     for (int tap = 0; tap < SIDE; tap++) ranges[tap][0] = 0, ranges[tap][1] = tile->count[W];
     for (int64_t tap = 0; patch->in_place && tap < w->kernel; tap++) find_range(w, tile, tap, ranges[tap]);
-    const int64_t below = 4 * tile->count[H] * (tile->count[H] < h->target ? 1 : tile->count[N]);
+    const int64_t size = size_of(part->type);
+    const int64_t below = size * tile->count[H] * (tile->count[H] < h->target ? 1 : tile->count[N]);
     struct pairing p = {.outputs = (lane_numbers() >> __builtin_ctzll(plan->group_size)) * (int32_t)patch->inputs,
                         .ranges = ranges,
                         .columns = tile->count[W],
@@ -185,8 +200,8 @@ void sum_depthwise(const struct weight_gradient_plan *plan, const struct box *ti
     for (int64_t c = 0; c < part->channels; c += PANEL) {
         p.ahead = below * h->stride * h->pitch, p.gradient_ahead = below * w->target * part->pitch;
         if (PANEL <= (int)LINE) { /* a narrow panel fetches the next, and the last the next tile's first */
-            if (c + PANEL < part->channels) p.ahead = p.gradient_ahead = 4 * PANEL;
-            else p.ahead -= 4 * c, p.gradient_ahead -= 4 * c;
+            if (c + PANEL < part->channels) p.ahead = p.gradient_ahead = size * PANEL;
+            else p.ahead -= size * c, p.gradient_ahead -= size * c;
         }
         sum_panel(plan, tile, part, p, rows, c);
     }

@@ -54,15 +54,15 @@ struct share {
 };
 
 /* A tile's gradient is in the cache already. Tiles add up in f64. */
-static void add_to_bias(double *bias, const void *gradient, int64_t positions, int64_t pitch, int64_t lanes) {
+INLINE void add_to_bias(int type, double *bias, const void *gradient, int64_t positions, int64_t pitch, int64_t lanes) {
     for (int64_t lane = 0; lane < lanes; lane += VL) {
         const int back = (int)max(lane + VL - lanes, 0); /* a last vector stays within the pixel */
-        const float *from = element(gradient, lane - back, F32);
+        const void *from = element(gradient, lane - back, type);
         vf sums[4] = {0};
         int64_t i = 0;
         for (; i + 4 <= positions; i += 4)
-            UNROLLED (int u = 0; u < 4; u++) sums[u] += vf_load(from + (i + u) * pitch);
-        for (; i < positions; i++) sums[0] += vf_load(from + i * pitch);
+            UNROLLED (int u = 0; u < 4; u++) sums[u] += (vf)load_lanes(element(from, (i + u) * pitch, type), type, VL);
+        for (; i < positions; i++) sums[0] += (vf)load_lanes(element(from, i * pitch, type), type, VL);
         const vi sum = vi_permute((vi)(sums[0] + sums[1] + (sums[2] + sums[3])), (lane_numbers() + back) & (VL - 1));
         UNROLLED (int half = 0; half < 2; half++) ((vd *)(bias + lane))[half] += widen_half(sum, half, true);
     }
@@ -106,8 +106,8 @@ static void sum_box(const struct job *job, const struct scratch *scratch, const 
         p.segment_count = read_gradient(job, scratch, scratch->gradient, &first, channel, p.lanes);
         if (in_pairs) read_gradient(job, scratch, scratch->gradient + words, &second, channel, p.lanes);
         if (share->biases)
-            add_to_bias(share->biases + (group * job->panels + panel) * plan->width, scratch->gradient, box_size(box),
-                        plan->width, plan->width);
+            add_to_bias(F32, share->biases + (group * job->panels + panel) * plan->width, scratch->gradient,
+                        box_size(box), plan->width, plan->width);
         if (in_pairs) join_pairs(scratch->gradient, words, words);
         p.partial = share->sums + (group * job->panels + panel) * job->panel_size;
         multiply(&p);
@@ -135,23 +135,30 @@ static void sum_tile_in_lanes(const struct job *job, const struct scratch *scrat
     const struct patch *patch = &plan->patch;
     const struct source source = whole_source(patch, job->args[0]);
     const int64_t first = share->first_panel * PANEL, end = min(share->end_panel * PANEL, plan->outputs);
-    struct lanewise part = {(const float *)stage_patch(patch, &source, tile, first, end - first, scratch->patch),
-                            (const float *)scratch->gradient, PANEL, end - first,
-                            (float *)share->sums + share->first_panel * job->panel_size};
+    struct lanewise part = {stage_patch(patch, &source, tile, first, end - first, scratch->patch),
+                            scratch->gradient,
+                            PANEL,
+                            end - first,
+                            (float *)share->sums + share->first_panel * job->panel_size,
+                            patch->in_place ? patch->image.type : F32};
     if (patch->in_place) {
         const int64_t pixel = target_pixel(patch, tile, (int64_t[AXES]){0});
-        part.gradient = (const float *)job->args[1] + image_offset(&plan->gradient, tile->first[N], first, pixel);
+        part.gradient =
+            element((void *)job->args[1], image_offset(&plan->gradient, tile->first[N], first, pixel), part.type);
         part.pitch = plan->gradient.block, sum_depthwise(plan, tile, &part, scratch->segments);
-        if (share->biases) add_to_bias(share->biases + first, part.gradient, box_size(tile), part.pitch, part.channels);
+        if (share->biases)
+            FOR_TYPE(part.type, FLOAT_CASES, add_to_bias, share->biases + first, part.gradient, box_size(tile),
+                     part.pitch, part.channels)
         return;
     }
-    for (int64_t c = first; c < end; c += PANEL, part.source += PANEL, part.sums += job->panel_size) {
+    for (int64_t c = first; c < end;
+         c += PANEL, part.source = element(part.source, PANEL, F32), part.sums += job->panel_size) {
         part.channels = min(PANEL, end - c);
         read_gradient(job, scratch, scratch->gradient, tile, c / plan->group_size * patch->inputs,
                       part.channels / plan->group_size * patch->inputs);
         sum_depthwise(plan, tile, &part, scratch->segments);
         if (share->biases)
-            add_to_bias(share->biases + c, part.gradient, box_size(tile), PANEL, round_up(part.channels, VL));
+            add_to_bias(F32, share->biases + c, part.gradient, box_size(tile), PANEL, round_up(part.channels, VL));
     }
 }
 

@@ -174,9 +174,9 @@ def _plan_in_lanes(problem: Weighted, isa: Isa, group_size: int = 1, copies: int
     lanes, outputs = groups * group_size * copies, _group(problem)[1] // copies
     shape, axes, most = problem._weights_shape, sums.axes, max(_GRADIENT // width, 112)
     sums.descs["diff_weights"] = in_panels(shape, groups, DataType.f32, width, group_size > 1, "depthwise")
-    is_plain = all(
-        (each["type"], each["channels"], each["block"]) == (constant("f32"), lanes, lanes) for each in sums.images
-    )
+    types = ("f32", "bf16") if group_size == 1 and isa.lanes == 16 else ("f32",)  # narrower ones gain by staging
+    forms = {(each["type"], each["channels"], each["block"]) for each in sums.images}
+    is_plain = any(forms == {(constant(each), lanes, lanes)} for each in types)
     fills_vectors = lanes % isa.lanes == 0 or (lanes > isa.lanes and group_size == 1)  # the last may overlap
     if is_plain and fills_vectors and axes[3].axis.kernel <= constant("most_in_place"):
         # Each vector of channels walks the tile again, a cache line to a pixel.

@@ -86,6 +86,11 @@ def test_other_primitives(tag):
     assert_same_bits(Shuffle(src, 3))
 
 
+@pytest.mark.parametrize("size", [2, 3, 5, 9])
+def test_a_cached_lrn_gradient_tries_short_pieces_of_its_planes(size):
+    assert assert_same_bits(LRN(desc((2, 11, 61, 73), "f32:nchw"), size), cache=1 << 30) == 2
+
+
 @pytest.mark.parametrize(("index", "case"), list(enumerate(LARGER)))
 def test_pooling_in_many_tiles(index, case):
     shape, options = case

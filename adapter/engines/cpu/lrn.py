@@ -105,6 +105,7 @@ def _across_planes(problem: LRN, direction: Direction, isa: Isa, is_usual: bool)
     (batch, channels, *spatial), reach, shortest = problem.src.shape, problem._reach(1), 4 * isa.lanes
     piece = pixels = prod(spatial)
     together = 1  # images in a line
+    ways: list[dict[str, Any]] = [{}]
     most = (_LINE if direction.is_forward else _RING_LINE) // max(pixels, 1)
     if is_usual and any(reach) and pixels >= 6 * isa.lanes:
         room = min(_LINE, 4 * _LINE // sum(reach))  # for the taps, and what a gradient carries, in the second cache
@@ -113,6 +114,9 @@ def _across_planes(problem: LRN, direction: Direction, isa: Isa, is_usual: bool)
         piece = _long_pieces(pixels, room, shortest, batch)
         tasks, repeated = batch * ceil_div(pixels, piece), (0, 0) if direction.is_forward else reach
         direct, lines = "plane_lines", _lines(channels, pixels, tasks, repeated, 2)
+        short = _long_pieces(pixels, 2048 // sum(reach), shortest, batch)  # for the first cache, but slow from memory
+        if not direction.is_forward and short < piece and not stream_choices(8 * problem.src.size)[0]:
+            ways.append({"lanes": (pixels, 0, short), "block": short, "pitch": short})
     elif is_usual and most > 4 * sum(reach) and channels * pixels >= shortest:  # a gradient repeats a band's edges
         band = _long_pieces(channels, most, ceil_div(shortest, pixels), batch)
         direct, lines = "band_lines", (channels, pixels, band)
@@ -126,8 +130,8 @@ def _across_planes(problem: LRN, direction: Direction, isa: Isa, is_usual: bool)
         if together > 1
         else {"images": images, "lines": lines, "segments": _ONE}
     )
-    shape["lanes"] = pixels, 0, piece
-    return _plan(problem, direction, isa, direct, **shape, block=piece, tail=pixels, pitch=piece, across=reach)
+    fields = {"lanes": (pixels, 0, piece), "block": piece, "tail": pixels, "pitch": piece, "across": reach}
+    return _plan(problem, direction, isa, direct, **shape, **fields, ways=ways)
 
 
 @implements(LRN, "within", 50)

@@ -105,3 +105,9 @@ def test_any_window(data, seed):
 @pytest.mark.parametrize(("window", "impl"), [(SAME[0], "shifted:avx512"), (STRIDED[1], "permuted:avx512")])
 def test_they_take_small_planes(window, impl):
     assert adapter.primitive(Pooling(desc((2, 64, 13, 13)), "max", *window), engine="cpu").impl == impl
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+def test_narrow_planes_gather_the_usual_gradients(dtype):
+    problem = Pooling(desc((2, 64, 56, 56), f"{dtype}:nchw"), "max", 2, 2)
+    assert adapter.primitive(problem, "backward", "cpu").impl == "permuted:avx512"

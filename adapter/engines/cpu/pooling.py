@@ -43,9 +43,12 @@ def strips(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     return plan
 
 
+def has_usual_window(problem: Pooling, width: Axis) -> bool:
+    return width.kernel in (2, 3) and width.stride <= 2 and width.dilation == 1 and not problem.output_size
+
+
 def suits_strips(problem: Pooling, width: Axis) -> bool:
-    is_small = width.kernel in (2, 3) and width.stride <= 2 and width.dilation == 1 and not problem.output_size
-    return is_small and problem.src.dtype is DataType.f32
+    return has_usual_window(problem, width) and problem.src.dtype is DataType.f32
 
 
 def _are_poor_strips(gather: Gather, operation: str, lanes: int) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from adapter.core.problem import Descs, Direction
 from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.library import Isa, Kernel, constant, implements, type_code
-from adapter.engines.cpu.pooling import operation_of, suits_strips
+from adapter.engines.cpu.pooling import has_usual_window, operation_of, suits_strips
 from adapter.engines.cpu.pooling_cells import Cell, cells_along, list_cells
 from adapter.engines.cpu.pooling_gradient import gathers_faster
 from adapter.engines.cpu.pooling_masks import LANES, masked_planes
@@ -99,7 +99,8 @@ def _rival(problem: Pooling, direction: Direction) -> str | None:
         return None
     if is_flat and has_strips and width.size >= 2 * LANES and not outgrows_cache(problem.src.replace(format="nchw")):
         return "strips are faster in the cache"
-    is_dense = gathers_faster(problem, 1, LANES) or (has_strips and prod(axis.kernel for axis in problem._axes) <= 9)
+    is_dense = has_usual_window(problem, width) and prod(axis.kernel for axis in problem._axes) <= 9
+    is_dense |= gathers_faster(problem, 1, LANES)
     is_dense |= problem.src.ndim == 3 or problem.output_size is not None or width.kernel < width.stride
     return None if operation != "max_backward" or is_dense else "scatter takes fewer steps"
 

@@ -336,3 +336,36 @@ def test_integer_winograd_is_exact_at_the_largest_sums(channels, size, types, mo
         values = np.broadcast_to(np.take(ends[src], pattern), problem.src.shape)
         extreme = np.full(problem.weights.shape, ends[weights][0])
         check(problem, directions=["forward_inference"], src=values, weights=extreme, bias=np.arange(3))
+
+
+@pytest.mark.parametrize(
+    ("layer", "source", "zero_point"),
+    cases(
+        [
+            ((1, 8, 3, 5), 16, 1, {}),
+            ((2, 132, 9, 7), 70, 1, {"stride": 2}),
+            ((1, 256, 7, 7), 16, 3, {"padding": 1}),
+            ((1, 96, 5, 5), 40, 5, {"padding": 2, "stride": 2}),
+            ((1, 512, 4, 6), 32, 3, {"padding": 1, "groups": 2}),
+            ((1, 24, 3, 3), 8, (1, 4), {"padding": 2}),
+        ],
+        ["u8:nhwc", "s8:nhwc"],
+        [0, 5],
+        emulated=lambda layer, source, zero_point: layer[0][1] == 8 and source == "u8:nhwc",
+    ),
+)
+def test_bytes_are_read_where_they_lie_and_only_zeros_are_skipped(layer, source, zero_point):
+    shape, outputs, kernel, options = layer
+    options = options | {"weights": "s8:any", "bias": None, "algorithm": "direct"}
+    quant = {"src": Quant(1, zero_point)}
+    check_all(convolution(shape, outputs, kernel, source, quant=quant, dtype="s32", **options))
+    quant |= {"dst": Quant(4099, 128)}
+    check_all(convolution(shape, outputs, kernel, source, quant=quant, dtype="u8", **options), rounded=True)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "s32"), (40, "s32"), (40, "u8")])
+def test_bytes_may_start_within_a_word(isa, rows, dtype):
+    x = np.arange(1 + rows * 72).astype(np.uint8)[1:].reshape(rows, 72)
+    with using(isa):
+        np.testing.assert_array_equal(ops.linear(x, np.eye(72, dtype=np.int8), dtype=dtype), x)

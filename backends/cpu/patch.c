@@ -163,7 +163,7 @@ const int32_t *stage_patch(const struct patch *patch, const struct source *sourc
         count[axis] = a->pieces * (axis == W ? 1 : length[axis]);
         if (axis != N) offset += (origin[axis] + a->starts[0]) * a->pitch;
     }
-    if (patch->dot == BF16_PAIRS) offset *= 2;
+    if (patch->dot != DEPTHWISE) offset *= 4 / size_of(source->image.type); /* from words */
     if (patch->in_place)
         return element(source->data, image_offset(&source->image, origin[N], channel, 0) + offset, source->image.type);
     int32_t *lanes = scratch + round_up(axes[N].length * axes[N].pitch, LINE);

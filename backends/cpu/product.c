@@ -9,7 +9,7 @@ INLINE void add_word(int dot, int rows, int vectors, vi sums[][MOST_VECTORS], co
         register vi first __asm__("ymm15") = vi_load(b), second __asm__("ymm14") = vi_load(b + VL);
         register vi third __asm__("ymm13") = vectors == 3 ? vi_load(b + beside) : first;
         UNROLLED (int r = 0; r < rows; r++) {
-            register vi word __asm__("ymm12") = vi_splat(a[r][at]);
+            register vi word __asm__("ymm12") = vi_splat(*(const unaligned_word *)(a[r] + at));
 #define ADD(v, weights, code, ...) __asm__(code : "+x"(sums[r][v]) : "x"(word), "x"(weights) : __VA_ARGS__)
 #define ADD_FLOATS(v, weights) ADD(v, weights, "vfmadd231ps %2, %1, %0", )
 #define ADD_PAIRS(v, weights) ADD(v, weights, "vpmaddwd %2, %1, %%ymm13; vpaddd %%ymm13, %0, %0", "xmm13")

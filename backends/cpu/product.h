@@ -11,6 +11,8 @@ enum { BLOCK_VECTORS = VL == 16 ? 4 : 2, PANEL = BLOCK_VECTORS * VL };
 enum { CHUNK_WORDS = 6144 / PANEL }; /* of a panel, which stay in the first-level cache while the rows pass */
 enum { MOST_NIBBLE_WORDS = 63 };     /* in one product, whose counts are bytes until it ends */
 
+typedef int32_t unaligned_word __attribute__((aligned(1))); /* as narrow elements may be, where they lie */
+
 INLINE bool sums_floats(int dot) { return dot == FLOATS || dot == BF16_PAIRS; }
 
 /* Of `out` and `residual`. */

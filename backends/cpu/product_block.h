@@ -24,8 +24,7 @@ INLINE vi add_product(int dot, vi sum, vi a, vi b) {
 }
 
 INLINE vi splat_word(int dot, const int32_t *word) {
-    typedef int32_t unaligned __attribute__((aligned(2))); /* as pairs may be, where they lie */
-    return dot == FLOATS ? (vi)vf_splat(*(const float *)word) : vi_splat(*(const unaligned *)word);
+    return dot == FLOATS ? (vi)vf_splat(*(const float *)word) : vi_splat(*(const unaligned_word *)word);
 }
 
 #define EACH_SUM(r, v) \

@@ -50,7 +50,7 @@ INLINE void multiply_strip(int vectors, bool adjusts, const struct strip *restri
             vi weights[4];
             UNROLLED (int v = 0; v < vectors; v++) weights[v] = (vi)held(vf_load(b + v * VL));
             UNROLLED (int u = 0; u < SUMS; u++)
-                sums[u] = add_dot_quads(sums[u], vi_splat(*(const int32_t *)(a[u / vectors] + *offset)),
+                sums[u] = add_dot_quads(sums[u], vi_splat(*(const unaligned_word *)(a[u / vectors] + *offset)),
                                         weights[u % vectors]);
         }
         row = (const struct row_place *)opaque(row);

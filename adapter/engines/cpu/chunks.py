@@ -94,11 +94,11 @@ def _around_padding(
 
 
 def _cut(
-    patch: Patch, firsts: Sequence[int], dot: str, words: int, most: int
+    patch: Patch, firsts: Sequence[int], dot: str, words: int, most: int, may_skip: bool
 ) -> tuple[list[_Segment], list[dict[str, Any]]]:
     """Chunks of a row of taps, or of one tap, take longer to resume, but skip more of the padding."""
-    taps, pads_with_zeros = patch.taps(firsts), dot in ("floats", "pairs", "bf16_pairs")
-    if not (pads_with_zeros and taps and words) or all(axis.stays_inside for axis in patch.axes):
+    taps = patch.taps(firsts)
+    if not (may_skip and taps and words) or all(axis.stays_inside for axis in patch.axes):
         segments = _segments(taps, words, most, dot != "nibbles")
         return segments, _chunks(segments, most)
     along = [[offset for _, offset in axis.phases[i]] for axis, i in zip(patch.axes, firsts, strict=True)]
@@ -110,11 +110,11 @@ def _cut(
     return min(cuts, key=itemgetter(0))[1:]
 
 
-def phases_of(kernel: Kernel, patch: Patch, dot: str, words: int, most: int) -> list[dict[str, Any]]:
-    """Each `struct phase`, for taps of `words` words and chunks of at most `most`."""
+def phases_of(kernel: Kernel, patch: Patch, dot: str, words: int, most: int, may_skip: bool) -> list[dict[str, Any]]:
+    """Each `struct phase`, for taps of `words` words and chunks of at most `most`, which `may_skip` the padding."""
     phases = []
     for firsts in product(*(range(len(axis.phases)) for axis in patch.axes)):
-        segments, chunks = _cut(patch, firsts, dot, words, most)
+        segments, chunks = _cut(patch, firsts, dot, words, most, may_skip)
         phases.append(
             {
                 "first": firsts,

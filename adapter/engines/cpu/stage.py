@@ -12,7 +12,7 @@ from adapter.engines.cpu.depthwise_taps import phases_by_axis
 from adapter.engines.cpu.library import constant, has, type_code
 from adapter.engines.cpu.patch import Patch, Sweep, sweeps
 from adapter.engines.cpu.tiling import ceil_div, even_piece, outgrows_cache, round_up
-from adapter.engines.cpu.weighted import PER_WORD, Pass, fitted_width, has_signed_weights
+from adapter.engines.cpu.weighted import PER_WORD, Pass, fitted_width, has_signed_weights, pads_with_zeros
 from adapter.layout import DataType
 from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
@@ -189,8 +189,16 @@ class Stage:
                 constant("s8"): self.takes_planes,
             }.get(source["type"], False)
             return is_read and source["channels"] % self.work.isa.lanes == 0
-        has_words = self.dot in FLOAT_DOTS and source["type"] == constant(FLOAT_DOTS[self.dot])
+        if self.dot == "quads":  # many outputs repay the staging
+            has_words = source["type"] == constant("u8") and self.inputs % 4 == 0 and self.outputs <= 2 * self.inputs
+        else:
+            has_words = self.dot in FLOAT_DOTS and source["type"] == constant(FLOAT_DOTS[self.dot])
         return has_words and (all(axis.stays_inside for axis in self.axes) or self._goes_around_padding)
+
+    @property
+    def _may_skip_padding(self) -> bool:
+        """Whether its words there are zeros, and its sums may take several chunks."""
+        return pads_with_zeros(self.work.problem, self.dot) and not self.is_short
 
     @cached_property
     def _goes_around_padding(self) -> bool:
@@ -198,7 +206,7 @@ class Stage:
         # Short runs are slow where they lie apart, come from memory, or each end in adding up a vector's lanes.
         is_far = self.work.descs[self.work.source].nbytes > _CACHED
         fewest = 24 * min(self.groups, 2) * 5 ** (is_far + self.is_lengthwise)
-        if self.words < fewest or any(axis.period > 1 for axis in self.axes):
+        if self.words < fewest or not self._may_skip_padding or any(axis.period > 1 for axis in self.axes):
             return False
         reaches = [{axis.reaching([offset]) for offset in axis.offsets} for axis in self.axes]
         has_centre = all(range(axis.cycles) in each for axis, each in zip(self.axes, reaches, strict=True))
@@ -251,7 +259,7 @@ class Stage:
             phases = [] if sliding else phases_by_axis(kernel, patch)
             work.descs[self.weights] = work.descs[self.weights].replace(dtype=DataType.f32)
         else:
-            phases = phases_of(kernel, patch, dot, self.words, most)
+            phases = phases_of(kernel, patch, dot, self.words, most, self._may_skip_padding)
         weights, reads_f32 = work.descs[self.weights], in_place and work.descs[work.source].dtype is DataType.f32
         integers = {} if self._on_floats else _integer_fields(work.problem, dot)
         return {

@@ -39,6 +39,13 @@ def has_signed_weights(problem: Weighted) -> bool:
     return problem.weights.dtype is DataType.s8 and not problem._quants.weights.zero_point
 
 
+def pads_with_zeros(problem: Weighted, dot: str) -> bool:
+    """Whether taps in the padding add nothing. VNNI's source keeps its zero point, and s8 is raised by 128."""
+    if dot == "quads":
+        return problem.src.dtype is DataType.u8 and not problem._quants.src.zero_point
+    return dot != "nibbles"
+
+
 def in_panels(shape: tuple[int, ...], groups: int, dtype: DataType, width: int, widen: bool, dot: str) -> MemoryDesc:
     """Weights as the micro-kernel reads them: (group, panel, window, words of inputs, the panel's outputs)."""
     if dot == "depthwise" and shape[:2] == (groups, 1):

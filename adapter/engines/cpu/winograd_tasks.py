@@ -9,7 +9,7 @@ from adapter.core.config import current
 from adapter.engines.cpu.convolution import direct_dot, dot_of, unfolds
 from adapter.engines.cpu.patch import choose_tile, share_evenly, tile_count
 from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up
-from adapter.engines.cpu.weighted import PER_WORD, Pass
+from adapter.engines.cpu.weighted import PER_WORD, Pass, pads_with_zeros
 from adapter.engines.cpu.winograd_window import Window
 
 _TRANSFORMED = 65536  # words of the source in one task, for the second-level cache
@@ -24,7 +24,7 @@ _TASK_PANELS = 0.5  # that take as long as starting a task and reading its trans
 
 # The cost model, in cycles of one core: for a vector of products, a vector of one tile's transform, and a vector of
 # weights to pack; and the bytes of weights that a cycle fetches from the last cache or from memory, or transforms.
-_PRODUCT = {"floats": 0.55, "bf16_pairs": 0.28, "pairs": 0.3, "quads": 0.15}
+_PRODUCT = {"floats": 0.55, "bf16_pairs": 0.28, "pairs": 0.3, "quads": 0.125}
 _UNFOLDED = 1.33  # times as long, for such short sums and their staging
 _TRANSFORM = {2: 70, 4: 220}
 _COMPACT = 125  # to transform nine vectors of weights in registers, and multiply four tiles by them
@@ -63,7 +63,8 @@ def _packing(work: Pass, runs: int) -> int:
 
 def direct_cost(work: Pass) -> float:
     dot, taps = direct_dot(work), _taps(work)
-    inside = prod(max(1 - (a.before + a.after) / (3 * a.out), 0.3) for a in work.axes) if dot != "quads" else 1
+    padded_axes = work.axes if pads_with_zeros(work.problem, dot) else ()
+    inside = prod(max(1 - (a.before + a.after) / (3 * a.out), 0.3) for a in padded_axes)
     weights, pixels = taps * _vectors(work), _pixels(work)
     fetch = _fetch(weights * work.isa.lanes * {"floats": 4, "bf16_pairs": 2}.get(dot, 1))
     padded = _UNFOLDED if unfolds(work) else round_up(work.inputs, 2) / work.inputs if dot == "pairs" else 1
@@ -128,6 +129,9 @@ class Tasks:
 
     def shared_cycles(self) -> list[int]:
         """`cycles`, resized if there would be so few tasks that threads wait for each other."""
+        repeats = self.work.outputs / (self.tile_panels * self.work.width)
+        if self.work.problem.groups == 1 and 1 < repeats < 3 and 0 < repeats % 1 <= 0.5:  # the tasks would be unequal
+            return self._shared(repeats)
         return self._shared(1) if self.tile_panels == self.panels else self.cycles
 
     def _shared(self, repeats: float) -> list[int]:

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 SUITES = {
     **dict.fromkeys(("reorder", "pooling", "lrn", "convolution"), "peers"),
-    **dict.fromkeys(("gradients", "int8", "binary", "pointwise", "recurrent", "calls", "scaling"), "suites"),
+    **dict.fromkeys(("gradients", "bf16", "int8", "binary", "pointwise", "recurrent", "calls", "scaling"), "suites"),
     **dict.fromkeys(("inference", "training"), "models"),
 }
 

@@ -1,6 +1,7 @@
 """The other primitives, and the cost of a call."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,19 +50,35 @@ def _convolution(
     return f"{'x'.join(map(str, shape))} > {outputs} k{kernel}s{stride}g{groups}", problem
 
 
-def gradients() -> Iterator[Case]:
-    """Each backward pass of a convolution, against PyTorch in the faster of its two layouts."""
+def _passes(directions: tuple[str, ...], dtype: str) -> Iterator[Case]:
+    """Of each convolution, against PyTorch in the faster of its two layouts."""
+    masks = {"backward_data": [True, False, False], "backward_weights": [False, True, True]}
     for case in CONVOLUTIONS:
-        name, problem = _convolution(*case)
-        x, w, (_, outputs, kernel, stride, groups) = torch.randn(case[0]), torch.randn(problem.weights.shape), case
-        tensors = (torch.randn_like(F.conv2d(x, w, None, stride, kernel // 2, 1, groups)), x, w)
-        options = ([outputs], [stride] * 2, [kernel // 2] * 2, [1, 1], False, [0, 0], groups)
-        for direction, mask in (("backward_data", [True, False, False]), ("backward_weights", [False, True, True])):
+        name, problem = _convolution(*case, (dtype, dtype))
+        (shape, outputs, kernel, stride, groups), kind = case, {"f32": torch.float32, "bf16": torch.bfloat16}[dtype]
+        x, w, bias = (torch.randn(each, dtype=kind) for each in (shape, problem.weights.shape, outputs))
+        window = ([stride] * 2, [kernel // 2] * 2, [1, 1], False, [0, 0], groups)
+        tensors = (torch.randn_like(torch.convolution(x, w, bias, *window)), x, w)
+        for direction in directions:
             rivals: dict[str, Call] = {}
             for layout in (torch.contiguous_format, torch.channels_last):
-                arguments = (*(each.contiguous(memory_format=layout) for each in tensors), *options, mask)
-                rivals[str(layout)] = lambda arguments=arguments: torch.ops.aten.convolution_backward(*arguments)
+                laid_out = [each.contiguous(memory_format=layout) for each in tensors]
+                rivals[str(layout)] = (
+                    partial(torch.ops.aten.convolution_backward, *laid_out, [outputs], *window, masks[direction])
+                    if direction in masks
+                    else partial(torch.convolution, *laid_out[1:], bias, *window)
+                )
             yield f"{name} {direction}", bound(problem, direction), {"PyTorch": rivals}
+
+
+def gradients() -> Iterator[Case]:
+    return _passes(("backward_data", "backward_weights"), "f32")
+
+
+def bf16() -> Iterator[Case]:
+    """Without AVX-512, PyTorch has only a slow fallback."""
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        yield from _passes(("forward_inference", "backward_data", "backward_weights"), "bf16")
 
 
 def int8() -> Iterator[Case]:

@@ -198,7 +198,8 @@ def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
     if fused is not None:
         return _plan_fused(first, source, chain, bias, post_ops[fused:])
     can_requantise = first.in_words(source) or first.is_short
-    finish = work.stage(chain, "weights", bias, True, first.by_planes(source), can_requantise, first.writes(source))
+    by_planes, writes = first.by_planes(source), first.writes(source)
+    finish = work.stage(chain, "weights", bias, by_planes=by_planes, can_requantise=can_requantise, writes=writes)
     return _plan_tiles(first, source, finish)
 
 

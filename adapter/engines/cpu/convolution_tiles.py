@@ -123,9 +123,8 @@ def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
     share = stage.positions * ceil_div(stage.panels, panels) * 2 // _FEW_TASKS
     is_pair = stage.per_group == 2 and stage.positions >= _FEWEST  # apart, half the tasks would be the slow vector
     cuts_lines = stage.width < 64 and work.descs[work.target].dtype.bits == 8  # which two threads would then write
-    if is_few and (
-        (stage.joins_last_panel and is_pair) or (share >= _FEWEST and (stage.joins_last_panel or cuts_lines))
-    ):
+    keeps_panels = (stage.joins_last_panel or cuts_lines) if share >= _FEWEST else stage.joins_last_panel and is_pair
+    if is_few and keeps_panels:
         fewest = min(_FEWEST, stage.positions // 2)
         cycles = choose_tile(axes, fewest, min(max(share, fewest), most), PATCH // stage.pitch(panels))
     elif is_few:

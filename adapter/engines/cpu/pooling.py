@@ -229,16 +229,16 @@ def shares_most_taps(gather: Gather, operation: str, method: str, block: int) ->
         return False
     lines = depth.kernel * height.kernel
     is_in_order, window = method == "planes" or block <= 16, (width.kernel, width.stride)
-    takes_strides = gather.is_forward and reads_in_any_order(gather.vector)
+    in_any_order = gather.is_forward and reads_in_any_order(gather.vector)
     if window in ((5, 1), (5, 2)) or (window == (4, 2) and gather.is_forward and is_in_order):
-        fewest = 6 if takes_strides and window == (5, 2) and block >= 64 else 5 * width.stride + 2
+        fewest = 6 if in_any_order and window == (5, 2) and block >= 64 else 5 * width.stride + 2
         return (1 < lines <= 5 or (lines == 1 and is_in_order)) and width.out >= fewest
     if window == (4, 2):
-        return takes_strides and block < 64 and 1 < lines <= 4 and width.out >= 12
+        return in_any_order and block < 64 and 1 < lines <= 4 and width.out >= 12
     is_thick = method == "channels" and gather.vector == 16 < block
     if not (gather.is_forward and is_thick and width.kernel == 3 and 1 < lines <= 4 and width.out >= 8):
         return False
-    if reads_in_any_order(gather.vector):
+    if in_any_order:
         return block % 1024 > 0 or is_far(problem, gather.vector)  # pixels whole pages apart crowd the cache's sets
     nbytes = 8 * problem.src.size  # a last cache on a mesh is read fastest in order
     return block >= 64 and not current().threads << 20 < nbytes <= cache_bytes()

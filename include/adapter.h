@@ -159,6 +159,7 @@ struct listed_plan {
     int64_t blocks, block, source_plane, target_plane; /* a plane's elements, in one block */
     int64_t image_blocks, tail;                        /* the channels of an image's last block */
     int64_t cells, tile_blocks, tile_cells;
+    int64_t slice; /* channels of a long pixel that go together; they divide it */
 };
 
 /* ---- permuted, only for AVX-512: as listed, with a plane's rows for cells, and their lines for taps ---- */

@@ -145,3 +145,9 @@ def test_wider_windows_slide(shape, spec, window):
         check(problem, src=src, streams=[False, True])
     src[0, 3, ..., 9] = np.nan
     check(problem, directions=["forward_inference"], src=src)
+
+
+@pytest.mark.parametrize("algorithm", ["max", "avg_exclude_padding"])
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_very_long_pixels_go_a_slice_at_a_time(algorithm, dtype):
+    check(Pooling(desc((2, 1536, 4, 5), f"{dtype}:nhwc"), algorithm, 3, 1, 1))

@@ -123,13 +123,16 @@ INLINE struct coming planes_after(struct shape shape, const struct job *job, int
                            ceil_div(count * plane, 64 * (job->end - job->cells))};
 }
 
-/* Pixels of several vectors are taken whole, in the order of memory. Their last vector overlaps the one before it. */
+/* Pixels of several vectors are taken a slice at a time, which is usually all of each, so in the order of memory.
+ * Their last vector overlaps the one before it. */
 INLINE void pool_thick(struct shape shape, const struct job job, int64_t blocks, vf probe[]) {
     const struct vectors adjacent = {{0, VL, 2 * VL, 3 * VL, 4 * VL}, {0, VL, 2 * VL, 3 * VL, 4 * VL}, {{0}}};
-    const bool ends_in_five = VL < LINE && job.block % (TOGETHER * VL) == VL; /* one alone is slow */
-    const int64_t whole = (job.block & -(TOGETHER * VL)) - ends_in_five * TOGETHER * VL, rest = job.block - whole;
-    for (int64_t block = 0; block < blocks; block++) {
-        const struct job plane = shifted(shape, job, block * job.plan->source_plane, block * job.plan->target_plane);
+    const int64_t slice = job.plan->slice;
+    const bool ends_in_five = VL < LINE && slice % (TOGETHER * VL) == VL; /* one alone is slow */
+    const int64_t whole = (slice & -(TOGETHER * VL)) - ends_in_five * TOGETHER * VL, rest = slice - whole;
+    for (int64_t block = 0, first = 0; block < blocks; first = (first + slice) % job.block, block += !first) {
+        const struct job plane =
+            shifted(shape, job, block * job.plan->source_plane + first, block * job.plan->target_plane + first);
         struct coming next = planes_after(shape, &job, block, 1);
         EACH_CELL(cell) {
             prefetch_lines(&next.planes, next.lines);
@@ -137,8 +140,8 @@ INLINE void pool_thick(struct shape shape, const struct job job, int64_t blocks,
     do_cell(shape, vectors, (struct job[]){shifted(shape, plane, lane, lane)}, cell, &adjacent, probe)
             for (int64_t lane = 0; lane < whole; lane += TOGETHER * VL) FROM_LANE(lane, TOGETHER);
             if (ends_in_five) FROM_LANE(whole, MOST);
-            else if (rest > 2 * VL) FROM_LANE(job.block - TOGETHER * VL, TOGETHER);
-            else if (rest) FROM_LANE(job.block - 2 * VL, 2);
+            else if (rest > 2 * VL) FROM_LANE(slice - TOGETHER * VL, TOGETHER);
+            else if (rest) FROM_LANE(slice - 2 * VL, 2);
         }
     }
 }

@@ -32,6 +32,7 @@ _MOST_READS = 1 << 18  # by all the windows of a plane
 _MOST_TAPS = 256  # of one window, which f32 sums and a byte tells apart
 _FEW_PIXELS = 1024  # of a plane that stays near the first-level cache
 _LONG_PIXEL = 128  # channels
+_SLICE = 512  # channels, of which the taps that windows share stay in the first-level cache
 _NEXT_PLANES = 1 << 17  # elements, which can wait in the second-level cache
 _TILE = 1 << 15  # elements, read and written
 
@@ -115,6 +116,7 @@ def listed(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
             prefetch=prefetches(problem, isa.lanes, True, source, target)
             and source_plane * max(group, 2) <= _NEXT_PLANES,
             **block_fields(problem, block),
+            slice=_SLICE if block > 2 * _SLICE and block % _SLICE == 0 and not is_disjoint(problem) else block,
             source_plane=source_plane,
             target_plane=target_plane,
             cells=len(cells),

@@ -151,3 +151,4 @@ def test_wider_windows_slide(shape, spec, window):
 @pytest.mark.parametrize("dtype", ["f32", "f16"])
 def test_very_long_pixels_go_a_slice_at_a_time(algorithm, dtype):
     check(Pooling(desc((2, 1536, 4, 5), f"{dtype}:nhwc"), algorithm, 3, 1, 1))
+    check(Pooling(desc((2, 768, 4, 5), f"{dtype}:nhwc"), algorithm, 4, 2, 1))

@@ -193,7 +193,10 @@ def walk_of(gather: Gather, operation: str, method: str, block: int) -> str:
 def is_far(problem: Pooling, lanes: int) -> bool:
     """Whether the source is best read as if from memory: in order, and asked for ahead."""
     src = problem.src.replace(format=plain_tag(problem.src.ndim))
-    return 8 * src.nbytes > 7 * cache_bytes() if reads_in_any_order(lanes) else outgrows_cache(src)
+    if not reads_in_any_order(lanes):
+        return outgrows_cache(src)
+    moved = src.nbytes * (1 + prod(axis.out / max(axis.size, 1) for axis in problem._axes))
+    return moved > cache_bytes() * 3 / 4  # other processes take their part
 
 
 def prefetches(problem: Pooling, lanes: int, only_reads: bool, *tensors: MemoryDesc) -> bool:

@@ -34,8 +34,11 @@ def suits_bands(problem: Pooling, block: int, lanes: int) -> bool:
     is_wide = 4 <= width.kernel <= 2 * width.stride + 1 and all(axis.dilation == 1 for axis in problem._axes)
     are_many = not is_cached and block == lanes and width.out >= 4 and width.kernel < 2 * width.stride
     are_reread = lanes == 16 and is_cached and width.stride < width.kernel <= 5  # which lists do faster
-    if reads_in_any_order(lanes) and is_cached and (block < 512 or (are_reread and problem.src.ndim < 5)):
-        return False
+    if reads_in_any_order(lanes) and is_cached:
+        if block % 1024 == 0 and width.kernel >= 5:  # a list's taps would crowd one set of the cache
+            is_wide |= width.out <= 4 and all(axis.dilation == 1 for axis in problem._axes)
+        elif block < (512 if width.kernel < 7 else 384) or (are_reread and problem.src.ndim < 5):
+            return False
     return is_wide and problem.src.dtype == "f32" and (block >= (512 if are_reread else 128) or are_many)
 
 

@@ -32,7 +32,6 @@ _MOST_READS = 1 << 18  # by all the windows of a plane
 _MOST_TAPS = 256  # of one window, which f32 sums and a byte tells apart
 _FEW_PIXELS = 1024  # of a plane that stays near the first-level cache
 _LONG_PIXEL = 128  # channels
-_SLICE = 512  # channels, of which the taps that windows share stay in the first-level cache
 _NEXT_PLANES = 1 << 17  # elements, which can wait in the second-level cache
 _TILE = 1 << 15  # elements, read and written
 
@@ -88,6 +87,13 @@ def _rival(problem: Pooling, direction: Direction, block: int, tensors: list[Mem
     return "its rows are long enough to gain from sharing taps" if is_long else None
 
 
+def _slice(problem: Pooling, block: int) -> int:
+    """So few channels that the taps which windows share stay in the first-level cache."""
+    is_wide = problem._axes[-1].kernel >= 4
+    size = 512 if block % 512 == 0 and block > 1024 else 256 if block % 512 == 256 and is_wide else block
+    return block if is_disjoint(problem) else size
+
+
 @implements(Pooling, "listed", 66)
 def listed(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
     (tag, block), operation = channel_block(problem.src, max(isa.lanes, 8)), operation_of(problem, direction)
@@ -116,7 +122,7 @@ def listed(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
             prefetch=prefetches(problem, isa.lanes, True, source, target)
             and source_plane * max(group, 2) <= _NEXT_PLANES,
             **block_fields(problem, block),
-            slice=_SLICE if block > 2 * _SLICE and block % _SLICE == 0 and not is_disjoint(problem) else block,
+            slice=_slice(problem, block),
             source_plane=source_plane,
             target_plane=target_plane,
             cells=len(cells),

@@ -94,8 +94,8 @@ typedef void set_function(const struct pairing *p, int64_t taps);
 #define LINE_FUNCTIONS(name, type, vectors) \
     SET_FUNCTION(name##_in_one_line, type, 1, vectors, false) \
     SET_FUNCTION(name##_in_two_lines, type, 2, vectors, false) \
-    SET_FUNCTION(name##_in_three_lines, type, 3, vectors, false) \
-    static set_function *const name[SIDE] = {name##_in_one_line, name##_in_two_lines, name##_in_three_lines};
+    SET_FUNCTION(name##_in_three_lines, type, 3, vectors, false)
+#define BY_LINES(name) {name##_in_one_line, name##_in_two_lines, name##_in_three_lines}
 LINE_FUNCTIONS(sum_one, F32, 1)
 LINE_FUNCTIONS(sum_two, F32, 2)
 LINE_FUNCTIONS(sum_one_of_bf16, BF16, 1)
@@ -144,7 +144,9 @@ static struct segment *list_rows(const struct patch *patch, const struct box *ti
 /* A set of taps, from the weights' `tap` on, for the panel from `c` on. */
 static void sum_set(const struct weight_gradient_plan *plan, const struct lanewise *part, struct pairing *p,
                     int64_t tap, int lines, int64_t taps, int64_t c) {
-    const int type = VL == 16 ? part->type : F32;
+    static set_function *const functions[][2][SIDE] = {{BY_LINES(sum_one), BY_LINES(sum_two)},
+                                                       {BY_LINES(sum_one_of_bf16), BY_LINES(sum_two_of_bf16)}};
+    const int type = part->type;
     const int64_t outputs = plan->patch.inputs, end = min(c + PANEL, part->channels);
     const int shift = __builtin_ctzll(plan->group_size);
     for (int vectors; c < end; c += vectors * VL) {
@@ -154,8 +156,7 @@ static void sum_set(const struct weight_gradient_plan *plan, const struct lanewi
         p->gradient = element(part->gradient, (c >> shift) * outputs - p->back, type);
         p->sums = part->sums + (c / PANEL * plan->taps + tap) * p->sums_step + c % PANEL;
         if (shift) sum_outputs(*p, outputs, taps);
-        else if (type == BF16) (vectors == 2 ? sum_two_of_bf16 : sum_one_of_bf16)[lines - 1](p, taps);
-        else (vectors == 2 ? sum_two : sum_one)[lines - 1](p, taps);
+        else functions[type == BF16][vectors - 1][lines - 1](p, taps);
     }
 }
 

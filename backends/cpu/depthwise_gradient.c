@@ -34,7 +34,7 @@ typedef vf set_sums[SIDE][SIDE][BLOCK_VECTORS];
 INLINE bool alternates(struct shape shape) { return shape.type == BF16 && shape.vectors == 2; }
 
 INLINE vf load_channels(struct shape shape, const void *pixel, int v) {
-    if (alternates(shape)) return (vf)(v ? vi_load(pixel) & ~0xffff : (vi)((vu)vi_load(pixel) << 16));
+    if (alternates(shape)) return (vf)load_alternate_bf16(pixel, v);
     return (vf)load_lanes(element(pixel, shape.spreads ? 0 : v * VL, shape.type), shape.type, VL);
 }
 

@@ -14,7 +14,7 @@ INLINE int word_bytes(int type) { return size_of(type) == 4 ? 4 : 2; }
 INLINE void load_weights(int type, vi weights[2], const char *from, int32_t zero_point) {
     UNROLLED (int v = 0; v < 2; v++) {
         const char *own = from + v * VL * word_bytes(type);
-        if (type == BF16) weights[v] = v ? vi_load(from) & ~0xffff : (vi)((vu)vi_load(from) << 16);
+        if (type == BF16) weights[v] = load_alternate_bf16(from, v);
         else
             weights[v] =
                 dot_of(type) == PAIRS ? widen_to_pairs(own, type == S8, zero_point) : load_lanes(own, type, VL);

@@ -95,8 +95,8 @@ static void sum_box(const struct job *job, const struct scratch *scratch, const 
     struct box first = *box, second = *box;
     if (in_pairs) {
         const struct patch_axis *axis = &patch->axes[halves];
-        second.first[halves] += second.count[halves] = first.count[halves] /= 2;
-        const int64_t apart = first.count[halves] * axis->stride * axis->pitch;
+        const int64_t half = box->count[halves] / 2, apart = half * axis->stride * axis->pitch;
+        first.count[halves] = second.count[halves] = half, second.first[halves] += half;
         join_pairs(scratch->patch, box->count[N] * patch->axes[N].pitch - apart, apart);
     }
     const int64_t words = box_size(&first) * plan->width;
@@ -123,7 +123,7 @@ static void sum_tile(const struct job *job, const struct scratch *scratch, const
     if (VL < 16 || !job->plan->in_pairs || tile.count[axis] == 1)
         return sum_box(job, scratch, share, group, &tile, AXES, continues);
     struct box end = tile;
-    end.count[axis] %= 2, end.first[axis] += tile.count[axis] -= end.count[axis];
+    end.count[axis] %= 2, tile.count[axis] -= end.count[axis], end.first[axis] += tile.count[axis];
     sum_box(job, scratch, share, group, &tile, axis, continues);
     if (end.count[axis]) sum_box(job, scratch, share, group, &end, AXES, true);
 }

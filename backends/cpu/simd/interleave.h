@@ -17,7 +17,12 @@ INLINE vf odd_lanes(vf low, vf high) { return (vf){low[1], low[3], high[1], high
 INLINE vf in_order(vf v) { return v; }
 #endif
 
-/* The reverse: from the even lanes and the odd ones, to the low and the high. */
+/* The even elements of two vectors' worth of bf16, or the odd ones: less work than widening them in order. */
+INLINE vi load_alternate_bf16(const void *from, bool odd) {
+    return odd ? vi_load(from) & ~0xffff : (vi)((vu)vi_load(from) << 16);
+}
+
+/* The reverse of even_lanes and odd_lanes: from the even lanes and the odd ones, to the low and the high. */
 INLINE void alternate_lanes(vf v[2]) {
     const vf even = v[0], odd = v[1];
 #if defined(ISA_avx2)

@@ -447,6 +447,67 @@ struct depthwise_triples_plan {
     struct chain chain; /* see requantise.h */
 };
 
+/* ---- Float nchw, read and written where it lies, with pixels in the lanes ---- */
+
+/* result = clamp(sum + bias + scale * residual). The first three number arguments, or are 0. */
+struct planar_ending {
+    int32_t weights, bias, residual;
+    float scale, low, high;
+};
+
+/* ---- planar_product: the source, the target, and what its `ending` numbers ---- */
+
+struct planar_product_plan {
+    int64_t images, groups, inputs, outputs, pixels; /* the channels of one group */
+    int64_t input_step, output_step;                 /* in the weights */
+    int64_t tile_pixels, tile_outputs;
+    struct planar_ending ending;
+};
+
+/* ---- planar_depthwise: the source, the target, and what its `ending` numbers
+ * ---- planar_depthwise_gradient: the source, the target's gradient, the weights', and the bias's or 0
+ * A block of the target is a band's rows of a strip. Its taps are the band's at each of the strip's terms. Places are
+ * counted in floats, from the start of a plane or of a channel's weights. */
+
+enum planar_stride {
+    SINGLE,  /* a term is one column of taps */
+    HALVING, /* a term is two, in alternate lanes, so a strip is half a vector */
+    DOUBLING /* the gradient of that: a term is two, and each value of the source goes to two lanes */
+};
+
+enum { BAND_PER_8_LANES = 7, MOST_PLANAR_TAPS = 7 }; /* rows */
+
+struct planar_band {
+    int64_t source, target, weights;
+    int32_t rows, taps;
+    int32_t first, end; /* of the source's rows that it passes over, those that are not padding */
+};
+
+struct planar_term {
+    int64_t source, weights;
+    uint32_t loaded, taps; /* a bit for each lane of the source, and for each of its columns that is in the window */
+};
+
+struct planar_strip {
+    int64_t target, lanes, term_count;
+    const struct planar_term *terms;
+};
+
+struct planar_depthwise_plan {
+    int32_t stride;
+    int64_t images, channels, source_pixels, target_pixels, taps;
+    int64_t source_step, target_step, weights_step; /* from row to row */
+    int64_t band_count, strip_count, tile_planes, tile_bands;
+    int64_t source_fetched, target_fetched; /* bytes, for each row of a block; or 0 */
+    const struct planar_band *bands;
+    const struct planar_strip *strips;
+    struct planar_ending ending;
+};
+
+struct planar_depthwise_gradient_plan {
+    struct planar_depthwise_plan forward;
+};
+
 /* ---- winograd_weights: (panels, taps, run), and the result (panels, slots, run) in f32, or from bytes in s16 ---- */
 
 /* Three taps of a window on each axis that Winograd transforms, and one on the others. */

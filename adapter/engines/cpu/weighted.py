@@ -89,7 +89,7 @@ def _kinds(chain: Chain) -> list[str]:
     ]
 
 
-def _only_adds_and_clamps(chain: Chain) -> bool:
+def only_adds_and_clamps(chain: Chain) -> bool:
     kinds = _kinds(chain)
     adds = kinds[:1] == ["add"] and not chain.steps[0]["parameters"][0]["value"]
     return kinds[adds:] in ([], ["clamp"])
@@ -179,7 +179,7 @@ class Pass:
         is_its_type = all(each["type"] == type_code(writes) for each in images.values())
         sums_are_floats = self.problem.src.dtype.is_float or weights != "weights"
         requantises = is_last and self._requantises(chain, list(images.values()))
-        finishes_floats = is_in_order and is_its_type and sums_are_floats and _only_adds_and_clamps(chain)
+        finishes_floats = is_in_order and is_its_type and sums_are_floats and only_adds_and_clamps(chain)
         finishes_sums = requantises and can_requantise and is_in_order and _kinds(chain) in _PLAIN_ENDINGS
         in_kernel = is_last and (finishes_floats or finishes_sums)
         return {

@@ -20,6 +20,10 @@ INLINE vi vi_select(vmask m, vi yes, vi no) {
 }
 INLINE vi vi_where(vmask m, vi yes) { return yes & m; }
 INLINE unsigned mask_bits(vmask m) { return _mm256_movemask_ps((vf)m); }
+INLINE vmask bits_mask(unsigned bits) { return (vi)(bits << (vu){31, 30, 29, 28, 27, 26, 25, 24}) >> 31; }
+
+/* The other lanes are 0, and touch no memory. */
+INLINE vf load_where(vmask m, const void *from) { return _mm256_maskload_ps(from, M(m)); }
 
 INLINE vf vf_max(vf a, vf b) { return _mm256_max_ps(a, b); }
 INLINE vf vf_min(vf a, vf b) { return _mm256_min_ps(a, b); }

@@ -16,6 +16,10 @@ INLINE vmask vi_equal(vi a, vi b) { return _mm512_cmpeq_epi32_mask(M(a), M(b)); 
 INLINE vi vi_select(vmask m, vi yes, vi no) { return (vi)_mm512_mask_mov_epi32(M(no), m, M(yes)); }
 INLINE vi vi_where(vmask m, vi yes) { return (vi)_mm512_maskz_mov_epi32(m, M(yes)); }
 INLINE unsigned mask_bits(vmask m) { return m; }
+INLINE vmask bits_mask(unsigned bits) { return (vmask)bits; }
+
+/* The other lanes are 0, and touch no memory. */
+INLINE vf load_where(vmask m, const void *from) { return _mm512_maskz_loadu_ps(m, from); }
 
 INLINE vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); }
 INLINE vf vf_min(vf a, vf b) { return _mm512_min_ps(a, b); }

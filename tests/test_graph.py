@@ -224,3 +224,13 @@ def test_mistakes_are_named():
     wrong = twin.graph.foreign("f", "", lambda xs: xs, [twin.x], [MemoryDesc((2,), "f32")])
     with pytest.raises(InvalidArgument, match="f returned"):
         twin.graph.compile(wrong).run([twin.expected[twin.x]])
+
+
+def test_a_program_that_has_run_still_logs_each_step(capsys):
+    twin = Twin((1, 4, 6, 6))
+    program = twin.graph.compile([twin.conv(twin.conv(twin.x))], "cpu")
+    (quiet,) = program.run([twin.expected[twin.x]])
+    with adapter.config(verbose=True):
+        (logged,) = program.run([twin.expected[twin.x]])
+    assert capsys.readouterr().err.count("convolution forward_inference") == 2
+    np.testing.assert_array_equal(logged.numpy(), quiet.numpy())

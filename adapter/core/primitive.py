@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -96,6 +97,11 @@ class Primitive:
         """The kernel's call on these very addresses, if its engine offers one. It keeps no tensor alive."""
         bind = getattr(self._run, "bind", None)
         return bind(tensors) if bind else None
+
+    def _repeater(self, tensors: dict[str, Tensor]) -> Callable[[], None]:
+        """For checked tensors on its engine, which the caller keeps alive. It may skip the verbose log."""
+        is_ready = all(tensors[name]._desc._memory == desc._memory for name, desc in self._wanted.items())
+        return (self._bind(tensors) if is_ready else None) or partial(self._execute, tensors)
 
     def _check(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from adapter.core.config import current
 from adapter.core.exchange import on_host
 from adapter.core.memory import allocate, view
-from adapter.core.primitive import Primitive, copy_into
+from adapter.core.primitive import Primitive, copy_into, primitive
 from adapter.core.problem import check, is_activation
+from adapter.core.reorder import Reorder
 from adapter.core.tensor import Tensor
 from adapter.graph.buffers import arrange
 from adapter.graph.quantise import Ranges
@@ -42,6 +44,20 @@ def _run_foreign(task: Task, action: Foreign, inputs: list[Tensor], outputs: lis
         copy_into(tensor, result)
 
 
+def _call_of(task: Task, at: Callable[[Place], Tensor], is_kept: bool) -> Callable[[], None]:
+    """One that `is_kept` is bound to its addresses: between kernels Python is out of the cache, and threads wait."""
+    inputs, outputs = ({name: at(place) for name, place in side.items()} for side in (task.inputs, task.outputs))
+    action, tensors = task.action, inputs | outputs
+    if isinstance(action, Foreign):
+        return partial(_run_foreign, task, action, [*inputs.values()], [*outputs.values()])
+    if action is None:
+        src, dst = tensors["src"], tensors["dst"]
+        if not is_kept or src.shape != dst.shape:
+            return partial(copy_into, dst, src)
+        action = primitive(Reorder(src._desc, dst._desc), engine="cpu")
+    return action._repeater(tensors) if is_kept else partial(action._execute, tensors)
+
+
 class Program:
     """Any number of threads may run it at once."""
 
@@ -51,25 +67,14 @@ class Program:
         self._idle: list[_Frame] = []
         self._seconds: list[float] = []
 
-    def _frame(self) -> _Frame:
+    def _frame(self, is_kept: bool) -> _Frame:
         block = allocate(MemoryDesc((self.activation_bytes,), DataType.u8), self.device)
 
         def at(place: Place) -> Tensor:
             memory = place.memory
             return memory if isinstance(memory, Tensor) else block._as(place.desc, memory.offset + place.offset)
 
-        calls: list[Callable[[], None]] = []
-        for task in self._schedule.tasks:
-            inputs, outputs = (
-                {name: at(place) for name, place in side.items()} for side in (task.inputs, task.outputs)
-            )
-            if isinstance(task.action, Primitive):
-                calls.append(partial(task.action._execute, inputs | outputs))
-            elif task.action:
-                calls.append(partial(_run_foreign, task, task.action, [*inputs.values()], [*outputs.values()]))
-            else:
-                calls.append(partial(copy_into, outputs["dst"], inputs["src"]))
-        return _Frame(at, calls)
+        return _Frame(at, [_call_of(task, at, is_kept) for task in self._schedule.tasks])
 
     def run(
         self, inputs: Sequence[Any], outputs: Sequence[Tensor] | None = None, ranges: Ranges | None = None
@@ -77,10 +82,11 @@ class Program:
         """The outputs are by default new and plain, and where the inputs are. `ranges` widens to the values seen."""
         schedule, tensors = self._schedule, [view(each) for each in inputs]
         check(len(tensors) == len(schedule.inputs), f"it takes {len(schedule.inputs)} inputs, not {len(tensors)}")
+        is_kept = self.device == "cpu" and not current().verbose  # a device's pool knows which stream may reuse a block
         try:
-            frame = self._idle.pop()
+            frame = self._idle.pop() if is_kept else self._frame(is_kept)
         except IndexError:
-            frame = self._frame()
+            frame = self._frame(is_kept)
         for tensor, (name, desc, place) in zip(tensors, schedule.inputs, strict=True):
             if tensor.shape != desc.shape or tensor.dtype != desc.dtype:
                 check(False, f"input {name} is {tensor._desc}, but must be {desc}")
@@ -98,7 +104,7 @@ class Program:
         for tensor, place in zip(outputs, schedule.outputs, strict=True):
             copy_into(tensor, frame.at(place))
         self._seconds = clock
-        if self.device == "cpu" and not self._idle:  # a device's own pool knows which stream may reuse a block
+        if is_kept and not self._idle:
             self._idle.append(frame)
         return list(outputs)
 

@@ -32,6 +32,11 @@ _lock = threading.RLock()  # tracing puts every thread in Paddle's static mode, 
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
+def _are_tensors(args: Any, kwargs: Any) -> bool:
+    """The usual arguments. Paddle's walks over nested ones take as long as a small layer."""
+    return not kwargs and all(isinstance(each, paddle.Tensor) for each in args)
+
+
 def _tensors(structure: Any) -> list[Any]:
     return [each for each in flatten(structure) if isinstance(each, paddle.Tensor)]
 
@@ -54,11 +59,14 @@ class _Compiled:
             allocate_in(framework, desc, self._home) if native else (None, allocate(desc, "cpu"))
             for _, desc, native in self._outputs
         ]
-        self.program.run([*map(to_carrier, _tensors(arguments))], [tensor for _, tensor in made], ranges)
+        inputs = arguments[0] if _are_tensors(*arguments) else _tensors(arguments)
+        self.program.run([*map(to_carrier, inputs)], [tensor for _, tensor in made], ranges)
         results = (
             result if native else from_carrier(tensor, value, self._place)
             for (result, tensor), (value, _, native) in zip(made, self._outputs, strict=True)
         )
+        if isinstance(self.trace.result, paddle.pir.Value):
+            return next(results)
         return map_structure(lambda each: each if isinstance(each, PLAIN) else next(results), self.trace.result)
 
 
@@ -82,7 +90,8 @@ class _Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments, owner, settings = (args, kwargs), self._owner, current()
-        key = (repr(map_structure(_signature, arguments)), settings.engine, settings.isa, settings.impl)
+        given = tuple(map(_signature, args)) if _are_tensors(*arguments) else repr(map_structure(_signature, arguments))
+        key = (given, settings.engine, settings.isa, settings.impl)
         if any(isinstance(each, _Compiled) and each.watch.is_stale for each in self._likely(key)):
             owner.refresh()
         found = self.known.pop(key, None) or self._compile(arguments)

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from adapter.core.arrays import host_array
 from adapter.core.memory import as_tensor
+from adapter.core.tensor import Tensor
 from adapter.layout import DataType, MemoryDesc
 from adapter.paddle.translation import is_native
 
 _SAMPLES = 8  # of each tensor; reading them all would take a third as long as the model
+_version_of = attrgetter("inplace_version")
+
+
+def _sampled_words(tensor: Tensor) -> np.ndarray:
+    """Their addresses, counted in words."""
+    return (tensor.pointer + np.linspace(0, tensor.desc.nbytes - 1, _SAMPLES, dtype=np.int64)) // 4
 
 
 class Watch:
@@ -22,22 +30,16 @@ class Watch:
         self._tensors = list(tensors)
         views = [as_tensor(each) for each in self._tensors if is_native(each) and each._is_initialized()]
         self._views = [each for each in views if each.engine == "cpu" and each.format != "strided" and each.desc.size]
-        self._memory, self._places = np.empty(0, np.uint8), np.empty(0, np.int64)
+        self._memory, self._places = np.empty(0, np.int32), np.empty(0, np.int64)
         if self._views:  # one array spans them all, so that one call reads every sample
             first = min(self._views, key=lambda each: each.pointer)
-            starts = [np.linspace(0, each.desc.size - 1, _SAMPLES, dtype=np.int64) for each in self._views]
-            widths = [each.dtype.bits // 8 for each in self._views]
-            self._places = np.concatenate(
-                [
-                    (each.pointer - first.pointer + start[:, None] * width + np.arange(width)).ravel()
-                    for each, start, width in zip(self._views, starts, widths, strict=True)
-                ]
-            )
-            self._memory = host_array(first._as(MemoryDesc((int(self._places.max()) + 1,), DataType.u8)))
+            self._places = np.concatenate([_sampled_words(each) for each in self._views]) - first.pointer // 4
+            words = MemoryDesc((int(self._places.max()) + 1,), DataType.s32)
+            self._memory = host_array(first._as(words, -(first.pointer % 4)))
         self._seen = self._look()
 
     def _look(self) -> tuple[bytes, list[int]]:
-        return self._memory[self._places].tobytes(), [each.inplace_version for each in self._tensors]
+        return self._memory.take(self._places).tobytes(), [*map(_version_of, self._tensors)]
 
     @property
     def is_stale(self) -> bool:

@@ -51,7 +51,9 @@ INLINE void read_row(struct shape shape, const struct plane *p, struct strip *s,
     s->from = element(s->from, p->width * VL, U8), s->y++;
 }
 
-INLINE void sum_outputs(struct shape shape, const struct plane *p, const struct strip *s, vi sums[OUTPUTS]) {
+INLINE void sum_next_row(struct shape shape, const struct plane *p, struct strip *s, vi sums[OUTPUTS]) {
+    const int shared = shape.side - shape.stride; /* rows, with the outputs above */
+    UNROLLED (int y = shared; y < shape.side; y++) read_row(shape, p, s, s->words[y]);
     EACH (u) sums[u] = p->bias;
     UNROLLED (int y = 0; y < shape.side; y++)
         EACH_WORD (i)
@@ -60,10 +62,11 @@ INLINE void sum_outputs(struct shape shape, const struct plane *p, const struct 
                 if (shape.side == 3 ? tap == 0 || tap == -1 : tap > -4 && tap < shape.side)
                     sums[u] = add_dot_quads(sums[u], s->words[y][i], p->taps[y][tap + 3]);
             }
+    UNROLLED (int y = 0; y < shared; y++)
+        EACH_WORD (i) s->words[y][i] = s->words[y + shape.stride][i];
 }
 
 INLINE void descend(struct shape shape, const struct plane *restrict p) {
-    const int shared = shape.side - shape.stride; /* rows, with the outputs above */
     for (int64_t x = 0; x < p->columns; x += OUTPUTS) {
         struct strip s = {element(p->source, x * shape.stride * VL, U8), p->top, {0}, {{{0}}}};
         EACH_WORD (i) {
@@ -71,16 +74,18 @@ INLINE void descend(struct shape shape, const struct plane *restrict p) {
             s.real[i] = (vmask)((0xffffu << 4 * max(-first, 0)) & ~(0xffffu << 4 * min(p->width - first, 4)));
         }
         const vmask written = (vmask) ~(0xffffu << 4 * min(p->columns - x, OUTPUTS));
-        UNROLLED (int y = 0; y < shared; y++) read_row(shape, p, &s, s.words[y]);
+        UNROLLED (int y = 0; y < shape.side - shape.stride; y++) read_row(shape, p, &s, s.words[y]);
         char *to = p->target + x * VL;
+        vi sums[OUTPUTS];
+        sum_next_row(shape, p, &s, sums);
+        /* Each step of requantising waits on the last, so the next row is summed meanwhile. */
         for (int64_t left = p->rows; left--; to = element(to, p->target_line, U8)) {
-            vi sums[OUTPUTS];
-            UNROLLED (int y = shared; y < shape.side; y++) read_row(shape, p, &s, s.words[y]);
-            sum_outputs(shape, p, &s, sums);
-            UNROLLED (int y = 0; y < shared; y++)
-                EACH_WORD (i) s.words[y][i] = s.words[y + shape.stride][i];
+            const struct terms terms = adjacent_sums(1, sums);
+            vw pairs[2];
+            estimate(&p->factors, terms, 0, pairs);
+            if (left) sum_next_row(shape, p, &s, sums);
             prefetch(to, p->target_ahead);
-            const vi bytes = as_bytes(p->requantiser, &p->factors, adjacent_sums(1, sums), shape.adjusts);
+            const vi bytes = from_estimate(p->requantiser, &p->factors, terms, pairs, shape.adjusts);
             _mm512_mask_storeu_epi32(to, written, M(shape.adjusts ? bytes & p->kept : bytes));
         }
     }

@@ -120,8 +120,11 @@ static const int32_t *correct_bias(const struct task *task, int64_t panel, const
                                    int32_t *corrected) {
     const int32_t *sums =
         (const int32_t *)((const char *)task->weights + task->plan->sums_offset) + panel * task->plan->width;
-    for (int i = 0; i < lanes; i++)
-        corrected[i] = (uint32_t)(sums[i] / 128) * (task->plan->patch.fill & 0xff) + (bias ? bias[i] : 0);
+    for (int i = 0; i < lanes; i += VL) {
+        const int bytes = 4 * (int)min(VL, lanes - i);
+        const vu correction = (vu)(load_bytes(sums + i, bytes) >> 7) * (task->plan->patch.fill & 0xffu);
+        vi_store(corrected + i, (vi)(correction + (vu)(bias ? load_bytes(bias + i, bytes) : (vi){0})));
+    }
     return corrected;
 }
 

@@ -115,11 +115,16 @@ INLINE vi adjusted(vi bytes, struct limits limits) {
 }
 
 /* For a kernel that has its sums in registers. Unless it `adjusts`, the limits must change no byte. */
-INLINE vi as_bytes(const struct requantiser *q, const struct factors f[], struct terms terms, bool adjusts) {
-    vw pairs[2];
-    estimate(f, terms, 0, pairs);
+INLINE vi from_estimate(const struct requantiser *q, const struct factors f[], struct terms terms, const vw pairs[2],
+                        bool adjusts) {
     if (__builtin_expect(is_near_tie(pairs, q->closeness), false))
         return in_full((const struct requantiser *)opaque(q), f, terms);
     return adjusts ? adjusted(whole_steps_in_order(pairs), q->limits) : whole_steps_in_order(pairs);
+}
+
+INLINE vi as_bytes(const struct requantiser *q, const struct factors f[], struct terms terms, bool adjusts) {
+    vw pairs[2];
+    estimate(f, terms, 0, pairs);
+    return from_estimate(q, f, terms, pairs, adjusts);
 }
 #endif

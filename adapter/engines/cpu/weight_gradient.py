@@ -26,6 +26,7 @@ _ROWS, _TILE_CHANNELS = 432, 128  # of the weights that one task sums
 _FEW_TASKS, _FEWEST_TASKS = 16, 4
 _SMALL_TASK = 1 << 19  # products
 _LOADING = 0.7  # a word for a row of products takes as long as this many of them
+_BIAS_CALL = 30_000  # and so does summing the bias gradient in a call of its own
 _WEIGHTS = [Direction.backward_weights]
 
 
@@ -99,11 +100,13 @@ def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     """Too few outputs to fill a panel, so the tensors change places."""
 
     def cost(pixels: Iterable[int], rows: int, lanes: int) -> float:
-        return prod(pixels) * rows * (ceil_div(lanes, widest.lanes) + _LOADING * ceil_div(lanes, panel_width(widest)))
+        terms = problem.src.shape[0] * problem.groups * prod(problem._weights_shape[2:]) * prod(pixels) * rows
+        return terms * (ceil_div(lanes, widest.lanes) + _LOADING * ceil_div(lanes, panel_width(widest)))
 
     (inputs, outputs), axes, widest = _group(problem), problem._axes, chosen_isa()
     require(all(axis.stride == 1 for axis in axes), "it needs a stride of 1")
-    gains = cost((a.size for a in axes), outputs, inputs) < 0.8 * cost((a.out for a in axes), inputs, outputs)
+    own = cost((a.size for a in axes), outputs, inputs) + _BIAS_CALL * bool(problem.bias and not problem._transposed)
+    gains = own < 0.8 * cost((a.out for a in axes), inputs, outputs)
     require(gains, "it needs few outputs in a group, and many inputs")
     return _plan_in_panels(problem, isa, widen=True)
 

@@ -594,10 +594,36 @@ def test_thin_layers_have_their_own_kernels_for_integers_and_for_weights(channel
         shape, options = (1, channels, 3, 9), {"groups": groups, "padding": 1, "dilation": dilation}
         quant = {"src": Quant(1, 201), "weights": Quant(1, -3)}
         integers = convolution(shape, outputs, kernel, "u8:nhwc", weights="s8:any", bias="s32", quant=quant, **options)
-        floats = convolution(shape, outputs, kernel, **options)
+        floats = convolution(shape, outputs, kernel, bias="f32" if groups > 1 else None, **options)
         for problem, direction in [(integers, "forward_inference"), (floats, "backward_weights")]:
             assert chosen_isa().lanes == 4 or adapter.primitive(problem, direction, "cpu").impl.startswith(impl)
             check(problem, directions=[direction])
+
+
+@pytest.mark.parametrize(("side", "impl"), [(3, "direct"), (30, "lengthwise")])
+def test_a_weight_gradient_sums_its_bias_apart_only_where_that_repays(side, impl):
+    problem = convolution((1, 67, side, side), 1, 3, padding=1)
+    assert adapter.primitive(problem, "backward_weights", "cpu").impl.startswith(impl)
+    check(problem, directions=["backward_weights"])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "window"),
+    cases(
+        ["f32", "bf16"],
+        [3, 19, 37, 58, 300],
+        [(3, 1), (3, 2), (5, 1), (7, 2)],
+        emulated=lambda dtype, channels, window: channels == 37 and window == (3, 1),
+    ),
+)
+def test_depthwise_pixels_that_end_within_a_vector(dtype, channels, window):
+    (kernel, stride), shape = window, (2, channels, 4, 13)
+    options = {"groups": channels, "stride": stride, "padding": kernel // 2}
+    check(convolution(shape, channels, kernel, f"{dtype}:nhwc", **options), directions=ONE_EACH[:2])
+    fused = convolution(
+        shape, channels, kernel, f"{dtype}:nhwc", post_ops=[post.Sum(), post.Eltwise("relu")], **options
+    )
+    check(fused, directions=ONE_EACH[:1])
 
 
 @pytest.mark.parametrize(

@@ -39,9 +39,10 @@ size_t depthwise_bytes(const struct convolution_plan *plan) { return plan->panel
     UNROLLED (int u = 0; u < outputs; u++) \
         UNROLLED (int v = 0; v < vectors; v++)
 
-/* For the channels from `c` on, whose weights are in `panel`. */
-INLINE void add_row(struct shape shape, bool whole, const struct convolution_plan *plan, const struct outputs *run,
-                    const struct tap_row *row, const float *panel, uint64_t c, vf sums[SUMS][2]) {
+/* For the channels from `c` on, whose weights are in `panel`. Each vector has `count` of them. */
+INLINE void add_row(struct shape shape, bool whole, int count, const struct convolution_plan *plan,
+                    const struct outputs *run, const struct tap_row *row, const float *panel, uint64_t c,
+                    vf sums[SUMS][2]) {
     const int type = shape.type, width = shape.width, stride = shape.stride, vectors = shape.vectors,
               outputs = outputs_of(shape);
     const int group_size = shape.lanes == ALONE ? 1 : plan->group_size, inputs = shape.lanes == ALONE ? 1 : INPUTS;
@@ -62,7 +63,7 @@ INLINE void add_row(struct shape shape, bool whole, const struct convolution_pla
         if (!whole && !(run->inside >> column & 1)) continue;
         UNROLLED (int i = 0; i < vectors * inputs; i++) {
             const int v = i % vectors;
-            const vi lanes = load_lanes(element(from, v * VL, type), type, VL);
+            const vi lanes = load_lanes(element(from, v * VL, type), type, count);
             const vf x = shape.lanes == GROUPS ? (vf)vi_permute(lanes, spread + i)
                          : is_float(type)      ? (vf)lanes
                                                : to_float(lanes + offset);
@@ -90,19 +91,21 @@ INLINE void store_run(struct shape shape, int type, bool whole, int lanes, const
     }
 }
 
-/* If `whole`, every column and output is there; if `full`, every lane. */
+/* If `whole`, every column and output is there. It takes the channels that are `full` vectors, or else the rest. */
 INLINE void convolve_run(struct shape shape, bool whole, bool full, const struct task *task, const struct outputs run) {
     const struct convolution_plan *plan = task->plan;
+    const int64_t filled = task->channels & -VL, channels = full ? filled : task->channels;
+    if (!full) shape.vectors = 1;
     const int type = shape.type, stride = shape.stride, vectors = shape.vectors, outputs = outputs_of(shape);
     const int group_size = shape.lanes == ALONE ? 1 : plan->group_size, inputs = shape.lanes == ALONE ? 1 : INPUTS;
     const int added = type == BF16 ? BF16 : F32;
-    const int64_t panel_size = plan->panel_words * PANEL, channels = task->channels;
+    const int64_t panel_size = plan->panel_words * PANEL;
     const float *panels = (const float *)task->weights + task->panel * panel_size, scale = task->finish.scale;
     const int32_t *bias = task->bias ? task->bias + task->channel : NULL;
     const bool clamps = task->finish.out && (task->finish.low > -INFINITY || task->finish.high < INFINITY);
     const bool integers = plan->integers,
                fetches = plan->prefetch && run.end - run.rows >= stride * group_size / inputs;
-    for (uint64_t c = 0; c < (uint64_t)channels; c += vectors * VL) {
+    for (uint64_t c = full ? 0 : filled; c < (uint64_t)channels; c += vectors * VL) {
         const int lanes = full ? VL : (int)min(VL, channels - c), bytes = 4 * lanes;
         const float *panel = panels + c / PANEL * panel_size + c % PANEL;
         for (int line = 0; fetches && line < outputs * vectors * VL;
@@ -119,7 +122,7 @@ INLINE void convolve_run(struct shape shape, bool whole, bool full, const struct
         UNROLLED (int v = 0; v < vectors; v++) first[v] = bias ? load_bytes(bias + c + v * VL, bytes) : (vi){0};
         EACH (u, v) sums[u][v] = integers ? (vf){0} : (vf)first[v];
         for (const struct tap_row *row = run.rows; row < run.end; row++)
-            add_row(shape, whole, plan, &run, row, panel, c, sums);
+            add_row(shape, whole, lanes, plan, &run, row, panel, c, sums);
         if (integers)
             EACH (u, v) sums[u][v] = (vf)((vu) __builtin_convertvector(sums[u][v], vi) + (vu)first[v]);
         if (run.residual)
@@ -141,6 +144,14 @@ INLINE bool is_inside(const struct task *task, int axis, int64_t at) {
            (uint64_t)(task->tile.first[axis] * a->stride + a->starts[0] + at) < (uint64_t)a->source;
 }
 
+/* Likewise, a bit for each of some columns. */
+INLINE unsigned inside_columns(const struct task *task, int64_t at, int count) {
+    const struct patch_axis *w = &task->plan->patch.axes[W];
+    const int64_t first = task->tile.first[W] * w->stride + w->starts[0] + at;
+    if (!task->plan->patch.in_place) return (1u << count) - 1;
+    return (1u << min(max(w->source - first, 0), count)) - (1u << min(max(-first, 0), count));
+}
+
 /* `count` outputs of one row, from position `at` on. */
 INLINE void convolve_row(struct shape shape, const struct task *task, struct outputs run, const int64_t at[AXES],
                          int64_t count) {
@@ -153,17 +164,12 @@ INLINE void convolve_row(struct shape shape, const struct task *task, struct out
     for (int64_t x = 0; x < count; x += outputs, run.patch = element(run.patch, outputs * stride * run.step, type)) {
         run.to = element(finish->out ? finish->out : task->sums, first + x * run.pitch, result);
         run.residual = finish->residual ? element(finish->residual, first + x * run.pitch, result) : NULL;
-        run.count = (int)min(outputs, count - x), run.inside = 0;
+        run.count = (int)min(outputs, count - x);
         const int columns = (run.count - 1) * stride + width;
-        if (run.count == outputs && task->channels % VL == 0 && is_inside(task, W, x * stride) &&
-            is_inside(task, W, x * stride + columns - 1)) {
-            convolve_run(shape, true, true, task, run);
-            continue;
-        }
-        for (int column = 0; column < columns; column++)
-            run.inside |= is_inside(task, W, x * stride + column) << column;
-        if (task->channels % VL == 0) convolve_run(shape, false, true, task, run);
-        else if (type == F32 && shape.vectors == 1) convolve_run(shape, false, false, task, run);
+        run.inside = inside_columns(task, x * stride, columns);
+        if (run.count == outputs && run.inside == (1u << columns) - 1) convolve_run(shape, true, true, task, run);
+        else convolve_run(shape, false, true, task, run);
+        if (task->channels % VL) convolve_run(shape, false, false, task, run);
     }
 }
 
@@ -215,7 +221,7 @@ void convolve_depthwise(const struct task *task) {
     const struct convolution_plan *plan = task->plan;
     const struct patch_axis *w = &plan->patch.axes[W];
     /* Where a run's columns share few cache sets, use up each line while it is there. AVX-512 has room to spare. */
-    const bool takes_two = task->channels % (2 * VL) == 0 && (VL == 16 || (VL == 8 && w->pitch % 256 == 0));
+    const bool takes_two = task->channels / VL % 2 == 0 && (VL == 16 || (VL == 8 && w->pitch % 256 == 0));
     if (plan->group_size > 1) slide_groups(task);
     else if (w->kernel == 3) takes_two ? slide_twos(task) : slide_three(task);
     else w->kernel == 5 ? slide_five(task) : slide_seven(task);

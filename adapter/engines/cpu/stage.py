@@ -159,6 +159,7 @@ class Stage:
         outputs = prod(axis.target for axis in self.axes[1:])
         widest = 4 if self.taps <= 9 else 3  # a larger window shares more of its loads along a row
         is_plain = self.dot == "depthwise" and self._on_floats and self.group_size == 1
+        is_plain &= self.outputs % self.work.isa.lanes == 0
         return is_plain and outputs <= constant("few_outputs") and self.axes[3].target <= widest
 
     def by_planes(self, source: dict[str, int] | None) -> bool:
@@ -176,6 +177,13 @@ class Stage:
         is_long = width.source >= (14 if self.outputs % 1024 == 0 else 28)
         return self.outputs % 512 == 0 and is_long and self.taps >= 25 and self.slides
 
+    @property
+    def _takes_ragged_pixels(self) -> bool:
+        """Where they lie, their vectors span cache lines. A large window loads each so often that staging repays."""
+        width = self.axes[3]
+        has_loop = self._on_floats and self.slides and self.group_size == 1 and self.work.isa.lanes > 4
+        return has_loop and (self.taps <= 9 or width.stride > 1 or width.source <= 14)
+
     def reads_in_place(self, source: dict[str, int] | None) -> bool:
         if self.by_planes(source):
             return True
@@ -188,7 +196,7 @@ class Stage:
                 constant("u8"): self.takes_planes or self.group_size == 1,
                 constant("s8"): self.takes_planes,
             }.get(source["type"], False)
-            return is_read and source["channels"] % self.work.isa.lanes == 0
+            return is_read and (self._takes_ragged_pixels or source["channels"] % self.work.isa.lanes == 0)
         if self.dot == "quads":  # many outputs repay the staging
             has_words = source["type"] == constant("u8") and self.inputs % 4 == 0 and self.outputs <= 2 * self.inputs
         else:

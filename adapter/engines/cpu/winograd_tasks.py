@@ -31,6 +31,7 @@ _COMPACT = 125  # to transform nine vectors of weights in registers, and multipl
 _PIXEL = 10  # whatever its channels: staging it, and finding its tile
 _PACK, _CACHED, _BANDWIDTH, _REWRITTEN = 6, 14, 5, 2
 _BY_ROWS, _SHORT_SUMS = 20, 1.25  # bytes that a cycle transforms within a task, whose products take so much longer
+_COLD = 9  # bytes of a thread's scratch that a cycle first writes: within a model, they come from memory
 _CACHE = 12 << 20  # bytes; not the real size, since the choice changes how results are rounded
 _SPILLED = 1 << 20  # words of a task's transformed source, of which the second-level cache keeps little
 _MARGIN = 1.15  # on a window in pieces, whose time depends on how much of the last cache is free
@@ -242,6 +243,7 @@ class TasksByRows(Tasks):
     def cost(self) -> float:
         work, turns = self.work, max(self._turns, 2 if self.tile_panels == self.panels else 1)  # one for each thread
         moving = turns * self._weight_bytes / _BY_ROWS + self._spilled / _CACHED + _fetch_taps(work)
+        moving += 2 * 4 * self.transformed_words(self.cycles) / _COLD  # for two threads
         if (size := work.descs[work.target].nbytes) > _CACHE and work.inputs < work.isa.lanes:
             moving += _fetch(size)  # so few products do not hide the stores, as the direct algorithm's do
         running = _SHORT_SUMS * (self._products + self._sources) + moving + 0.6 * self._results

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -93,25 +94,37 @@ def tile_count(axes: Sequence[Sweep], cycles: Sequence[int]) -> int:
     return prod(ceil_div(axis.cycles, n) for axis, n in zip(axes, cycles, strict=True))
 
 
-def share_evenly(axes: Sequence[Sweep], cycles: list[int], repeats: float, threads: int) -> list[int]:
-    """Resize a tile where the tasks are so few that threads would wait for each other.
+def has_few_tasks(axes: Sequence[Sweep], cycles: Sequence[int], repeats: float, threads: int) -> bool:
+    """Whether threads would wait for each other. Each tile is done `repeats` times, the last perhaps in part."""
+    is_cut = max(cycles) > 1 and prod(axis.cycles for axis in axes) > constant("block_rows")
+    return is_cut and ceil(repeats) * tile_count(axes, cycles) <= 6 * threads
 
-    It is done `repeats` times. The last of those may be a fraction, for fewer channels.
+
+def duration(axes: Sequence[Sweep], tile: Sequence[int], repeats: float, threads: int, staging: float = 0) -> float:
+    """In positions. As in threads.c, each thread takes its own share of the tasks, and then what the others have left.
+
+    A position that it has not just done takes `staging` longer.
     """
-    i = next((i for i, count in enumerate(cycles) if count > 1), None)
-    tasks = ceil(repeats) * tile_count(axes, cycles)
-    if i is None or tasks > 6 * threads or prod(axis.cycles for axis in axes) <= constant("block_rows"):
+    cuts = ([min(n, a.cycles - at) for at in range(0, a.cycles, n)] for a, n in zip(axes, tile, strict=True))
+    tasks = list(product(enumerate(map(prod, product(*cuts))), range(ceil(repeats))))
+    shares = [deque(tasks[len(tasks) * i // threads : len(tasks) * (i + 1) // threads]) for i in range(threads)]
+    clocks = [(0.0, i, -1) for i in range(threads)]
+    for _ in tasks:
+        time, thread, last = clocks[0]
+        (number, size), done = (shares[thread] or next(filter(None, shares[thread:] + shares))).popleft()
+        time += min(repeats - done, 1) * (size + _TASK_POSITIONS) + staging * size * (number != last)
+        heapreplace(clocks, (time, thread, number))
+    return max(clocks)[0]
+
+
+def share_evenly(axes: Sequence[Sweep], cycles: list[int], repeats: float, threads: int) -> list[int]:
+    """Resize a tile's outermost axis, if it has few tasks."""
+    if not has_few_tasks(axes, cycles, repeats, threads):
         return cycles
-
-    def duration(tile: list[int]) -> float:
-        loads = [0.0] * threads
-        cuts = ([min(n, a.cycles - at) for at in range(0, a.cycles, n)] for a, n in zip(axes, tile, strict=True))
-        for done, sizes in product(range(ceil(repeats)), product(*cuts)):
-            heapreplace(loads, loads[0] + min(repeats - done, 1) * (prod(sizes) + _TASK_POSITIONS))
-        return max(loads)
-
+    i = next(i for i, count in enumerate(cycles) if count > 1)
     sizes = dict.fromkeys(even_piece(axes[i].cycles, cycles[i] * eighths // 8) for eighths in (8, 6, 11, 4, 16))
-    return min(([*cycles[:i], size, *cycles[i + 1 :]] for size in sizes), key=duration)
+    tiles = ([*cycles[:i], size, *cycles[i + 1 :]] for size in sizes)
+    return min(tiles, key=lambda tile: duration(axes, tile, repeats, threads))
 
 
 @dataclass(frozen=True)

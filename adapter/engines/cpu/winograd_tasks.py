@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from math import prod
 
 from adapter.core.config import current
 from adapter.engines.cpu.convolution import direct_dot, dot_of, unfolds
-from adapter.engines.cpu.patch import choose_tile, share_evenly, tile_count
+from adapter.engines.cpu.patch import Sweep, choose_tile, duration, has_few_tasks, tile_count
 from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up
 from adapter.engines.cpu.weighted import PER_WORD, Pass, pads_with_zeros
 from adapter.engines.cpu.winograd_window import Window
@@ -21,6 +22,8 @@ _TILE_CHANNELS = 64
 _PASS = 16 << 20  # bytes of weights that a call transforms at a time
 _FOUR_TILES = ((1, 1, 2, 2), (1, 1, 1, 4), (1, 1, 4, 1), (2, 1, 1, 2), (2, 1, 2, 1), (4, 1, 1, 1))
 _TASK_PANELS = 0.5  # that take as long as starting a task and reading its transformed source again
+_STAGING = 1.25  # times its estimate, to stage and transform a tile's source
+_OUT_OF_STEP = 0.1  # of a task, by which threads miss each other's pace
 
 # The cost model, in cycles of one core: for a vector of products, a vector of one tile's transform, and a vector of
 # weights to pack; and the bytes of weights that a cycle fetches from the last cache or from memory, or transforms.
@@ -70,6 +73,15 @@ def direct_cost(work: Pass) -> float:
     fetch = _fetch(weights * work.isa.lanes * {"floats": 4, "bf16_pairs": 2}.get(dot, 1))
     padded = _UNFOLDED if unfolds(work) else round_up(work.inputs, 2) / work.inputs if dot == "pairs" else 1
     return _packing(work, taps) + max(pixels * weights * padded * inside * _PRODUCT[dot], fetch)
+
+
+def _even_cuts(axes: Sequence[Sweep], threads: int) -> Iterator[list[int]]:
+    """Tiles that cut one axis into a few pieces, and take whole rows or halves."""
+    *outer, width = (axis.cycles for axis in axes)
+    for i, extent in enumerate(outer):
+        for size in sorted({ceil_div(extent, pieces) for pieces in range(1, min(extent, 5 * threads) + 1)}):
+            for columns in (width, ceil_div(width, 2))[: 1 + (i == 2)]:
+                yield [*[1] * i, size, *outer[i + 1 :], columns]
 
 
 class Tasks:
@@ -130,14 +142,18 @@ class Tasks:
 
     def shared_cycles(self) -> list[int]:
         """`cycles`, resized if there would be so few tasks that threads wait for each other."""
-        repeats = self.work.outputs / (self.tile_panels * self.work.width)
-        if self.work.problem.groups == 1 and 1 < repeats < 3 and 0 < repeats % 1 <= 0.5:  # the tasks would be unequal
-            return self._shared(repeats)
-        return self._shared(1) if self.tile_panels == self.panels else self.cycles
-
-    def _shared(self, repeats: float) -> list[int]:
-        shared = share_evenly(self.window.sweeps, self.cycles, repeats, current().threads)
-        return shared if self.transformed_words(shared) <= MOST_TRANSFORMED else self.cycles
+        work, axes, threads = self.work, self.window.sweeps, current().threads
+        repeats = max(work.outputs / (self.tile_panels * work.width), 1)
+        repeats = repeats if work.problem.groups == 1 else ceil_div(self.panels, self.tile_panels)
+        if not has_few_tasks(axes, self.cycles, repeats, threads):
+            return self.cycles
+        room = max(self.transformed_words(self.cycles), _SPILLED) // self.transformed_words([1])
+        tiles = [tile for tile in _even_cuts(axes, threads) if prod(tile) <= min(room, 2 * _MOST)]
+        staging = _STAGING * repeats * self._sources / (self._products + self._results)
+        return min(
+            [self.cycles, *(tile for tile in tiles if tile_count(axes, tile) * repeats <= 12 * threads)],
+            key=lambda tile: duration(axes, tile, repeats, threads, staging) + _OUT_OF_STEP * prod(tile),
+        )
 
     def transformed_words(self, cycles: list[int]) -> int:
         """Of one task's source."""
@@ -230,11 +246,6 @@ class TasksByRows(Tasks):
     def _tile_limits(self) -> tuple[int, int]:
         most = min(max(_FEWEST + 6, min(_MOST, _SPILLED // (2 * self.tile_words))), max(self._room, _FEWEST // 2))
         return (most if self.window.is_planar else 2 * most,) * 2
-
-    def shared_cycles(self) -> list[int]:
-        if self.work.problem.groups > 1:
-            return super().shared_cycles()
-        return self._shared(max(self.work.outputs / (self.tile_panels * self.work.width), 1))
 
     def fields(self, tile_panels: int, width: int) -> dict[str, int]:
         return {"by_rows": True}

@@ -13,6 +13,7 @@ from adapter.engines.cpu.library import constant
 from adapter.engines.cpu.patch import choose_tile, share_evenly, tile_count
 from adapter.engines.cpu.stage import CHUNK, PATCH, Stage
 from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, round_up, shared_piece
+from adapter.layout.tag import channels_last_tag
 
 _FEWEST, _MOST = 48, 256  # positions in a tile: enough to repay fetching the weights
 _FEWEST_LIGHT = 8 * _FEWEST  # positions in all, for tasks that take every output
@@ -22,6 +23,7 @@ _FEW_TASKS = 24
 _SHORT = 48  # words in a sum
 _SLIGHT_TIMES = {"floats": 3, "bf16_pairs": 3, "pairs": 4, "quads": 4}  # as many positions, for such sums
 _TASK_WEIGHTS = 16384  # words, enough to repay starting a task
+_SHARED_LINE = 256  # words in a sum, which hide the wait for a line that another thread has written
 _BRIEF = 16384  # vectors of products, which are quicker waited for than the lines of a plane that two threads write
 _Tile = tuple[list[int], int]  # cycles on each axis, and panels
 
@@ -96,6 +98,14 @@ def _tile_of_one_block(stage: Stage) -> _Tile:
     return choose_tile(stage.axes, rows, rows, 0), min(panels, stage.panels)
 
 
+def _would_share_lines(stage: Stage, panels: int) -> bool:
+    """Whether threads that each took some outputs of the same pixels would take their cache lines from each other."""
+    target, threads = stage.work.descs[stage.work.target], current().threads
+    is_ragged = target.format == channels_last_tag(target.ndim) and target.shape[1] * target.dtype.bits % 512 > 0
+    is_short = stage.words * stage.taps <= _SHARED_LINE and stage.positions >= _FEWEST * threads
+    return is_ragged and is_short and 1 < stage.panels / panels <= threads
+
+
 def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
     axes, work, is_depthwise = stage.axes, stage.work, stage.dot == "depthwise"
     if stage.is_one_block:
@@ -129,6 +139,9 @@ def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
         cycles = choose_tile(axes, fewest, min(max(share, fewest), most), PATCH // stage.pitch(panels))
     elif is_few:
         panels = stage.tile_panels(_TILE_CHANNELS if is_depthwise else work.width)
+    if _would_share_lines(stage, panels):
+        most = min(prod(cycles), ceil_div(stage.positions, current().threads))
+        return share_evenly(axes, choose_tile(axes, most, most, 0), 1, current().threads), panels
     repeats = round_up(stage.outputs, work.isa.lanes) / (panels * stage.width)
     repeats = max(repeats, 1) if stage.groups == 1 else ceil_div(stage.panels, panels)
     return share_evenly(axes, cycles, repeats, current().threads), panels

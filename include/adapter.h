@@ -381,6 +381,8 @@ enum { BLOCK_ROWS = 6 };       /* of the micro-kernel */
 enum { STREAMS = 4 };          /* panels that it reads at once, if it has only one block */
 enum { WIDE_STREAM_ROWS = 2 }; /* or only so many rows, for weights that need no widening; one with AVX-512 */
 
+enum { UNPACKED_ROWS = 4 }; /* that read a plain matrix of weights where it lies */
+
 enum { SHORT_WORDS = 24 }; /* in a sum that product_bytes.c takes */
 
 enum { MOST_TOGETHER = 5 };
@@ -425,6 +427,7 @@ struct convolution_plan {
     int32_t weights, bias, weights_type, weights_zero_point;
     int32_t by_pixels;              /* for depthwise_pixels.c */
     int32_t in_words;               /* for depthwise_words.c */
+    int64_t plain_steps[2];         /* between the inputs and the outputs of the weights, for unpacked.c; or 0 */
     int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */
     struct chain chain;
     int32_t floats;      /* the chain's result */

@@ -2,11 +2,16 @@
 
 import pytest
 from harness import cases, check, desc
+from hypothesis import given
+from hypothesis import strategies as st
 from test_convolution import convolution
 
+import adapter
 from adapter import Deconvolution, InnerProduct, Quant, post
 
 FORWARD = {"directions": ["forward_inference"]}
+BOTH = ["forward_inference", "backward_data"]
+EMULATED = [(3, "f32"), (5, "f16")]
 
 
 def inner_product(rows, inputs, outputs, dtype, zero_point=0):
@@ -44,3 +49,36 @@ def test_windows_and_post_ops(dtype):
     check(convolution((1, 150, 1, 2), 70, 3, padding=1, post_ops=post_ops, **options), **FORWARD)
     check(convolution((2, 9, 5, 5), 70, 5, **options), **FORWARD)
     check(Deconvolution(desc((1, 9, 1, 1), dtype), desc((9, 70, 4, 4), f"{dtype}:any"), stride=3), **FORWARD)
+
+
+def plain_matrix(rows, inputs, outputs, dtype, tag, **options):
+    weights = desc((outputs, inputs), f"{dtype}:{tag}")
+    return InnerProduct(desc((rows, inputs), dtype), weights, desc((outputs,), "f32"), **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "tag"),
+    cases([1, 2, 3, 4, 5, 8, 20], ["f32", "bf16", "f16"], ["oi", "io"], emulated=lambda *each: each[:2] in EMULATED),
+)
+def test_plain_weights_are_read_where_they_lie(rows, dtype, tag):
+    problem = plain_matrix(rows, 70, 83, dtype, tag)
+    step = adapter.primitive(problem, engine="cpu")
+    assert step.impl.startswith("unpacked") or (rows, dtype, tag) == (20, "bf16", "io")
+    check(problem, directions=BOTH)
+
+
+@given(st.data())
+def test_plain_weights_of_any_size(data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    rows, dtype = pick(1, 1, 2, 3, 4, 7, 24, 49), pick("f32", "f32", "bf16", "f16")
+    inputs, outputs = (pick(2, 3, 16, 17, 64, 98, 130, 259, 1001) for _ in "io")
+    post_ops = pick([], [], [post.Eltwise("relu")], [post.Sum(), post.Eltwise("gelu")])
+    if pick(0, 1):
+        problem = plain_matrix(rows, inputs, outputs, dtype, pick("oi", "io"), post_ops=post_ops)
+    else:
+        shape, spec = pick((rows, inputs, 1, 1), (1, inputs, rows, 1)), f"{dtype}:{pick('nchw', 'nhwc', 'nChw8c')}"
+        weights = f"{pick(dtype, 'f32')}:{pick('oihw', 'hwio')}"
+        problem = convolution(shape, outputs, 1, spec, weights=weights, post_ops=post_ops)
+    check(problem, directions=BOTH[: 1 + (not post_ops)], seed=pick(0, 3), floor=1)

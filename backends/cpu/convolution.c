@@ -94,7 +94,7 @@ static void fold_channels(struct task *task) {
     for (int32_t *sums = task->sums, *end = sums + box_size(&task->tile) * task->pitch; sums < end; sums += task->pitch)
         for (int64_t i = 0; i < task->channels; i += 2 * VL) {
             const vf low = vf_load(sums + i), high = i + VL < task->channels ? vf_load(sums + i + VL) : low;
-            vf_store(sums + i / 2, in_order(even_lanes(low, high) + odd_lanes(low, high)));
+            vf_store(sums + i / 2, add_adjacent(low, high));
         }
     task->channel /= 2, task->channels /= 2;
 }

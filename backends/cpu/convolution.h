@@ -23,6 +23,8 @@
 #define winograd_bytes PER_ISA(winograd_bytes)
 #define convolve_winograd PER_ISA(convolve_winograd)
 #define multiply_to_bytes PER_ISA(multiply_to_bytes)
+#define pack_segment PER_ISA(pack_segment)
+#define multiply_unpacked PER_ISA(multiply_unpacked)
 #define transform_weights PER_ISA(transform_weights)
 
 /* out = clamp(sum + scale * residual) */
@@ -71,6 +73,9 @@ size_t winograd_bytes(const struct convolution_plan *plan);
 void convolve_winograd(const struct task *task);
 /* Only with VNNI, for all a panel's words. A row's `out` counts bytes from `target`. */
 void multiply_to_bytes(const struct product *product, const struct requantiser *q, int64_t channel, char *target);
+/* For plain weights. The second takes up to UNPACKED_ROWS rows of f32 whole, and leaves their sums. */
+void pack_segment(const struct task *task, int32_t *to, int64_t panel, const struct segment *segment);
+void multiply_unpacked(const struct task *task, const struct row_place *places, int64_t count);
 /* Writes panels `first` to `end` at the start of `to`. */
 int transform_weights(const struct winograd_weights_plan *plan, const void *from, void *to, int64_t first, int64_t end,
                       int threads);

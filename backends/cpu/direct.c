@@ -84,12 +84,16 @@ INLINE void pair_up(int type, const struct task *task, int32_t *to, int64_t pane
     }
 }
 
-/* Weights that are narrower in memory than the micro-kernel's words are widened a chunk at a time. */
+/* Weights that are plain, or narrower than the micro-kernel's words, are staged a chunk at a time. */
 static void widen_chunk(const struct task *task, int32_t *to, int64_t panel, const struct segment *segment,
                         int64_t count) {
     const int type = task->plan->weights_type;
     for (int64_t words; count--; to += words, segment++) {
         words = segment->length * task->plan->width;
+        if (task->plan->plain_steps[0]) {
+            pack_segment(task, to, panel, segment);
+            continue;
+        }
         if (task->plan->patch.unfolded.kernel) {
             FOR_TYPE(type, BYTE_CASES, pair_up, task, to, panel, segment)
             continue;
@@ -200,7 +204,7 @@ static int multiply_panel(const struct task *task, const struct phase *phase, co
                               p->rows->a + (p->row_count + (panel - task->panel) * plan->width * p->next_bytes / 4) *
                                                plan->patch.words,
                               F32);
-        else if (p->segment_count && p->dot != NIBBLES)
+        else if (p->segment_count && p->dot != NIBBLES && !plan->plain_steps[0])
             p->next = weights_at(task, panel + last * panels, phase->segments[next->segment].panel);
         (p->lengthwise ? multiply_lengthwise : plan->streams ? multiply_streams : multiply)(p);
     }
@@ -217,7 +221,7 @@ void convolve_direct(const struct task *task) {
                         .lengthwise = !plan->lengthwise       ? 0
                                       : word_bytes(plan) == 4 ? plan->panel_words
                                                               : widened_length(plan),
-                        .dense = word_bytes(plan) != 4 && !plan->streams,
+                        .dense = (word_bytes(plan) != 4 && !plan->streams) || plan->plain_steps[0],
                         .type = plan->weights_type,
                         .zero_point = plan->weights_zero_point,
                         .is_uncut = is_uncut(task, tile_size(&plan->patch)),
@@ -230,6 +234,8 @@ void convolve_direct(const struct task *task) {
         if (!phase_counts(task, phase, counts)) continue;
         if (task->new_shape || plan->phase_count > 1) list_rows(task, phase, counts, rows);
         const int64_t count = counts[N] * counts[D] * counts[H] * counts[W];
+        if (plan->plain_steps[0] && tile_size(&plan->patch) <= UNPACKED_ROWS)
+            return multiply_unpacked(task, rows, count);
         /* With few weights, take few enough rows for the later panels to find them in the first-level cache. */
         const int64_t most =
             plan->prefetch && task->panels > 1 ? BLOCK_ROWS * max(VL == 16 ? 16 : 4, 512 / plan->patch.words) : count;

@@ -39,8 +39,6 @@ INLINE void look_ahead(const struct planar_depthwise_plan *plan, struct blocks *
         target, plane * plan->target_pixels + is_within * (first->target + first->rows * plan->target_step), F32);
 }
 
-INLINE vf add_adjacent(vf low, vf high) { return in_order(even_lanes(low, high) + odd_lanes(low, high)); }
-
 INLINE vi each_twice(void) { return lane_numbers() >> 1; }
 
 /* The lanes whose column of taps is in the window. */

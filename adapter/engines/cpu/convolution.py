@@ -12,7 +12,7 @@ from adapter.engines.cpu.convolution_tiles import fused_tile, tile_of_bundles, t
 from adapter.engines.cpu.direct_runs import refusal
 from adapter.engines.cpu.library import AVX2, Isa, chosen_isa, constant, has, implements, unless_narrower
 from adapter.engines.cpu.patch import sweeps
-from adapter.engines.cpu.stage import PLANE_TYPES, Stage
+from adapter.engines.cpu.stage import PATCH, PLANE_TYPES, Stage
 from adapter.engines.cpu.tiling import ceil_div
 from adapter.engines.cpu.weighted import (
     FORWARD_OR_DATA,
@@ -21,13 +21,18 @@ from adapter.engines.cpu.weighted import (
     has_signed_weights,
     image_of,
     in_panels,
+    panel_width,
     require_direct,
 )
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
+from adapter.primitives.window import Axis
 
 _ADDING_LANES = 3  # of one sum takes as long as this many products
+# Rows on plain weights: at most; if the weights are too few to share out; and as f32, where packed ones would be pairs.
+_MOST_UNPACKED, _FEW_ROWS, _ROWS_WITHOUT_PAIRS = 256, 24, 8
+_UNPACKED_SOURCE = 1 << 20  # elements, all of which each thread may stage
 
 
 def is_depthwise(problem: Weighted) -> bool:
@@ -152,6 +157,26 @@ def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     return plan
 
 
+@implements(Weighted, "unpacked", 51, FORWARD_OR_DATA)
+def unpacked(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
+    """Direct, on weights that are a plain matrix, for too few rows to repay packing them."""
+    work, weights = Pass(problem, direction, isa), problem.weights
+    is_product = all(axis == Axis(axis.size, axis.size, 1) for axis in problem._axes) and problem.groups == 1
+    require(is_product and problem.src.dtype.is_float, "it needs floats, one group, and a 1x1 window with no stride")
+    require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
+    require(weights.format.is_plain and min(weights.shape[:2]) > 1, "it needs a plain matrix of weights")
+    assert weights.strides
+    rows, steps = work.products // weights.size, weights.strides[:2] if work.widen else weights.strides[1::-1]
+    require(rows <= min(_MOST_UNPACKED, max(_UNPACKED_SOURCE // work.inputs, _FEW_ROWS)), "it takes few rows")
+    dot = direct_dot(work) if steps[0] == 1 else "floats"  # pairs need adjacent inputs
+    plan = _plan(work, dot, plain_steps=steps)
+    is_small = weights.size <= PATCH // 2 or work.outputs < 4 * panel_width(chosen_isa())
+    loses_pairs = dot != direct_dot(Pass(problem, direction, chosen_isa()))
+    if rows > (_ROWS_WITHOUT_PAIRS if loses_pairs else _FEW_ROWS if is_small else _MOST_UNPACKED):
+        raise Outranked("so many rows repay packing the weights", lambda: plan)
+    return plan
+
+
 @implements(Weighted, "direct", 50, FORWARD_OR_DATA)
 def direct(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     work = Pass(problem, direction, isa)
@@ -167,7 +192,7 @@ def _bit_weights(desc: MemoryDesc, width: int) -> MemoryDesc:
     )
 
 
-def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
+def _plan(work: Pass, dot: str, is_lengthwise: bool = False, plain_steps: tuple[int, ...] = ()) -> Plan:
     problem, descs = work.problem, work.descs
     require_direct(problem)
     require(
@@ -175,7 +200,8 @@ def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
     )
     weights, axes = problem.weights, sweeps(work.batch, work.axes, work.widen)
     is_unfolded = not is_lengthwise and unfolds(work)
-    first = Stage(work, axes, dot, "weights", problem.groups, work.inputs, work.outputs, is_lengthwise, is_unfolded)
+    sizes = (problem.groups, work.inputs, work.outputs)
+    first = Stage(work, axes, dot, "weights", *sizes, is_lengthwise, is_unfolded, plain_steps)
     if is_lengthwise:
         dtype = DataType.f32 if dot == "floats" else weights.dtype
         descs["weights"] = in_panels(problem._weights_shape, problem.groups, dtype, 1, work.widen, dot)
@@ -184,7 +210,7 @@ def _plan(work: Pass, dot: str, is_lengthwise: bool = False) -> Plan:
     elif is_unfolded and dot == "quads":
         window = "dhw"[5 - weights.ndim :]
         descs["weights"] = weights.replace(format=f"O{window[:-1]}Wi{first.width}o4w_s8s8")
-    else:
+    elif not plain_steps:
         order = "floats" if is_unfolded else dot  # direct.c pairs up bytes that lie as floats do
         descs["weights"] = in_panels(
             problem._weights_shape, problem.groups, weights.dtype, first.width, work.widen, order

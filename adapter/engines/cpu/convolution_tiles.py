@@ -98,6 +98,14 @@ def _tile_of_one_block(stage: Stage) -> _Tile:
     return choose_tile(stage.axes, rows, rows, 0), min(panels, stage.panels)
 
 
+def _tile_of_plain_weights(stage: Stage) -> _Tile:
+    """All the positions, so that each weight is read once. Lines across the outputs are read in long pieces."""
+    panels = ceil_div(_TASK_WEIGHTS, stage.words * stage.width)
+    if stage.reads_weights_in_place and stage.plain_steps[0] > 1:
+        panels = max(panels, even_piece(ceil_div(stage.panels, current().threads), CHUNK // stage.width // 2))
+    return [max(axis.cycles, 1) for axis in stage.axes], min(panels, stage.panels)
+
+
 def _would_share_lines(stage: Stage, panels: int) -> bool:
     """Whether threads that each took some outputs of the same pixels would take their cache lines from each other."""
     target, threads = stage.work.descs[stage.work.target], current().threads
@@ -108,6 +116,8 @@ def _would_share_lines(stage: Stage, panels: int) -> bool:
 
 def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
     axes, work, is_depthwise = stage.axes, stage.work, stage.dot == "depthwise"
+    if stage.plain_steps:
+        return _tile_of_plain_weights(stage)
     if stage.is_one_block:
         return _tile_of_one_block(stage)
     if in_place and is_depthwise:

@@ -42,8 +42,10 @@ class Stage:
         outputs: int,
         is_lengthwise: bool = False,
         unfolds: bool = False,
+        plain_steps: tuple[int, ...] = (),
     ) -> None:
-        """If it `unfolds`, each window's row is staged as one pixel."""
+        """If it `unfolds`, each window's row is staged as one pixel. For `plain_steps`, see adapter.h."""
+        self.plain_steps = plain_steps
         self.unfolded = axes[3].axis if unfolds else Axis(0, 0, 0)
         if unfolds:
             axes = [*axes[:3], sweeps(1, [Axis(axes[3].target, axes[3].target, 1)], False)[3]]
@@ -99,7 +101,8 @@ class Stage:
     def is_light(self) -> bool:
         """Whether it is a product of matrices whose weights all stay in the second-level cache."""
         is_pointwise = all(axis.axis == Axis(axis.source, axis.source, 1) for axis in self.axes)
-        return is_pointwise and self.groups == 1 and self.dot in FLOAT_DOTS and self.words * self.outputs <= PATCH // 2
+        is_packed = self.groups == 1 and self.dot in FLOAT_DOTS and not self.plain_steps
+        return is_pointwise and is_packed and self.words * self.outputs <= PATCH // 2
 
     @property
     def positions(self) -> int:
@@ -117,7 +120,7 @@ class Stage:
         """Whether product_streams.c takes it."""
         word_bits = self.work.descs[self.weights].dtype.bits * PER_WORD.get(self.dot, 0)
         wide_rows = constant("wide_stream_rows") if self.work.isa.lanes < 16 else 1  # on Zen 5, two rows lose by it
-        return self.is_one_block and (word_bits < 32 or self.positions <= wide_rows)
+        return self.is_one_block and not self.plain_steps and (word_bits < 32 or self.positions <= wide_rows)
 
     @property
     def is_short(self) -> bool:
@@ -126,8 +129,14 @@ class Stage:
         has_rows = self.positions > constant("block_rows") and self.work.descs[self.work.target].dtype.bits == 8
         return is_product and has_rows and self.words * self.taps <= constant("short_words")
 
+    @property
+    def reads_weights_in_place(self) -> bool:
+        return bool(self.plain_steps) and self.positions <= constant("unpacked_rows")
+
     def writes(self, source: dict[str, int]) -> DataType | None:
         """The floats that its kernel can store: those that it reads."""
+        if self.reads_weights_in_place:
+            return None
         if self.dot == "bf16_pairs":
             return None if self.outputs % 2 else DataType.bf16  # the micro-kernel counts them in words
         return DataType.bf16 if source["type"] == constant("bf16") and self.reads_in_place(source) else DataType.f32
@@ -252,7 +261,7 @@ class Stage:
     def _chunk(self, in_place: bool) -> int:
         """AVX-512's whole panels come from the second-level cache for less than it costs to resume their sums."""
         is_wide = self.work.descs[self.weights].dtype == FLOAT_DOTS.get(self.dot) and self.width == 64
-        is_unstaged = not self.is_lengthwise and (in_place or self.taps == 1)
+        is_unstaged = not (self.is_lengthwise or self.plain_steps) and (in_place or self.taps == 1)
         return _LONG_CHUNK if is_wide and is_unstaged else CHUNK
 
     def fields(self, cycles: Sequence[int], tile_panels: int, source: dict[str, int] | None) -> dict[str, Any]:
@@ -285,6 +294,7 @@ class Stage:
             "outputs": self.outputs,
             "tile_panels": tile_panels,
             "width": width,
+            "plain_steps": self.plain_steps,
             "lengthwise": self.is_lengthwise,
             "streams": self.streams,
             "panel_words": self.words * self.group_size * self.taps,

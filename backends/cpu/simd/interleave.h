@@ -17,6 +17,8 @@ INLINE vf odd_lanes(vf low, vf high) { return (vf){low[1], low[3], high[1], high
 INLINE vf in_order(vf v) { return v; }
 #endif
 
+INLINE vf add_adjacent(vf low, vf high) { return in_order(even_lanes(low, high) + odd_lanes(low, high)); }
+
 /* The even elements of two vectors' worth of bf16, or the odd ones: less work than widening them in order. */
 INLINE vi load_alternate_bf16(const void *from, bool odd) {
     return odd ? vi_load(from) & ~0xffff : (vi)((vu)vi_load(from) << 16);

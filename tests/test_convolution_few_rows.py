@@ -4,13 +4,12 @@ import pytest
 from harness import cases, check, desc
 from hypothesis import given
 from hypothesis import strategies as st
-from test_convolution import convolution
+from test_convolution import check_all, convolution
 
 import adapter
 from adapter import Deconvolution, InnerProduct, Quant, post
 
 FORWARD = {"directions": ["forward_inference"]}
-BOTH = ["forward_inference", "backward_data"]
 EMULATED = [(3, "f32"), (5, "f16")]
 
 
@@ -64,7 +63,7 @@ def test_plain_weights_are_read_where_they_lie(rows, dtype, tag):
     problem = plain_matrix(rows, 70, 83, dtype, tag)
     step = adapter.primitive(problem, engine="cpu")
     assert step.impl.startswith("unpacked") or (rows, dtype, tag) == (20, "bf16", "io")
-    check(problem, directions=BOTH)
+    check_all(problem)
 
 
 @given(st.data())
@@ -75,10 +74,16 @@ def test_plain_weights_of_any_size(data):
     rows, dtype = pick(1, 1, 2, 3, 4, 7, 24, 49), pick("f32", "f32", "bf16", "f16")
     inputs, outputs = (pick(2, 3, 16, 17, 64, 98, 130, 259, 1001) for _ in "io")
     post_ops = pick([], [], [post.Eltwise("relu")], [post.Sum(), post.Eltwise("gelu")])
-    if pick(0, 1):
+    if pick(0, 0, 0, 1):
+        sides = (
+            desc((rows, inputs, 1, 2), f"{dtype}:nhwc"),
+            desc((inputs, outputs, 1, 1), f"f32:{pick('oihw', 'hwio')}"),
+        )
+        problem = Deconvolution(*sides, desc((outputs,)), post_ops=post_ops)
+    elif pick(0, 1):
         problem = plain_matrix(rows, inputs, outputs, dtype, pick("oi", "io"), post_ops=post_ops)
     else:
         shape, spec = pick((rows, inputs, 1, 1), (1, inputs, rows, 1)), f"{dtype}:{pick('nchw', 'nhwc', 'nChw8c')}"
         weights = f"{pick(dtype, 'f32')}:{pick('oihw', 'hwio')}"
         problem = convolution(shape, outputs, 1, spec, weights=weights, post_ops=post_ops)
-    check(problem, directions=BOTH[: 1 + (not post_ops)], seed=pick(0, 3), floor=1)
+    check_all(problem, seed=pick(0, 3), floor=1)

@@ -23,11 +23,12 @@ from adapter.engines.cpu.weighted import (
     in_panels,
     panel_width,
     require_direct,
+    require_plain_matrix,
+    require_unfused,
 )
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
-from adapter.primitives.window import Axis
 
 _ADDING_LANES = 3  # of one sum takes as long as this many products
 # Rows on plain weights: at most; if the weights are too few to share out; and as f32, where packed ones would be pairs.
@@ -119,7 +120,7 @@ def multiplied(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     is_few = work.inputs == 1 < work.outputs < chosen_isa().lanes and problem.groups > 1 and not work.widen
     require(is_few and isa.lanes % work.outputs == 0, "it needs groups of one input, whose outputs divide its vectors")
     require(problem.src.dtype is not DataType.bin, "it takes numbers")
-    require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
+    require_unfused(problem)
     return _plan(work, "depthwise")
 
 
@@ -142,7 +143,7 @@ def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     """Too few outputs to fill a vector, so each one sums a vector of its inputs at a time."""
     work = Pass(problem, direction, isa)
     require(problem.src.dtype is not DataType.bin, "it takes numbers")
-    require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
+    require_unfused(problem)
     taps = prod(axis.kernel / (axis.stride if work.widen else 1) for axis in work.axes)
     dot = dot_of(problem, chosen_isa())
     per_vector = chosen_isa().lanes * PER_WORD[dot]
@@ -161,10 +162,8 @@ def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
 def unpacked(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     """Direct, on weights that are a plain matrix, for too few rows to repay packing them."""
     work, weights = Pass(problem, direction, isa), problem.weights
-    is_product = all(axis == Axis(axis.size, axis.size, 1) for axis in problem._axes) and problem.groups == 1
-    require(is_product and problem.src.dtype.is_float, "it needs floats, one group, and a 1x1 window with no stride")
-    require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
-    require(weights.format.is_plain and min(weights.shape[:2]) > 1, "it needs a plain matrix of weights")
+    require_plain_matrix(problem)
+    require_unfused(problem)
     assert weights.strides
     rows, steps = work.products // weights.size, weights.strides[:2] if work.widen else weights.strides[1::-1]
     require(rows <= min(_MOST_UNPACKED, max(_UNPACKED_SOURCE // work.inputs, _FEW_ROWS)), "it takes few rows")

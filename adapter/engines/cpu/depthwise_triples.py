@@ -7,7 +7,7 @@ from adapter.core.protocols import Outranked, Plan, require
 from adapter.engines.cpu.convolution import is_depthwise
 from adapter.engines.cpu.library import AVX2, Isa, Kernel, chosen_isa, constant, implements
 from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, shared_piece
-from adapter.engines.cpu.weighted import Pass, image_of, in_panels, require_direct
+from adapter.engines.cpu.weighted import Pass, image_of, in_panels, require_direct, require_unfused
 from adapter.layout import DataType
 from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
@@ -30,7 +30,7 @@ def triples(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(is_depthwise(problem) and not problem._transposed, "it needs a depthwise convolution")
     require(problem.src.dtype.is_integer, "it takes integers")
     require_direct(problem)
-    require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
+    require_unfused(problem)
     is_centred = problem._quants.weights.zero_point == 128 * (problem.weights.dtype is DataType.u8)
     require(is_centred, "it needs weights that lie from -128 to 127, less their zero point")
     work = Pass(problem, direction, isa)

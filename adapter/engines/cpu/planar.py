@@ -8,7 +8,7 @@ from adapter.core.problem import Descs, is_activation
 from adapter.core.protocols import require
 from adapter.engines.cpu.chain import image
 from adapter.engines.cpu.library import Isa
-from adapter.engines.cpu.weighted import Pass, only_adds_and_clamps, require_direct
+from adapter.engines.cpu.weighted import Pass, only_adds_and_clamps, require_direct, require_unfused
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
@@ -24,7 +24,7 @@ def require_planes(problem: Weighted, descs: Descs, isa: Isa) -> None:
 
 def ending(work: Pass) -> dict[str, float]:
     """A `struct planar_ending`, which takes plain weights."""
-    require(not any(isinstance(each, post.DepthwiseConv) for each in work.problem.post_ops), "it fuses no convolution")
+    require_unfused(work.problem)
     chain, bias = work.start_chain()
     work.add_post_ops(chain, list(post.named(work.problem.post_ops)))
     require(only_adds_and_clamps(chain), "it fuses only a sum and then a clamp")

@@ -1,30 +1,42 @@
-"""1x1 convolution of float nchw where it lies, and its data gradient. It reads plain weights."""
+"""Products of plain f32 matrices: 1x1 convolution of nchw and its data gradient, and a few rows' weight gradient."""
 
 from __future__ import annotations
 
-from math import prod
+from math import inf, prod
+from typing import NamedTuple
+
+import numpy as np
 
 from adapter.core.problem import Direction
 from adapter.core.protocols import Outranked, Plan, require
-from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements
+from adapter.engines.cpu.chain import image, native_descs
+from adapter.engines.cpu.library import Argument, Isa, Kernel, Run, chosen_isa, constant, implements, in_turn
 from adapter.engines.cpu.planar import ending, require_planes
 from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks
-from adapter.engines.cpu.weighted import FORWARD_OR_DATA, Pass
-from adapter.layout import MemoryDesc
+from adapter.engines.cpu.weighted import FORWARD_OR_DATA, Pass, is_pointwise, panel_width, require_plain_matrix
+from adapter.layout import DataType, MemoryDesc
 from adapter.primitives.weighted import Weighted
-from adapter.primitives.window import Axis
 
 _MOST_INPUTS = 4096  # whose staged pixels fit the second-level cache
 _TILE_PIXELS, _FEWEST_OUTPUTS = 512, 48  # the latter repay staging the source again
 # Costs, in vectors of products: of transposing or packing one element, and of the call that packs.
 _TRANSPOSING, _PACKING, _REORDER = 0.65, 1.5, 100_000
 _UNALIGNED = 1.06  # its own products take so much longer than the micro-kernel's
+_MOST_ROWS = 128  # of a weight gradient, with more of which it costs little to unpack the direct algorithm's
+_BARE = {"weights": 2, "low": -inf, "high": inf}
+
+
+class _Sizes(NamedTuple):
+    images: int
+    groups: int
+    inputs: int
+    outputs: int
+    pixels: int
 
 
 @implements(Weighted, "planar", 68, FORWARD_OR_DATA)
 def planar(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
-    is_pointwise = all(axis == Axis(axis.size, axis.size, 1) for axis in problem._axes)
-    require(is_pointwise, "it needs a 1x1 window with no stride or padding")
+    require(is_pointwise(problem), "it needs a 1x1 window with no stride or padding")
     work = Pass(problem, direction, isa)
     require_planes(problem, work.descs, isa)
     require(work.inputs <= _MOST_INPUTS, f"it takes up to {_MOST_INPUTS} inputs")
@@ -47,21 +59,49 @@ def _is_faster(work: Pass) -> bool:
 
 
 def _plan(work: Pass) -> Plan:
-    problem, pixels = work.problem, prod(work.problem.src.shape[2:])
-    matrices = max(work.batch, 1) * problem.groups
-    tile_pixels = even_piece(pixels, min(pixels * matrices // few_tasks(), _TILE_PIXELS), work.width)
-    share = work.outputs * matrices * ceil_div(pixels, tile_pixels) // few_tasks()
-    kernel = Kernel("planar_product", work.isa, work.products / 4 + 2 * work.descs[work.target].size)
-    kernel.fill(
-        images=work.batch,
-        groups=problem.groups,
-        inputs=work.inputs,
-        outputs=work.outputs,
-        pixels=pixels,
-        input_step=work.outputs if work.widen else 1,
-        output_step=1 if work.widen else work.inputs,
-        tile_pixels=tile_pixels,
-        tile_outputs=even_piece(work.outputs, max(share, _FEWEST_OUTPUTS), constant("block_rows")),
-        ending=ending(work),
-    )
+    sizes = _Sizes(work.batch, work.problem.groups, work.inputs, work.outputs, prod(work.problem.src.shape[2:]))
+    kernel = _kernel(work.isa, sizes, work.widen, ending(work), sizes.outputs)
     return Plan(work.descs, kernel.on(*work.arguments))
+
+
+@implements(Weighted, "unpacked", 63, [Direction.backward_weights])
+def unpacked_gradient(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
+    """Of a plain matrix, from a few rows. Those are the inputs, and the matrix's columns are the pixels."""
+    require(isa.lanes >= 8, "it needs masked loads")
+    require_plain_matrix(problem)
+    descs, weights = native_descs(problem, direction), problem.weights
+    are_rows = all(image(descs[name])["block"] == descs[name].shape[1] for name in ("src", "diff_dst"))
+    require(are_rows and problem.src.dtype is weights.dtype is DataType.f32, "it needs f32, with the channels last")
+    rows = problem.src.size // problem.src.shape[1]
+    require(0 < rows <= _MOST_ROWS, f"it takes 1 to {_MOST_ROWS} rows")
+    descs["diff_dst"] = descs["diff_dst"].replace(dtype=DataType.f32)
+    assert weights.strides
+    along, down = ("src", "diff_dst") if (weights.strides[1] == 1) != problem._transposed else ("diff_dst", "src")
+
+    def product(source: str, target: str, factors: Argument, outputs: int) -> Run:
+        sizes = _Sizes(1, 1, rows, outputs, descs[source].shape[1])
+        return _kernel(isa, sizes, True, _BARE, 2 * _FEWEST_OUTPUTS).on(source, target, factors)
+
+    steps = [product(along, "diff_weights", down, descs[down].shape[1])]
+    if problem.bias:
+        descs["diff_bias"] = MemoryDesc(problem.bias.shape, DataType.f32)
+        steps.append(product("diff_dst", "diff_bias", np.ones(rows, np.float32), 1))
+    plan = Plan(descs, in_turn(steps))
+    if descs[along].shape[1] < chosen_isa().lanes < rows:
+        raise Outranked("the matrix's lines are too short for its vectors", lambda: plan)
+    return plan
+
+
+def _kernel(isa: Isa, sizes: _Sizes, widen: bool, ends: dict[str, float], most_outputs: int) -> Kernel:
+    """The weights are (outputs, inputs), or if `widen` the reverse."""
+    matrices, (*_, inputs, outputs, pixels) = max(sizes.images, 1) * sizes.groups, sizes
+    tile_pixels = even_piece(pixels, min(pixels * matrices // few_tasks(), _TILE_PIXELS), panel_width(isa))
+    share = min(outputs * matrices * ceil_div(pixels, tile_pixels) // few_tasks(), most_outputs)
+    return Kernel("planar_product", isa, prod(sizes) / 4 + 2 * matrices * outputs * pixels).fill(
+        **sizes._asdict(),
+        input_step=outputs if widen else 1,
+        output_step=1 if widen else inputs,
+        tile_pixels=tile_pixels,
+        tile_outputs=even_piece(outputs, max(share, _FEWEST_OUTPUTS), constant("block_rows")),
+        ending=ends,
+    )

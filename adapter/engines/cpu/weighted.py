@@ -61,14 +61,29 @@ def in_panels(shape: tuple[int, ...], groups: int, dtype: DataType, width: int, 
     return MemoryDesc((groups, shape[0] // groups, *shape[1:]) if groups > 1 else shape, dtype, tag)
 
 
+def is_pointwise(problem: Weighted) -> bool:
+    return all(axis == Axis(axis.size, axis.size, 1) for axis in problem._axes)
+
+
+def require_plain_matrix(problem: Weighted) -> None:
+    is_product = is_pointwise(problem) and problem.groups == 1
+    require(is_product and problem.src.dtype.is_float, "it needs floats, one group, and a 1x1 window with no stride")
+    require(
+        problem.weights.format.is_plain and min(problem.weights.shape[:2]) > 1, "it needs a plain matrix of weights"
+    )
+
+
+def require_unfused(problem: Weighted) -> None:
+    require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
+
+
 def window_axes(problem: Weighted) -> tuple[int, Sequence[Axis]]:
     """The batch and the window's axes. The rows of a matrix, and all the pixels under a 1x1 window, are one axis."""
     batch, pixels = problem.src.shape[0], prod(problem.src.shape[2:])
     if not problem._axes:
         return 1, [Axis(batch, batch, 1)]
     is_fused = any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops)
-    is_pointwise = all(axis == Axis(axis.size, axis.size, 1) for axis in problem._axes)
-    return batch, [Axis(pixels, pixels, 1)] if is_pointwise and not is_fused else problem._axes
+    return batch, [Axis(pixels, pixels, 1)] if is_pointwise(problem) and not is_fused else problem._axes
 
 
 def image_of(problem: Weighted, desc: MemoryDesc) -> dict[str, int]:

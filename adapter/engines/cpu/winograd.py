@@ -16,7 +16,15 @@ from adapter.core.tensor import Tensor
 from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, implements
 from adapter.engines.cpu.patch import Patch, sweeps
 from adapter.engines.cpu.tiling import ceil_div, round_up
-from adapter.engines.cpu.weighted import FORWARD_OR_DATA, PER_WORD, Pass, fitted_width, image_of, in_panels
+from adapter.engines.cpu.weighted import (
+    FORWARD_OR_DATA,
+    PER_WORD,
+    Pass,
+    fitted_width,
+    image_of,
+    in_panels,
+    require_unfused,
+)
 from adapter.engines.cpu.winograd_tasks import (
     MOST_TRANSFORMED,
     CompactTasks,
@@ -114,7 +122,7 @@ def decomposed(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     require(problem.algorithm == "auto", f"the algorithm is {problem.algorithm}")
     require(problem._winograd_refusal or problem.weights.dtype is DataType.f32, "the window is Winograd's as it is")
     require(problem.weights.format != "wino_fmt", "the weights are packed for a 3x3 window")
-    require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
+    require_unfused(problem)
     require(prod(problem._weights_shape[2:]) <= _MOST_TAPS, "the window has too many taps")
     _require_room_for_sums(problem)
     work = Pass(problem, direction, isa)

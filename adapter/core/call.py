@@ -166,11 +166,18 @@ def _run(
     return [results[name] for name in names]
 
 
+@registry.cached
+def _backward_steps(forward: Primitive, needed: tuple[str, ...], settings: object) -> list[Primitive]:
+    problem = forward.problem
+    ways = (way for way in problem.directions if not way.is_forward and problem.arguments(way)[1].keys() & needed)
+    return [primitive(problem, way, forward.engine) for way in ways]
+
+
 def _differentiate(
     framework: Framework, planned: Primitive, operation: Operation, inputs: dict[str, Any], tag: FormatTag | None
 ) -> tuple[Any, ...]:
     recorded = {name: value for name, value in inputs.items() if framework.takes(type(value))}
-    needed = [f"diff_{name}" for name, value in recorded.items() if framework.tracks(value)]
+    needed = tuple(f"diff_{name}" for name, value in recorded.items() if framework.tracks(value))
     kept: dict[str, Any] = {name: value for name, value in inputs.items() if name not in recorded}
     names = tuple(inputs)
 
@@ -185,13 +192,11 @@ def _differentiate(
         known = kept | dict(zip(saved_names, (*values, *outputs), strict=True))
         known |= {f"diff_{name}": value for name, value in zip(operation.results, gradients, strict=True)}
         found: dict[str, Any] = {}
-        for direction in planned.problem.directions:
-            if not direction.is_forward and set(planned.problem.arguments(direction)[1]) & set(needed):
-                step = primitive(planned.problem, direction, planned.engine)
-                tensors = _view_all({name: known[name] for name in step.inputs}, tag)
-                step._check(tensors)
-                wanted = [name for name in step.outputs if name in needed]
-                found |= zip(wanted, _run(step, tensors, wanted, framework, values[0], tag), strict=True)
+        for step in _backward_steps(planned, needed, current().for_plans):
+            tensors = _view_all({name: known[name] for name in step.inputs}, tag)
+            step._check(tensors)
+            wanted = [name for name in step.outputs if name in needed]
+            found |= zip(wanted, _run(step, tensors, wanted, framework, values[0], tag), strict=True)
         if missing := [name.removeprefix("diff_") for name in needed if name not in found]:
             raise Unimplemented(f"{planned.problem} has no gradient for {', '.join(missing)}")
         return tuple(found.get(f"diff_{name}") for name in input_names)

@@ -43,7 +43,7 @@ def softmax(problem: Softmax, direction: Direction, isa: Isa) -> Plan:
             seen["channels"], max(_PIECE // pixels, min(64, 16 * _PIECE // pixels)), 16 if pixels > _PIECE else 32
         )
     kernel = Kernel("softmax", isa, 6 * desc.size).fill(
-        [{"image": seen | {"stream": stream}} for stream in stream_choices(2 * desc.nbytes)],
+        [{"image": seen | {"stream": stream}} for stream in stream_choices((3 - direction.is_forward) * desc.nbytes)],
         backward=not direction.is_forward,
         along_channels=along_channels,
         images=images,

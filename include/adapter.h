@@ -333,6 +333,13 @@ struct channel_sums_plan {
     int64_t splits;
 };
 
+/* ---- batch_norm_factors: the variance, the scale or 0, and each scale / sqrt(variance + epsilon) ---- */
+
+struct batch_norm_factors_plan {
+    int64_t channels;
+    double epsilon;
+};
+
 /* ---- convolution: source, target, and the arguments that the plan names ----
  * The source is read in words of 32 bits, and the weights in panels: (words, a few vectors of outputs). */
 

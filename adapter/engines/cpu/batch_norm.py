@@ -12,8 +12,8 @@ from adapter.core.problem import FORWARD, Descs, Direction
 from adapter.core.protocols import Plan
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu import pieces
-from adapter.engines.cpu.chain import Chain, native_descs
-from adapter.engines.cpu.library import Isa, implements
+from adapter.engines.cpu.chain import Chain, Parameter, native_descs
+from adapter.engines.cpu.library import Isa, Kernel, Run, implements
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives.batch_norm import BatchNorm
 
@@ -36,23 +36,36 @@ def _with(tensors: Mapping[str, Tensor], **vectors: np.ndarray) -> dict[str, Ten
 @implements(BatchNorm, "chain", 50, FORWARD)
 def forward(problem: BatchNorm, direction: Direction, isa: Isa) -> Plan:
     descs, count = _descs(problem, direction)
-    chain = Chain(descs).add("affine", "mean", "factor", "offset")
+    offset: Parameter = "offset" if not problem.use_global_stats else "shift" if "shift" in descs else 0.0
+    chain = Chain(descs).add("affine", "mean", "factor", offset)
     normalise = pieces.store(isa, chain.eltwise("relu") if problem.fuse_bn_relu else chain, "src", "dst")
-    add_up = None if problem.use_global_stats else pieces.sums(isa, Chain(descs), "src", deviations=True)
+    if problem.use_global_stats:
+        return Plan(descs, _with_factors(problem, isa, normalise))
+    add_up = pieces.sums(isa, Chain(descs), "src", deviations=True)
 
     @np.errstate(all="ignore")
     def run(tensors: Mapping[str, Tensor]) -> None:
-        if add_up:
-            mean, variance = add_up(tensors) / count
-            host_array(tensors["mean"])[:], host_array(tensors["variance"])[:] = mean, variance
-            lost = mean - mean.astype(np.float32)  # matters where the mean is far larger than the deviation
-        factor = _read(tensors, "scale", 1.0) / np.sqrt(
-            (variance if add_up else _read(tensors, "variance")) + problem.epsilon
-        )
-        offset = _read(tensors, "shift") - (lost * factor if add_up else np.zeros(len(factor)))
-        normalise(_with(tensors, factor=factor, offset=offset))
+        mean, variance = add_up(tensors) / count
+        host_array(tensors["mean"])[:], host_array(tensors["variance"])[:] = mean, variance
+        lost = mean - mean.astype(np.float32)  # matters where the mean is far larger than the deviation
+        factor = _read(tensors, "scale", 1.0) / np.sqrt(variance + problem.epsilon)
+        normalise(_with(tensors, factor=factor, offset=_read(tensors, "shift") - lost * factor))
 
     return Plan(descs, run)
+
+
+def _with_factors(problem: BatchNorm, isa: Isa, normalise: Run) -> Run:
+    """From given statistics. NumPy would take as long over them as a small layer does."""
+    channels = problem.src.shape[1]
+    kernel = Kernel("batch_norm_factors", isa, 0).fill(channels=channels, epsilon=problem.epsilon)
+    find = kernel.on("variance", "scale" if problem.use_scale_shift else None, "factor")
+
+    def run(tensors: Mapping[str, Tensor]) -> None:
+        tensors = {**tensors, "factor": view_array(np.empty(channels, np.float32))}
+        find(tensors)
+        normalise(tensors)
+
+    return run
 
 
 @implements(BatchNorm, "chain", 50, [Direction.backward])

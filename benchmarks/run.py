@@ -15,7 +15,8 @@ from tqdm import tqdm
 
 SUITES = {
     **dict.fromkeys(("reorder", "pooling", "lrn", "convolution"), "peers"),
-    **dict.fromkeys(("gradients", "bf16", "int8", "binary", "pointwise", "recurrent", "calls", "scaling"), "suites"),
+    **dict.fromkeys(("gradients", "bf16", "functions", "int8", "binary"), "suites"),
+    **dict.fromkeys(("pointwise", "recurrent", "calls", "scaling"), "suites"),
     **dict.fromkeys(("inference", "training"), "models"),
 }
 

@@ -29,6 +29,13 @@ CONVOLUTIONS = [
     ((8, 144, 56, 56), 144, 3, 1, 144),
     ((8, 192, 28, 28), 192, 3, 2, 192),
 ]
+THIN_CONVOLUTIONS = [
+    ((1, 16, 112, 112), 96, 1, 1, 1),
+    ((8, 144, 56, 56), 24, 1, 1, 1),
+    ((1, 32, 112, 112), 32, 3, 1, 32),
+    ((8, 240, 14, 14), 240, 5, 1, 240),
+    ((8, 960, 7, 7), 960, 3, 1, 960),
+]
 
 
 def _convolution(
@@ -79,6 +86,20 @@ def bf16() -> Iterator[Case]:
     """Without AVX-512, PyTorch has only a slow fallback."""
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         yield from _passes(("forward_inference", "backward_data", "backward_weights"), "bf16")
+
+
+def functions() -> Iterator[Case]:
+    """Plain nchw and plain weights, as a framework holds them. Both sides allocate their results."""
+    for shape, outputs, kernel, stride, groups in CONVOLUTIONS + THIN_CONVOLUTIONS:
+        name, problem = _convolution(shape, outputs, kernel, stride, groups)
+        tensors = [torch.randn(each) for each in (shape, problem.weights.shape, outputs)]
+        options = {"stride": stride, "padding": kernel // 2, "groups": groups}
+        ours, theirs = (partial(each, *tensors, **options) for each in (adapter.ops.conv, F.conv2d))
+        yield name, ours, {"PyTorch": {"": theirs}}
+    for rows, inputs, outputs in ((1, 2048, 1000), (1, 4096, 4096), (16, 2048, 1000), (128, 768, 3072)):
+        tensors = [torch.randn(each) for each in ((rows, inputs), (outputs, inputs), outputs)]
+        ours, theirs = (partial(each, *tensors) for each in (adapter.ops.linear, F.linear))
+        yield f"linear {rows}x{inputs} > {outputs}", ours, {"PyTorch": {"": theirs}}
 
 
 def int8() -> Iterator[Case]:

@@ -163,9 +163,11 @@ const int32_t *stage_patch(const struct patch *patch, const struct source *sourc
         count[axis] = a->pieces * (axis == W ? 1 : length[axis]);
         if (axis != N) offset += (origin[axis] + a->starts[0]) * a->pitch;
     }
-    if (patch->dot != DEPTHWISE) offset *= 4 / size_of(source->image.type); /* from words */
-    if (patch->in_place)
-        return element(source->data, image_offset(&source->image, origin[N], channel, 0) + offset, source->image.type);
+    if (patch->in_place) {
+        const int type = source->image.type; /* the offset counts words, unless it is depthwise */
+        const void *image = element(source->data, image_offset(&source->image, origin[N], channel, 0), type);
+        return element(image, offset, patch->dot == DEPTHWISE ? type : S32);
+    }
     int32_t *lanes = scratch + round_up(axes[N].length * axes[N].pitch, LINE);
     const int64_t pitch = axes[W].pitch, *size = source->box.count;
     do {

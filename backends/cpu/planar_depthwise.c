@@ -15,7 +15,7 @@ INLINE vf tap_lanes(int stride, const float *weight, const struct planar_term *t
 
 INLINE void store_block(int stride, bool only_stores, int lanes, vf sums[BAND], const struct ending *ending, float *to,
                         int64_t step, int rows) {
-    EACH_ROW(r) {
+    EACH_ROW (r) {
         if (r && r == rows) break;
         const vf v = stride == HALVING ? add_adjacent(sums[r], sums[r]) : sums[r];
         store_bytes(to, (vi)(only_stores ? v : adjusted(ending, v, to - ending->target, lanes)), 4 * lanes);
@@ -38,7 +38,7 @@ INLINE void convolve_blocks(int height, int stride, const struct job *job, struc
         const float *weights = ending->weights + channel * plan->taps + band.weights;
         fetch_ahead(stride, plan, blocks, band.rows);
         vf sums[BAND], taps[MOST_PLANAR_TAPS];
-        EACH_ROW(r) sums[r] = stride == HALVING ? vf_where(bits_mask(EVEN_LANES), bias) : bias;
+        EACH_ROW (r) sums[r] = stride == HALVING ? vf_where(bits_mask(EVEN_LANES), bias) : bias;
         for (const struct planar_term *term = strip.terms; term < strip.terms + strip.term_count; term++) {
             UNROLLED (int k = 0; k < height; k++)
                 taps[k] = tap_lanes(stride, element(weights, term->weights + k * weights_step, F32), term);

@@ -12,8 +12,8 @@ struct job {
 /* Returns the sum of the block's own rows, for the bias. */
 INLINE vf load_block(int stride, vf rows[BAND], const float *from, int64_t step, int count, vmask lanes) {
     vf totals[2] = {0};
-    EACH_ROW(r) rows[r] = (vf){0};
-    EACH_ROW(r) {
+    EACH_ROW (r) rows[r] = (vf){0};
+    EACH_ROW (r) {
         if (r && r == count) break;
         rows[r] = load_where(lanes, from), totals[r % 2] += rows[r];
         if (stride == HALVING) rows[r] = (vf)vi_permute((vi)rows[r], each_twice());

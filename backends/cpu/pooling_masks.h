@@ -10,7 +10,7 @@ enum { AHEAD = 1536 }; /* bytes, for prefetching */
 
 /* The other lanes are 0, and touch no memory. */
 INLINE vf load_some(int type, const void *from, vmask lanes) {
-    if (type == F32) return _mm512_maskz_loadu_ps(lanes, from);
+    if (type == F32) return load_where(lanes, from);
     return (vf)widen((vi)_mm512_castsi256_si512(_mm256_maskz_loadu_epi16(lanes, from)), type);
 }
 

@@ -61,25 +61,24 @@ INLINE bool needs_no_adjusting(int dot, const struct product *p) {
     return !p->continues && !(sums_floats(dot) && p->out && (p->residual || p->low > -INFINITY || p->high < INFINITY));
 }
 
-/* Returns whether the sums are of that kind, and so are stored. */
-INLINE bool store_as_bf16(int dot, int rows, int vectors, int last_bytes, vi sums[][MOST_VECTORS], int32_t *out,
-                          const struct row_place *places) {
-    if (dot != BF16_PAIRS || !out) return false;
 #ifdef ISA_avx512
+INLINE void store_as_bf16(int rows, int vectors, int last_bytes, vi sums[][MOST_VECTORS], int32_t *out,
+                          const struct row_place *places) {
     UNROLLED (int r = 0; r < rows; r++)
         UNROLLED (int v = 0; v < vectors; v += 2) {
             const int next = v + (v + 1 < vectors), bytes = ((next - v) * 4 * VL + BYTES(next)) / 2;
             store_bytes(out + places[r].out + v * VL / 2, to_bf16_pairs(sums[r][v], sums[r][next]), bytes);
         }
-#endif
-    return (void)rows, (void)vectors, (void)last_bytes, (void)sums, (void)places, true;
 }
+#endif
 
 INLINE void finish(int dot, int rows, int vectors, int last_bytes, vi sums[][MOST_VECTORS], const struct product *p,
                    const struct row_place *places) {
     const bool final = sums_floats(dot) && p->out;
     adjust(dot, rows, vectors, last_bytes, sums, p, places);
-    if (store_as_bf16(dot, rows, vectors, last_bytes, sums, p->out, places)) return;
+#ifdef ISA_avx512
+    if (dot == BF16_PAIRS && final) return store_as_bf16(rows, vectors, last_bytes, sums, p->out, places);
+#endif
     int32_t *const base = final ? p->out : p->partial;
     UNROLLED (int r = 0; r < rows; r++) {
         int32_t *to = base + (final ? places[r].out : places[r].partial);
@@ -164,7 +163,9 @@ INLINE void store_usual(int dot, int vectors, bool ragged, vi sums[][MOST_VECTOR
                       : vectors < BLOCK_VECTORS ? last_bytes(vectors, &usual->p)
                                                 : 4 * VL;
     if (!usual->only_stores) adjust(dot, rows, vectors, bytes, sums, &usual->p, places);
-    if (store_as_bf16(dot, rows, vectors, bytes, sums, usual->p.out, places)) return;
+#ifdef ISA_avx512
+    if (dot == BF16_PAIRS && usual->p.out) return store_as_bf16(rows, vectors, bytes, sums, usual->p.out, places);
+#endif
     int32_t *result[MOST_VECTORS];
     const int64_t field = usual->field;
     UNROLLED (int v = 0; v < vectors; v++) result[v] = (int32_t *)opaque(usual->result + v * VL);

@@ -40,7 +40,7 @@ INLINE void add_inputs(struct shape shape, int lanes, vf sums[][TOGETHER], const
         weights[k] = (vf)load_lanes(element(lines[k], input, shape.type), shape.type, lanes);
         prefetch(element(lines[k], input, shape.type), ahead);
     }
-    EACH_ROW(r) {
+    EACH_ROW (r) {
         const vf x = (vf)load_bytes(rows->source[r] + input, 4 * lanes);
         EACH_LINE (k) sums[r][k] = add_times(sums[r][k], x, weights[k]);
     }
@@ -58,7 +58,7 @@ INLINE void sum_along_lines(struct shape shape, const struct task *task, const s
         int64_t input = 0;
         for (; input + VL <= inputs; input += VL) add_inputs(shape, VL, sums, rows, lines, input, ahead);
         if (input < inputs) add_inputs(shape, (int)(inputs - input), sums, rows, lines, input, ahead);
-        EACH_ROW(r) {
+        EACH_ROW (r) {
             vf totals = add_adjacent(add_adjacent(sums[r][0], sums[r][1]), add_adjacent(sums[r][2], sums[r][3]));
             UNROLLED (int lanes = VL; lanes > TOGETHER; lanes /= 2) totals = add_adjacent(totals, totals);
             store_bytes(rows->sums[r] + first, (vi)totals, 4 * TOGETHER);
@@ -69,14 +69,14 @@ INLINE void sum_along_lines(struct shape shape, const struct task *task, const s
 INLINE void add_outputs(struct shape shape, int count, int lanes, vf x[][TOGETHER], const struct few_rows *rows,
                         const char *line, int64_t step, int64_t output) {
     vf sums[UNPACKED_ROWS];
-    EACH_ROW(r) sums[r] = vf_load(rows->sums[r] + output);
+    EACH_ROW (r) sums[r] = vf_load(rows->sums[r] + output);
     UNROLLED (int k = 0; k < count; k++) {
         const void *from = element(line, k * step + output, shape.type);
         const vf weights = (vf)load_lanes(from, shape.type, lanes);
         prefetch(from, TOGETHER * step * size_of(shape.type));
-        EACH_ROW(r) sums[r] = add_times(sums[r], x[r][k], weights);
+        EACH_ROW (r) sums[r] = add_times(sums[r], x[r][k], weights);
     }
-    EACH_ROW(r) vf_store(rows->sums[r] + output, sums[r]);
+    EACH_ROW (r) vf_store(rows->sums[r] + output, sums[r]);
 }
 
 INLINE void add_lines(struct shape shape, int count, const struct task *task, const struct few_rows *rows,
@@ -84,8 +84,8 @@ INLINE void add_lines(struct shape shape, int count, const struct task *task, co
     const int64_t step = task->plan->plain_steps[0], outputs = task->channels;
     const char *line = element(task->weights, input * step + task->channel, shape.type);
     vf x[UNPACKED_ROWS][TOGETHER];
-    EACH_ROW(r)
-    UNROLLED (int k = 0; k < count; k++) x[r][k] = vf_splat(rows->source[r][input + k]);
+    EACH_ROW (r)
+        UNROLLED (int k = 0; k < count; k++) x[r][k] = vf_splat(rows->source[r][input + k]);
     int64_t output = 0;
     for (; output + VL <= outputs; output += VL) add_outputs(shape, count, VL, x, rows, line, step, output);
     if (output < outputs) add_outputs(shape, count, (int)(outputs - output), x, rows, line, step, output);

@@ -469,7 +469,8 @@ struct planar_ending {
 
 struct planar_product_plan {
     int64_t images, groups, inputs, outputs, pixels; /* the channels of one group */
-    int64_t input_step, output_step;                 /* in the weights */
+    int64_t input_step;                              /* in the weights */
+    const int64_t *output_places;                    /* likewise, of each group's */
     int64_t tile_pixels, tile_outputs;
     struct planar_ending ending;
 };
@@ -552,6 +553,7 @@ struct weight_gradient_plan {
     int64_t group_size; /* of a DEPTHWISE patch: the lanes that meet the same channels of the gradient */
     int64_t in_pairs;   /* of bf16, from two positions */
     const int64_t *tap_offsets;
+    const struct winograd_weights_plan *winograd; /* null for the direct algorithm */
 };
 
 /* ---- softmax: src or dst, diff_dst or 0, dst or diff_src ---- */

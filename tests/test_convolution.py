@@ -604,6 +604,7 @@ def test_thin_layers_have_their_own_kernels_for_integers_and_for_weights(channel
 def test_a_weight_gradient_sums_its_bias_apart_only_where_that_repays(side, impl):
     problem = convolution((1, 67, side, side), 1, 3, padding=1)
     assert adapter.primitive(problem, "backward_weights", "cpu").impl.startswith(impl)
+    assert adapter.primitive(problem, "backward_weights", "cpu", "lengthwise").impl.startswith("lengthwise")
     check(problem, directions=["backward_weights"])
 
 

@@ -58,12 +58,13 @@ def test_pointwise(data):
         return data.draw(st.sampled_from(choices))
 
     groups, inputs, outputs = pick(1, 1, 3), pick(1, 2, 5, 16, 67), pick(*range(1, 15), 32, 101)
+    assume(groups == 1 or inputs * outputs > 1)
     shape = (pick(1, 2), groups * inputs, *pick((2,), (7, 7), (5, 16), (13, 5), (3, 2, 11), (14, 14), (33, 35)))
     options = {"groups": groups, "post_ops": pick(*POST_OPS)}
     if pick(0, 0, 1):
         problem = Deconvolution(desc(shape), desc((shape[1], outputs, *[1] * len(shape[2:]))), **options)
     else:
-        weights = pick("f32", "f32:any", "bf16")
+        weights = pick("f32", "f32:any", "f32:hwio" if len(shape) == 4 else "f32")
         problem = convolution(shape, groups * outputs, 1, "f32", weights=weights, bias=pick("f32", None), **options)
     check_planar(problem, "planar", pick(0, 1))
 
@@ -125,3 +126,11 @@ def test_plain_weights_are_not_packed(capsys):
         "planar",
         "planar_depthwise",
     ]
+
+
+@pytest.mark.parametrize(("groups", "dtype"), [(1, "f32"), (2, "f32"), (1, "bf16")])
+def test_packed_weights_are_those_of_the_direct_algorithm(groups, dtype):
+    problem = convolution((1, 32, 20, 20), 48, 1, "f32", groups=groups, weights=f"{dtype}:any")
+    chosen, direct = (adapter.primitive(problem, engine="cpu", impl=impl) for impl in (None, "direct"))
+    assert chosen.impl.startswith("planar" if dtype == "f32" else "direct")
+    assert chosen.descs == direct.descs

@@ -83,8 +83,9 @@ class Program:
         schedule, tensors = self._schedule, [view(each) for each in inputs]
         check(len(tensors) == len(schedule.inputs), f"it takes {len(schedule.inputs)} inputs, not {len(tensors)}")
         is_kept = self.device == "cpu" and not current().verbose  # a device's pool knows which stream may reuse a block
+        idle = self._idle if is_kept else []
         try:
-            frame = self._idle.pop() if is_kept else self._frame(is_kept)
+            frame = idle.pop()
         except IndexError:
             frame = self._frame(is_kept)
         for tensor, (name, desc, place) in zip(tensors, schedule.inputs, strict=True):
@@ -104,8 +105,8 @@ class Program:
         for tensor, place in zip(outputs, schedule.outputs, strict=True):
             copy_into(tensor, frame.at(place))
         self._seconds = clock
-        if is_kept and not self._idle:
-            self._idle.append(frame)
+        if not idle:
+            idle.append(frame)
         return list(outputs)
 
     def report(self) -> str:

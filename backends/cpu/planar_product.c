@@ -1,6 +1,6 @@
-/* 1x1 convolution of float nchw: the micro-kernel's block, with outputs for rows and pixels for lanes. The weights are
- * read as they are. The first block of outputs stages the source for the others, since planes may share a few cache
- * sets. */
+/* 1x1 convolution of float nchw: the micro-kernel's block, with outputs for rows and pixels for lanes. The weights may
+ * be plain or in panels. The first block of outputs stages the source for the others, since planes may share a few
+ * cache sets. */
 #ifndef ISA_portable
 #include "planar.h"
 #include "product.h"
@@ -16,7 +16,8 @@ struct job {
 
 /* Up to a panel of pixels, for a task's outputs. */
 struct panel {
-    const float *source, *weights, *bias;
+    const float *source, *bias;
+    const int64_t *places; /* in the weights */
     float *staged, *target;
     int64_t outputs;
     int last_lanes;
@@ -57,7 +58,7 @@ INLINE void multiply_block(struct shape shape, const struct job *job, const stru
     vf sums[BLOCK_ROWS][BLOCK_VECTORS];
     UNROLLED (int r = 0; r < shape.rows; r++) {
         const int64_t row = min(output + r, panel->outputs - 1);
-        weights[r] = (const float *)opaque(panel->weights + row * job->plan->output_step);
+        weights[r] = (const float *)opaque(job->ending.weights + panel->places[row]);
         EACH_VECTOR (v) sums[r][v] = vf_splat(panel->bias ? panel->bias[row] : 0);
     }
     const int64_t next_step = ahead ? pixels : 0;
@@ -96,8 +97,7 @@ static void run_task(const void *context, void *scratch, int64_t task) {
     const int64_t first = next_digit(&task, ceil_div(plan->pixels, plan->tile_pixels)) * plan->tile_pixels;
     const int64_t group = task % plan->groups, end = min(first + plan->tile_pixels, plan->pixels);
     struct panel panel = {.source = job->source + task * plan->inputs * plan->pixels + first,
-                          .weights =
-                              job->ending.weights + group * plan->inputs * plan->outputs + output * plan->output_step,
+                          .places = plan->output_places + group * plan->outputs + output,
                           .bias = job->ending.bias ? job->ending.bias + group * plan->outputs + output : NULL,
                           .staged = scratch,
                           .target = job->ending.target + (task * plan->outputs + output) * plan->pixels + first,

@@ -3,6 +3,7 @@
 #include "depthwise_gradient.h"
 #include "product.h"
 #include "spare.h"
+#include "winograd_gradient.h"
 
 struct job {
     const struct weight_gradient_plan *plan;
@@ -17,6 +18,8 @@ struct scratch {
     int32_t *patch, *gradient;
     struct row_place *rows;
     struct segment *segments;
+    size_t zeroed; /* bytes, which the above take */
+    struct points points;
 };
 
 static struct scratch carve(const struct weight_gradient_plan *plan, struct arena *arena) {
@@ -25,6 +28,8 @@ static struct scratch carve(const struct weight_gradient_plan *plan, struct aren
     scratch.gradient = take(arena, 4 * tile_size(&plan->patch) * plan->width);
     scratch.rows = take(arena, plan->taps * plan->tile_inputs * sizeof *scratch.rows);
     scratch.segments = take(arena, tile_size(&plan->patch) / plan->patch.axes[W].tile * sizeof *scratch.segments);
+    scratch.zeroed = arena->used;
+    if (plan->winograd) scratch.points = carve_points(plan, arena);
     return scratch;
 }
 
@@ -162,6 +167,29 @@ static void sum_tile_in_lanes(const struct job *job, const struct scratch *scrat
     }
 }
 
+static void sum_by_winograd(const struct job *job, const struct scratch *scratch, const struct share *share,
+                            int64_t first, int64_t end) {
+    const struct weight_gradient_plan *plan = job->plan;
+    const struct source source = whole_source(&plan->patch, job->args[0]);
+    for (int64_t number = first; number < end; number++) {
+        const struct box tile = tile_box(&plan->patch, number);
+        const int32_t *patch = stage_patch(&plan->patch, &source, &tile, share->input, share->inputs, scratch->patch);
+        source_to_points(plan, &scratch->points, &tile, patch, share->inputs);
+        for (int64_t panel = share->first_panel; panel < share->end_panel; panel++) {
+            const int64_t channel = panel * plan->width;
+            const struct point_sums sums = {panel - share->first_panel, share->inputs,
+                                            min(plan->width, plan->outputs - channel)};
+            read_gradient(job, scratch, scratch->gradient, &tile, channel, sums.lanes);
+            if (share->biases)
+                add_to_bias(F32, share->biases + channel, scratch->gradient, box_size(&tile), plan->width, plan->width);
+            add_at_points(plan, &scratch->points, &tile, scratch->gradient, sums, number > first);
+            if (number == end - 1)
+                points_to_taps(plan, &scratch->points, sums,
+                               share->sums + panel * job->panel_size + share->input * plan->width);
+        }
+    }
+}
+
 static void sum_split(const void *context, void *memory, int64_t task) {
     const struct job *job = context;
     const struct weight_gradient_plan *plan = job->plan;
@@ -191,6 +219,7 @@ static void sum_split(const void *context, void *memory, int64_t task) {
                 memset(share.sums + (group * job->panels + panel) * job->panel_size + at, 0,
                        4 * share.inputs * plan->width);
     }
+    if (plan->winograd) return sum_by_winograd(job, &scratch, &share, first, end);
     for (int64_t number = first; number < end; number++) {
         const struct box tile = tile_box(patch, number);
         if (patch->dot == DEPTHWISE) sum_tile_in_lanes(job, &scratch, &share, &tile);
@@ -231,14 +260,14 @@ KERNEL(weight_gradient) {
     job.panel_tiles = ceil_div(job.panels, plan->tile_panels);
     job.tile_groups = max(plan->tile_panels / job.panels, 1);
     struct arena needed = {0};
-    carve(plan, &needed);
+    const size_t zeroed = carve(plan, &needed).zeroed;
     const int64_t partial_bytes = round_up(4 * (plan->splits - 1) * plan->groups * job.panels * job.panel_size, 64);
     const int64_t bias_bytes = args[3] ? 8 * plan->splits * plan->groups * job.panels * plan->width : 0;
     job.partials = borrow(SHARED, partial_bytes + bias_bytes, 1);
     if (job.partials && bias_bytes) job.biases = memset((char *)job.partials + partial_bytes, 0, bias_bytes);
     const int64_t tasks = job.panel_tiles * job.input_tiles * ceil_div(plan->groups, job.tile_groups) * plan->splits;
     const int failed =
-        !job.partials || parallel(threads, (struct work){sum_split, &job, tasks, needed.used, needed.used}) ||
+        !job.partials || parallel(threads, (struct work){sum_split, &job, tasks, needed.used, zeroed}) ||
         (plan->splits > 1 && parallel(threads, (struct work){add_splits, &job, plan->groups * job.panels, 0, 0}));
     if (job.biases && !failed) write_bias(&job, (float *)args[3]);
     give_back(SHARED, job.partials);

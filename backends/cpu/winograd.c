@@ -7,43 +7,6 @@
 #include "simd/functions.h"
 
 #define ONE_THIRD 0xaaaaaaabu /* modulo 2^32 */
-typedef uint16_t halves __attribute__((vector_size(4 * VL)));
-
-INLINE vi add(int type, vi a, vi b) {
-    return type == F32 ? (vi)((vf)a + (vf)b) : type == S16 ? (vi)((halves)a + (halves)b) : (vi)((vu)a + (vu)b);
-}
-INLINE vi subtract(int type, vi a, vi b) {
-    return type == F32 ? (vi)((vf)a - (vf)b) : type == S16 ? (vi)((halves)a - (halves)b) : (vi)((vu)a - (vu)b);
-}
-
-INLINE void transform_line(int m, int type, const vi in[6], int32_t *to, int64_t to_step) {
-    vi out[6];
-    if (m == 2) {
-        out[0] = subtract(type, in[2], in[0]), out[1] = add(type, in[2], in[1]);
-        out[2] = subtract(type, in[2], in[1]), out[3] = subtract(type, in[3], in[1]);
-    } else if (type == S16) {
-        const halves *d = (const halves *)in, p_even = d[4] - 4 * d[2], p_odd = d[3] - 4 * d[1], q_even = d[4] - d[2],
-                     q_odd = d[3] - d[1];
-        out[0] = (vi)(4 * (d[0] - d[2]) + q_even), out[5] = (vi)(d[5] - d[3] - 4 * q_odd);
-        out[1] = (vi)(p_even + p_odd), out[2] = (vi)(p_even - p_odd);
-        out[3] = (vi)(q_even + 2 * q_odd), out[4] = (vi)(q_even - 2 * q_odd);
-    } else {
-        const vf *d = (const vf *)in;
-        const vf p_even = d[4] - Q * Q * d[2], p_odd = d[3] - Q * Q * d[1], q_even = d[4] - P * P * d[2],
-                 q_odd = d[3] - P * P * d[1];
-        out[0] = (vi)(P * P * Q * Q * d[0] + (d[4] - (P * P + Q * Q) * d[2]));
-        out[1] = (vi)(p_even + P * p_odd), out[2] = (vi)(p_even - P * p_odd);
-        out[3] = (vi)(q_even + Q * q_odd), out[4] = (vi)(q_even - Q * q_odd);
-        out[5] = (vi)(P * P * Q * Q * d[1] + (d[5] - (P * P + Q * Q) * d[3]));
-    }
-    UNROLLED (int i = 0; i < m + 2; i++) vi_store(to + i * to_step, out[i]);
-}
-
-INLINE void transform_source(int m, int type, const int32_t *from, int64_t from_step, int32_t *to, int64_t to_step) {
-    vi in[6];
-    UNROLLED (int i = 0; i < m + 2; i++) in[i] = vi_load(from + i * from_step);
-    transform_line(m, type, in, to, to_step);
-}
 
 INLINE void transform_products(int m, int type, const int32_t *from, int64_t step, vi out[4]) {
     vi in[6];

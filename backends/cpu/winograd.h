@@ -28,6 +28,44 @@ void multiply_compact(const struct task *task, const struct transformed *t);
 void multiply_by_rows(const struct task *task, const struct transformed *t, int64_t tiles);
 size_t rows_of_weights_bytes(const struct convolution_plan *plan);
 
+typedef uint16_t halves __attribute__((vector_size(4 * VL)));
+
+INLINE vi add(int type, vi a, vi b) {
+    return type == F32 ? (vi)((vf)a + (vf)b) : type == S16 ? (vi)((halves)a + (halves)b) : (vi)((vu)a + (vu)b);
+}
+INLINE vi subtract(int type, vi a, vi b) {
+    return type == F32 ? (vi)((vf)a - (vf)b) : type == S16 ? (vi)((halves)a - (halves)b) : (vi)((vu)a - (vu)b);
+}
+
+INLINE void transform_line(int m, int type, const vi in[6], int32_t *to, int64_t to_step) {
+    vi out[6];
+    if (m == 2) {
+        out[0] = subtract(type, in[2], in[0]), out[1] = add(type, in[2], in[1]);
+        out[2] = subtract(type, in[2], in[1]), out[3] = subtract(type, in[3], in[1]);
+    } else if (type == S16) {
+        const halves *d = (const halves *)in, p_even = d[4] - 4 * d[2], p_odd = d[3] - 4 * d[1], q_even = d[4] - d[2],
+                     q_odd = d[3] - d[1];
+        out[0] = (vi)(4 * (d[0] - d[2]) + q_even), out[5] = (vi)(d[5] - d[3] - 4 * q_odd);
+        out[1] = (vi)(p_even + p_odd), out[2] = (vi)(p_even - p_odd);
+        out[3] = (vi)(q_even + 2 * q_odd), out[4] = (vi)(q_even - 2 * q_odd);
+    } else {
+        const vf *d = (const vf *)in;
+        const vf p_even = d[4] - Q * Q * d[2], p_odd = d[3] - Q * Q * d[1], q_even = d[4] - P * P * d[2],
+                 q_odd = d[3] - P * P * d[1];
+        out[0] = (vi)(P * P * Q * Q * d[0] + (d[4] - (P * P + Q * Q) * d[2]));
+        out[1] = (vi)(p_even + P * p_odd), out[2] = (vi)(p_even - P * p_odd);
+        out[3] = (vi)(q_even + Q * q_odd), out[4] = (vi)(q_even - Q * q_odd);
+        out[5] = (vi)(P * P * Q * Q * d[1] + (d[5] - (P * P + Q * Q) * d[3]));
+    }
+    UNROLLED (int i = 0; i < m + 2; i++) vi_store(to + i * to_step, out[i]);
+}
+
+INLINE void transform_source(int m, int type, const int32_t *from, int64_t from_step, int32_t *to, int64_t to_step) {
+    vi in[6];
+    UNROLLED (int i = 0; i < m + 2; i++) in[i] = vi_load(from + i * from_step);
+    transform_line(m, type, in, to, to_step);
+}
+
 /* Between 0 and infinity, the points come in pairs of opposite sign. */
 INLINE void transform_taps(int side, const float matrix[6][3], const vf taps[3], vf out[6]) {
     out[0] = matrix[0][0] * taps[0], out[side - 1] = matrix[side - 1][2] * taps[2];

@@ -26,6 +26,7 @@ from adapter.engines.cpu import (
     softmax,
     weight_gradient,
     winograd,
+    winograd_gradient,
 )
 from adapter.engines.cpu.engine import CPU
 from adapter.engines.cpu.library import IMPLEMENTATIONS
@@ -55,6 +56,7 @@ __all__ = [
     "softmax",
     "weight_gradient",
     "winograd",
+    "winograd_gradient",
 ]
 
 

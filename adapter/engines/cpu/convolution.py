@@ -21,9 +21,8 @@ from adapter.engines.cpu.weighted import (
     has_signed_weights,
     image_of,
     in_panels,
-    panel_width,
+    matrix_steps,
     require_direct,
-    require_plain_matrix,
     require_unfused,
 )
 from adapter.layout import DataType, MemoryDesc
@@ -31,9 +30,9 @@ from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
 
 _ADDING_LANES = 3  # of one sum takes as long as this many products
-# Rows on plain weights: at most; if the weights are too few to share out; and as f32, where packed ones would be pairs.
-_MOST_UNPACKED, _FEW_ROWS, _ROWS_WITHOUT_PAIRS = 256, 24, 8
-_UNPACKED_SOURCE = 1 << 20  # elements, all of which each thread may stage
+_MOST_ROWS, _FEW_ROWS = 256, 24  # on plain weights; so few take any
+_ROWS_AS_FLOATS = 8  # that wait for their bf16 weights, in pairs or not
+_MOST_STAGED = 1 << 20  # elements of those rows, all of which each thread may stage
 
 
 def is_depthwise(problem: Weighted) -> bool:
@@ -161,18 +160,16 @@ def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
 @implements(Weighted, "unpacked", 51, FORWARD_OR_DATA)
 def unpacked(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     """Direct, on weights that are a plain matrix, for too few rows to repay packing them."""
-    work, weights = Pass(problem, direction, isa), problem.weights
-    require_plain_matrix(problem)
+    work = Pass(problem, direction, isa)
+    steps, rows = matrix_steps(problem, work.widen), work.products // problem.weights.size
     require_unfused(problem)
-    assert weights.strides
-    rows, steps = work.products // weights.size, weights.strides[:2] if work.widen else weights.strides[1::-1]
-    require(rows <= min(_MOST_UNPACKED, max(_UNPACKED_SOURCE // work.inputs, _FEW_ROWS)), "it takes few rows")
+    require(rows <= min(_MOST_ROWS, max(_MOST_STAGED // work.inputs, _FEW_ROWS)), "it takes few rows")
     dot = direct_dot(work) if steps[0] == 1 else "floats"  # pairs need adjacent inputs
-    plan = _plan(work, dot, plain_steps=steps)
-    is_small = weights.size <= PATCH // 2 or work.outputs < 4 * panel_width(chosen_isa())
-    loses_pairs = dot != direct_dot(Pass(problem, direction, chosen_isa()))
-    if rows > (_ROWS_WITHOUT_PAIRS if loses_pairs else _FEW_ROWS if is_small else _MOST_UNPACKED):
-        raise Outranked("so many rows repay packing the weights", lambda: plan)
+    plan, widest = _plan(work, dot, plain_steps=steps), Pass(problem, direction, chosen_isa())
+    if dot != direct_dot(widest) and rows > _ROWS_AS_FLOATS:
+        raise Outranked("so many rows repay packing the weights in pairs", lambda: plan)
+    if rows > _FEW_ROWS and (problem.weights.size <= PATCH // 2 or work.outputs < 4 * widest.width):
+        raise Outranked("the weights are too few for the threads to share out", lambda: plan)
     return plan
 
 

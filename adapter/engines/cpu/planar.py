@@ -9,7 +9,7 @@ from adapter.core.protocols import require
 from adapter.engines.cpu.chain import image
 from adapter.engines.cpu.library import Isa
 from adapter.engines.cpu.weighted import Pass, only_adds_and_clamps, require_direct, require_unfused
-from adapter.layout import DataType, MemoryDesc
+from adapter.layout import DataType
 from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
 
@@ -23,15 +23,21 @@ def require_planes(problem: Weighted, descs: Descs, isa: Isa) -> None:
 
 
 def ending(work: Pass) -> dict[str, float]:
-    """A `struct planar_ending`, which takes plain weights."""
+    """A `struct planar_ending`."""
     require_unfused(work.problem)
     chain, bias = work.start_chain()
     work.add_post_ops(chain, list(post.named(work.problem.post_ops)))
     require(only_adds_and_clamps(chain), "it fuses only a sum and then a clamp")
-    work.descs["weights"] = MemoryDesc(work.problem._weights_shape, DataType.f32)
-    fields = {"weights": chain.index("weights"), "bias": chain.index(bias) if bias else 0, "low": -inf, "high": inf}
+    fields = plain_ending(chain.index("weights")) | {"bias": chain.index(bias) if bias else 0}
     for step in chain.steps:
-        first, second = (each["value"] for each in step["parameters"])
-        operand = step["operand"]
-        fields |= {"residual": chain.index(operand), "scale": second} if operand else {"low": first, "high": second}
+        values = [each["value"] for each in step["parameters"]]
+        if step["operand"]:
+            fields |= {"residual": chain.index(step["operand"]), "scale": values[1]}
+        else:
+            fields["low"], fields["high"] = values
     return fields
+
+
+def plain_ending(weights: int) -> dict[str, float]:
+    """With no bias or post-op, for weights that are the argument of this number."""
+    return {"weights": weights, "low": -inf, "high": inf}

@@ -28,6 +28,7 @@ def planar_depthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     _require_window(problem)
     work = Pass(problem, direction, isa)
     require_planes(problem, work.descs, isa)
+    work.descs["weights"] = MemoryDesc(problem._weights_shape, DataType.f32)
     kernel = Kernel("planar_depthwise", isa, work.products / 4 + 2 * work.descs[work.target].size)
     planes = work.batch * problem.groups
     fields = _fields(kernel, problem, isa, work.widen, planes)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from adapter.core.arrays import host_array
 from adapter.core.problem import Direction
-from adapter.core.protocols import Plan, require
+from adapter.core.protocols import Outranked, Plan, require
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu import pieces
 from adapter.engines.cpu.chain import Chain, native_descs
@@ -17,6 +17,7 @@ from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, has, 
 from adapter.engines.cpu.patch import Patch, choose_tile, sweeps, tile_count
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
 from adapter.engines.cpu.weighted import fitted_width, image_of, in_panels, panel_width, window_axes
+from adapter.engines.cpu.winograd_window import Window
 from adapter.layout import DataType, MemoryDesc
 from adapter.primitives.weighted import Weighted
 
@@ -27,10 +28,10 @@ _FEW_TASKS, _FEWEST_TASKS = 16, 4
 _SMALL_TASK = 1 << 19  # products
 _LOADING = 0.7  # a word for a row of products takes as long as this many of them
 _BIAS_CALL = 30_000  # and so does summing the bias gradient in a call of its own
-_WEIGHTS = [Direction.backward_weights]
+WEIGHTS = [Direction.backward_weights]
 
 
-class _Sums:
+class Sums:
     """Products of the tensor that the windows cover with the other one; or if `widen`, of the reverse."""
 
     def __init__(self, problem: Weighted, isa: Isa, widen: bool = False) -> None:
@@ -44,11 +45,22 @@ class _Sums:
         tiles = tile_count(self.axes, cycles)
         return max(1, min(ceil_div(_FEW_TASKS, tasks), tiles // 2 if tasks > 1 else tiles))
 
-    def plan(self, patch: Patch, tasks: int, words: dict[str, Any], **fields: int) -> Plan:
-        """`words` are the patch's own fields."""
+    @property
+    def are_pairs(self) -> bool:
+        are_bf16 = all(each["type"] == constant("bf16") for each in self.images)
+        return are_bf16 and self.isa.lanes == 16 and has("bf16_pairs")
+
+    def plan(
+        self, patch: Patch, tasks: int, words: dict[str, Any], window: Window | None = None, **fields: int
+    ) -> Plan:
+        """`words` are the patch's own fields. A `window` is Winograd's."""
         problem, descs = self.problem, self.descs
         products = descs[self.sides[1]].size * words["inputs"] * self.taps
         kernel = Kernel("weight_gradient", self.isa, products / 4 + problem.weights.size)
+        if window:
+            fields["winograd"] = kernel.table(
+                "struct winograd_weights_plan", [window.struct(kernel, patch, DataType.f32)]
+            )
         kernel.fill(
             patch=patch.struct(kernel, image=self.images[0], **words),
             gradient=self.images[1],
@@ -72,46 +84,48 @@ class _Sums:
         return Plan(descs, run)
 
 
-def _group(problem: Weighted) -> tuple[int, int]:
+def group_sizes(problem: Weighted) -> tuple[int, int]:
     """A group's channels in the tensor that the windows cover, and in the other."""
     return problem._weights_shape[1], problem._weights_shape[0] // problem.groups
 
 
-@implements(Weighted, "grouped", 65, _WEIGHTS)
+@implements(Weighted, "grouped", 65, WEIGHTS)
 def grouped(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     """Several small groups in each vector."""
-    inputs, outputs = _group(problem)
+    inputs, outputs = group_sizes(problem)
     is_small = problem.groups > 1 and 1 < inputs < isa.lanes and isa.lanes % inputs == 0 and outputs <= inputs
     require(is_small, "it needs groups with no more outputs than inputs, of which several fill a vector")
     return _plan_in_lanes(problem, isa, inputs)
 
 
-@implements(Weighted, "multiplied", 60, _WEIGHTS)
+@implements(Weighted, "multiplied", 60, WEIGHTS)
 def multiplied(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     """A few outputs from each channel: depthwise, on as many copies of it."""
-    inputs, outputs = _group(problem)
+    inputs, outputs = group_sizes(problem)
     is_few = problem.groups > 1 and inputs == 1 < outputs < isa.lanes and isa.lanes % outputs == 0
     require(is_few, "it needs groups of one input, whose outputs divide its vectors")
     return _plan_in_lanes(problem, isa, copies=outputs)
 
 
-@implements(Weighted, "lengthwise", 62, _WEIGHTS)
+@implements(Weighted, "lengthwise", 62, WEIGHTS)
 def lengthwise(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     """Too few outputs to fill a panel, so the tensors change places."""
 
     def cost(pixels: Iterable[int], rows: int, lanes: int) -> float:
-        terms = problem.src.shape[0] * problem.groups * prod(problem._weights_shape[2:]) * prod(pixels) * rows
-        return terms * (ceil_div(lanes, widest.lanes) + _LOADING * ceil_div(lanes, panel_width(widest)))
+        return prod(pixels) * rows * (ceil_div(lanes, widest.lanes) + _LOADING * ceil_div(lanes, panel_width(widest)))
 
-    (inputs, outputs), axes, widest = _group(problem), problem._axes, chosen_isa()
+    (inputs, outputs), axes, widest = group_sizes(problem), problem._axes, chosen_isa()
     require(all(axis.stride == 1 for axis in axes), "it needs a stride of 1")
-    own = cost((a.size for a in axes), outputs, inputs) + _BIAS_CALL * bool(problem.bias and not problem._transposed)
-    gains = own < 0.8 * cost((a.out for a in axes), inputs, outputs)
-    require(gains, "it needs few outputs in a group, and many inputs")
-    return _plan_in_panels(problem, isa, widen=True)
+    saved = 0.8 * cost((a.out for a in axes), inputs, outputs) - cost((a.size for a in axes), outputs, inputs)
+    require(saved > 0, "it needs few outputs in a group, and many inputs")
+    plan = _plan_in_panels(problem, isa, widen=True)
+    saved *= problem.src.shape[0] * problem.groups * prod(problem._weights_shape[2:])
+    if problem.bias and not problem._transposed and saved < _BIAS_CALL:
+        raise Outranked("it is too small to repay summing the bias gradient apart", lambda: plan)
+    return plan
 
 
-@implements(Weighted, "direct", 50, _WEIGHTS)
+@implements(Weighted, "direct", 50, WEIGHTS)
 def direct(problem: Weighted, direction: Direction, isa: Isa) -> Plan:
     return _plan_in_lanes(problem, isa) if is_depthwise(problem) else _plan_in_panels(problem, isa)
 
@@ -139,7 +153,11 @@ def _pitch(channels: int) -> int:
 
 def _plan_in_panels(problem: Weighted, isa: Isa, widen: bool = False) -> Plan:
     """On the micro-kernel, one group at a time."""
-    sums, groups, (inputs, outputs) = _Sums(problem, isa, widen), problem.groups, _group(problem)[:: -1 if widen else 1]
+    sums, groups, (inputs, outputs) = (
+        Sums(problem, isa, widen),
+        problem.groups,
+        group_sizes(problem)[:: -1 if widen else 1],
+    )
     width = fitted_width(isa, "floats", outputs)
     sums.descs["diff_weights"] = in_panels(problem._weights_shape, groups, DataType.f32, width, widen, "floats")
     whole = _Share(groups, inputs, ceil_div(outputs, width))
@@ -148,8 +166,7 @@ def _plan_in_panels(problem: Weighted, isa: Isa, widen: bool = False) -> Plan:
         even_piece(inputs, min(max(_ROWS // sums.taps, 24), 192), 24),
         even_piece(whole.panels, _TILE_CHANNELS * (2 if sums.taps == 1 else 1) // width),
     )
-    in_pairs = isa.lanes == 16 and has("bf16_pairs") and all(each["type"] == constant("bf16") for each in sums.images)
-    most, positions = max(_GRADIENT // width, 112) * (1 + in_pairs), prod(axis.cycles for axis in sums.axes)
+    most, positions = max(_GRADIENT // width, 112) * (1 + sums.are_pairs), prod(axis.cycles for axis in sums.axes)
     cycles = choose_tile(sums.axes, most // 4, most, _PATCH // _pitch(share.inputs))
     while True:  # Where the positions are too few to split, the threads can only share out the weights.
         tasks = prod(map(ceil_div, whole, share))
@@ -167,14 +184,14 @@ def _plan_in_panels(problem: Weighted, isa: Isa, widen: bool = False) -> Plan:
         outputs=outputs,
         tile_inputs=share.inputs,
         tile_panels=share.panels * share.groups,
-        in_pairs=in_pairs,
+        in_pairs=sums.are_pairs,
     )
 
 
 def _plan_in_lanes(problem: Weighted, isa: Isa, group_size: int = 1, copies: int = 1) -> Plan:
     """On depthwise_gradient.c, with a lane for each copy of each channel."""
-    sums, width, groups = _Sums(problem, isa), panel_width(isa), problem.groups
-    lanes, outputs = groups * group_size * copies, _group(problem)[1] // copies
+    sums, width, groups = Sums(problem, isa), panel_width(isa), problem.groups
+    lanes, outputs = groups * group_size * copies, group_sizes(problem)[1] // copies
     shape, axes, most = problem._weights_shape, sums.axes, max(_GRADIENT // width, 112)
     sums.descs["diff_weights"] = in_panels(shape, groups, DataType.f32, width, group_size > 1, "depthwise")
     types = ("f32", "bf16") if group_size == 1 and isa.lanes == 16 else ("f32",)  # narrower ones gain by staging

@@ -65,12 +65,13 @@ def is_pointwise(problem: Weighted) -> bool:
     return all(axis == Axis(axis.size, axis.size, 1) for axis in problem._axes)
 
 
-def require_plain_matrix(problem: Weighted) -> None:
-    is_product = is_pointwise(problem) and problem.groups == 1
+def matrix_steps(problem: Weighted, widen: bool) -> tuple[int, int]:
+    """Between the inputs of a pass and between its outputs, in weights that must be a plain matrix."""
+    weights, is_product = problem.weights, is_pointwise(problem) and problem.groups == 1
     require(is_product and problem.src.dtype.is_float, "it needs floats, one group, and a 1x1 window with no stride")
-    require(
-        problem.weights.format.is_plain and min(problem.weights.shape[:2]) > 1, "it needs a plain matrix of weights"
-    )
+    require(weights.format.is_plain and min(weights.shape[:2]) > 1, "it needs a plain matrix of weights")
+    narrow, wide, *_ = weights.strides or ()
+    return (narrow, wide) if widen else (wide, narrow)
 
 
 def require_unfused(problem: Weighted) -> None:

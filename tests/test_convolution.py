@@ -614,7 +614,7 @@ def test_a_weight_gradient_sums_its_bias_apart_only_where_that_repays(side, impl
         ["f32", "bf16"],
         [3, 19, 37, 58, 300],
         [(3, 1), (3, 2), (5, 1), (7, 2)],
-        emulated=lambda dtype, channels, window: channels == 37 and window == (3, 1),
+        emulated=lambda dtype, channels, window: (dtype, channels, window) == ("f32", 19, (3, 1)),
     ),
 )
 def test_depthwise_pixels_that_end_within_a_vector(dtype, channels, window):

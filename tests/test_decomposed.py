@@ -190,3 +190,9 @@ def test_auto_counts_the_input_that_pads_an_odd_count_of_integers(without_vnni):
 def test_it_refuses_with_the_reason(options, direction, reason):
     with pytest.raises(adapter.Unimplemented, match=reason):
         adapter.primitive(convolution((1, 8, 9, 9), 8, **{"kernel": 5} | options), direction, "cpu", "decomposed")
+
+
+@pytest.mark.parametrize(("shape", "outputs"), [((8, 512, 7, 7), 512), ((1, 128, 20, 20), 256)])
+def test_plain_weights_are_not_transformed_whole_in_every_call(shape, outputs):
+    problem = convolution(shape, outputs, 3, "f32", weights="f32", padding=1)
+    assert adapter.primitive(problem, engine="cpu").impl.startswith(("decomposed", "compact"))

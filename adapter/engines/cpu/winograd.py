@@ -71,7 +71,7 @@ def _fits(tasks: Tasks) -> bool:
 def _unless_slower(tasks: Tasks, width: int, *rivals: Callable[[Pass], list[Tasks]]) -> Plan:
     widest = Pass(tasks.work.problem, tasks.work.direction, chosen_isa())  # or narrower vectors would be next in line
     cost = max(tasks.cost, type(tasks)(widest, tasks.window).cost)
-    if cost >= direct_cost(widest):
+    if cost + tasks.first_touch >= direct_cost(widest):
         raise Outranked("the direct algorithm is estimated to be faster", lambda: _plan(tasks, width))
     if any(_fits(rival) and rival.cost < cost for choices in rivals for rival in choices(widest)):
         raise Outranked("another way to transform the weights is estimated to be faster", lambda: _plan(tasks, width))

@@ -33,6 +33,7 @@ _TRANSFORM = {2: 70, 4: 220}
 _COMPACT = 125  # to transform nine vectors of weights in registers, and multiply four tiles by them
 _PIXEL = 10  # whatever its channels: staging it, and finding its tile
 _PACK, _CACHED, _BANDWIDTH, _REWRITTEN = 6, 14, 5, 2
+_PACKING_TRANSFORMED = 8  # times as long for each vector, which passes through two new tensors
 _BY_ROWS, _SHORT_SUMS = 20, 1.25  # bytes that a cycle transforms within a task, whose products take so much longer
 _COLD = 9  # bytes of a thread's scratch that a cycle first writes: within a model, they come from memory
 _CACHE = 12 << 20  # bytes; not the real size, since the choice changes how results are rounded
@@ -176,7 +177,12 @@ class Tasks:
     def cost(self) -> float:
         fetches = self._turns * _fetch(self._weight_bytes)
         running = max(self._products, fetches) + self._sources + self._results
-        return 1.5 * _packing(self.work, self.window.slots) + self._waiting * running
+        return _PACKING_TRANSFORMED * _packing(self.work, self.window.slots) + self._waiting * running
+
+    @property
+    def first_touch(self) -> float:
+        """Of its scratch, where that is large. The other ways to run Winograd are taken to pay as much."""
+        return 0
 
     @property
     def _turns(self) -> int:
@@ -251,10 +257,13 @@ class TasksByRows(Tasks):
         return {"by_rows": True}
 
     @property
+    def first_touch(self) -> float:
+        return 2 * 4 * self.transformed_words(self.cycles) / _COLD  # for two threads
+
+    @property
     def cost(self) -> float:
         work, turns = self.work, max(self._turns, 2 if self.tile_panels == self.panels else 1)  # one for each thread
         moving = turns * self._weight_bytes / _BY_ROWS + self._spilled / _CACHED + _fetch_taps(work)
-        moving += 2 * 4 * self.transformed_words(self.cycles) / _COLD  # for two threads
         if (size := work.descs[work.target].nbytes) > _CACHE and work.inputs < work.isa.lanes:
             moving += _fetch(size)  # so few products do not hide the stores, as the direct algorithm's do
         running = _SHORT_SUMS * (self._products + self._sources) + moving + 0.6 * self._results

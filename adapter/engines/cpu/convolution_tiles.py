@@ -137,7 +137,8 @@ def tile_of_pixels(stage: Stage, in_place: bool) -> _Tile:
         panels = stage.tile_panels(CHUNK // 2 // words)
     is_slight = not in_place and words <= _SHORT  # a tile's set-up and halo would count
     most = max(_MOST * (_SLIGHT_TIMES.get(stage.dot, 1) if is_slight else 1) // phases, _FEWEST if phases <= 16 else 6)
-    cycles = choose_tile(axes, min(_FEWEST, most), most, PATCH // stage.pitch(panels))
+    room = PATCH * (2 if in_place and axes[3].stride > 1 else 1)  # a stride leaves few positions to repay the weights
+    cycles = choose_tile(axes, min(_FEWEST, most), most, room // stage.pitch(panels))
     tiles = tile_count(axes, cycles)
     is_few = tiles * stage.panels < _FEW_TASKS * panels
     share = stage.positions * ceil_div(stage.panels, panels) * 2 // _FEW_TASKS

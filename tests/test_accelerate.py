@@ -263,6 +263,24 @@ def test_new_weights_take_effect(change, is_int8):
     assert np.abs(fast(x).numpy() - before).max() > 0.01 * np.abs(before).max()
 
 
+@pytest.mark.parametrize("dtype", ["float64", "int64", "bool"])
+@pytest.mark.parametrize("size", [1, 5])
+def test_a_new_buffer_of_a_type_that_we_lack_takes_effect(dtype, size):
+    class Scaled(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("factor", paddle.zeros([size], dtype))
+
+        def forward(self, x):
+            return x * self.factor.astype("float32")
+
+    model, x = Scaled(), paddle.ones([2, 5])
+    fast = accelerate(model)
+    assert not fast(x).numpy().any()
+    model.set_state_dict({"factor": paddle.ones([size], dtype)})
+    np.testing.assert_array_equal(fast(x).numpy(), x.numpy())
+
+
 def test_int8_serves_sizes_that_calibration_did_not_see():
     model = small()
     fast = accelerate(model, calibration=[paddle.randn([4, 3, 12, 12]), (np.random.randn(2, 3, 9, 9).astype("f"),)])

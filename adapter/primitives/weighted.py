@@ -122,12 +122,16 @@ class Weighted(Problem):
         return int(prod(reaches) * prod(self._weights_shape[1:]))
 
     @property
+    def _fuses_depthwise(self) -> bool:
+        return any(isinstance(each, post.DepthwiseConv) for each in self.post_ops)
+
+    @property
     def _winograd_refusal(self) -> str | None:
         if [axis.kernel for axis in self._axes] != [3, 3]:
             return f"Winograd needs a 3x3 kernel, not {self._weights_shape[2:]}"
         if any(axis.stride > 1 or axis.dilation > 1 for axis in self._axes):
             return "Winograd needs stride 1 and dilation 1"
-        if any(isinstance(each, post.DepthwiseConv) for each in self.post_ops):
+        if self._fuses_depthwise:
             return "Winograd cannot fuse a depthwise convolution"
         return "Winograd needs groups=1" if self.groups > 1 else None
 

@@ -28,7 +28,7 @@ def refusal(work: Pass) -> str | None:
     is_regular = depth.axis == Axis(1, 1, 1) and all(axis.period == 1 == axis.axis.dilation for axis in axes)
     if source["type"] != constant("f32") or problem.weights.dtype != "f32":
         return "it takes f32"
-    if any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops):
+    if problem._fuses_depthwise:
         return "it fuses no convolution"
     if not (is_image or is_blocked) or max(work.inputs, work.outputs) > _WIDEST:
         return "it needs an image of a few channels, or small groups in blocks, whose outputs fill vectors"

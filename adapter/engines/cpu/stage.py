@@ -14,7 +14,6 @@ from adapter.engines.cpu.patch import Patch, Sweep, sweeps
 from adapter.engines.cpu.tiling import ceil_div, even_piece, outgrows_cache, round_up
 from adapter.engines.cpu.weighted import PER_WORD, Pass, fitted_width, has_signed_weights, pads_with_zeros
 from adapter.layout import DataType
-from adapter.primitives import post
 from adapter.primitives.weighted import Weighted
 from adapter.primitives.window import Axis
 
@@ -150,7 +149,7 @@ class Stage:
     @property
     def takes_planes(self) -> bool:
         """Whether it can read blocked channels where they lie."""
-        is_alone = not any(isinstance(each, post.DepthwiseConv) for each in self.work.problem.post_ops)
+        is_alone = not self.work.problem._fuses_depthwise
         is_plain = self.dot == "depthwise" and self.copies == 1
         return is_plain and is_alone and (self._on_floats or self._slides_on_planes)
 

@@ -153,11 +153,8 @@ def _pitch(channels: int) -> int:
 
 def _plan_in_panels(problem: Weighted, isa: Isa, widen: bool = False) -> Plan:
     """On the micro-kernel, one group at a time."""
-    sums, groups, (inputs, outputs) = (
-        Sums(problem, isa, widen),
-        problem.groups,
-        group_sizes(problem)[:: -1 if widen else 1],
-    )
+    sums, groups = Sums(problem, isa, widen), problem.groups
+    inputs, outputs = group_sizes(problem)[:: -1 if widen else 1]
     width = fitted_width(isa, "floats", outputs)
     sums.descs["diff_weights"] = in_panels(problem._weights_shape, groups, DataType.f32, width, widen, "floats")
     whole = _Share(groups, inputs, ceil_div(outputs, width))

@@ -75,7 +75,7 @@ def matrix_steps(problem: Weighted, widen: bool) -> tuple[int, int]:
 
 
 def require_unfused(problem: Weighted) -> None:
-    require(not any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops), "it fuses no convolution")
+    require(not problem._fuses_depthwise, "it fuses no convolution")
 
 
 def window_axes(problem: Weighted) -> tuple[int, Sequence[Axis]]:
@@ -83,8 +83,7 @@ def window_axes(problem: Weighted) -> tuple[int, Sequence[Axis]]:
     batch, pixels = problem.src.shape[0], prod(problem.src.shape[2:])
     if not problem._axes:
         return 1, [Axis(batch, batch, 1)]
-    is_fused = any(isinstance(each, post.DepthwiseConv) for each in problem.post_ops)
-    return batch, [Axis(pixels, pixels, 1)] if is_pointwise(problem) and not is_fused else problem._axes
+    return batch, [Axis(pixels, pixels, 1)] if is_pointwise(problem) and not problem._fuses_depthwise else problem._axes
 
 
 def image_of(problem: Weighted, desc: MemoryDesc) -> dict[str, int]:

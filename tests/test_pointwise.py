@@ -191,6 +191,19 @@ def test_known_values(backend):
 
 @every_backend
 @pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c"])
+@pytest.mark.parametrize("shape", [(2, 5, 3, 4), (2, 32, 3, 4), (3, 5, 70, 70)])
+def test_the_mean_of_a_channel_with_an_infinity(shape, tag, backend):
+    x = np.ones(shape, np.float32)
+    x[0, :4, 0, 0], x[-1, 2, -1, -1] = [np.inf, -np.inf, np.inf, np.nan], -np.inf
+    src = adapter.reorder(x, tag)
+    with using(backend):
+        results = adapter.primitive(BatchNorm(src.desc), "forward_training")(src=src)
+    np.testing.assert_array_equal(results["mean"].data[:5], [np.inf, -np.inf, np.nan, np.nan, 1])
+    np.testing.assert_allclose(results["variance"].data[:5], [np.nan] * 4 + [0], atol=1e-30)
+
+
+@every_backend
+@pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c"])
 def test_batch_statistics_survive_a_large_mean(tag, backend):
     x = (np.random.default_rng(0).normal(size=(8, 3, 40, 40)) + 1e6).astype(np.float32)
     src, exact = adapter.reorder(x, tag), x.astype(float)

@@ -79,6 +79,9 @@ INLINE void add_up(const int32_t *v, const int32_t *w, vf centre, int64_t count,
     sums[0] = first[0] + first[1] + (first[2] + first[3]), sums[1] = second[0] + second[1] + (second[2] + second[3]);
 }
 
+/* The mean, or 0 if that is not finite: taken from an infinity, it would turn the sum to NaN. */
+INLINE vf centre_of(vf sum, int64_t values) { return vf_where(vf_equal(sum - sum, (vf){0}), sum / (float)values); }
+
 /* How a piece's sums join each channel's. Deviations are taken from the piece's own mean and merged in f64 (Chan, Golub
  * and LeVeque), so that a large mean costs no accuracy. */
 struct merging {
@@ -122,7 +125,7 @@ static void sum_dense_piece(const struct piece *piece, struct merging merging, c
             vf sums[2] = {0};
             for (int64_t i = c; i < period; i += channels)
                 sums[0] += vf_load(lanes[0] + i), sums[1] += vf_load(lanes[1] + i);
-            if (passes) vf_store(means + c, sums[0] / (float)piece->pixels);
+            if (passes) vf_store(means + c, centre_of(sums[0], piece->pixels));
             else merge_sums(merging, sums, vf_load(centres + c), first + c, second + c, (int)min(VL, channels - c));
         }
         if (passes) repeat_channels(centres, means, channels);
@@ -149,7 +152,7 @@ static void sum_piece(const struct chain_run *run, struct prefetcher next, const
             if (w) add_up(v + at, w + at, centre, count, step, (int)rest, sums);
             else add_up(v + at, NULL, centre, count, step, (int)rest, sums);
             if (deviations) {
-                centre = (planar ? sum_lanes(sums[0]) : sums[0]) / (float)values;
+                centre = centre_of(planar ? sum_lanes(sums[0]) : sums[0], values);
                 add_up(v + at, NULL, centre, count, step, (int)rest, sums);
             }
             const vmask done = first_lanes(k);

@@ -472,6 +472,7 @@ struct planar_product_plan {
     int64_t input_step;                              /* in the weights */
     const int64_t *output_places;                    /* likewise, of each group's */
     int64_t tile_pixels, tile_outputs;
+    int32_t stream; /* only if the planes are whole vectors */
     struct planar_ending ending;
 };
 

@@ -17,7 +17,7 @@ from adapter.core import registry
 from adapter.engines.cpu import contest, tiling
 
 
-def assert_same_bits(problem, cache=1):
+def assert_same_bits(problem, cache=1, directions=None):
     """Returns the most plans that a kernel had. With trials of one call, one call more tries them all."""
     rng, known, most = np.random.default_rng(0), {}, 1
     registry._forget()
@@ -26,7 +26,7 @@ def assert_same_bits(problem, cache=1):
         mock.patch.object(contest, "TRIAL", 1),
         mock.patch("adapter.engines.cpu.library.Contest", wraps=contest.Contest) as contests,
     ):
-        for direction in problem.directions:
+        for direction in directions or problem.directions:
             inputs, outputs = problem.arguments(adapter.Direction(direction))
             known |= {name: random_values(each, rng) for name, each in inputs.items() if name not in known}
             expected = run(problem, direction, "ref", known)

@@ -66,6 +66,8 @@ static void finish_in_kernel(struct finish *finish, const struct convolution_pla
             finish->residual = (const float *)args[step->operand], finish->scale = step->parameters[1].value;
         else finish->low = step->parameters[0].value, finish->high = step->parameters[1].value;
     }
+    /* A target that is the residual has just been read into the cache. */
+    finish->stream = plan->target.stream && args[1] % (4 * VL) == 0 && (const void *)finish->residual != finish->out;
 }
 
 /* From the count of differing bits to the sum of products, over the taps that count. */

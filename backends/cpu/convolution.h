@@ -32,6 +32,7 @@ struct finish {
     int32_t *out;
     const float *residual;
     float scale, low, high;
+    bool stream; /* past the cache; `out` is then f32 in whole, aligned vectors */
 };
 
 /* Some panels of one tile. Their sums, with the bias, go to `sums`; or, if `finish` has an `out`, are finished there.

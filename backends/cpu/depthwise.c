@@ -81,13 +81,14 @@ INLINE int result_type(struct shape shape, const struct task *task) {
     return shape.type == BF16 && task->finish.out ? BF16 : F32;
 }
 
-INLINE void store_run(struct shape shape, int type, bool whole, int lanes, const struct outputs *run, uint64_t c,
-                      vf sums[SUMS][2]) {
+INLINE void store_run(struct shape shape, int type, bool whole, bool stream, int lanes, const struct outputs *run,
+                      uint64_t c, vf sums[SUMS][2]) {
     const char *to = element(run->to, c, type);
     UNROLLED (int u = 0; u < outputs_of(shape); u++, to = opaque(element(to, run->pitch, type))) {
         if (!whole && u >= run->count) break;
         UNROLLED (int v = 0; v < shape.vectors; v++)
-            store_lanes(element(to, v * VL, type), (vi)sums[u][v], type, lanes);
+            if (stream) stream_vector(element(to, v * VL, type), (vi)sums[u][v]);
+            else store_lanes(element(to, v * VL, type), (vi)sums[u][v], type, lanes);
     }
 }
 
@@ -110,7 +111,8 @@ INLINE void convolve_run(struct shape shape, bool whole, bool full, const struct
         const float *panel = panels + c / PANEL * panel_size + c % PANEL;
         for (int line = 0; fetches && line < outputs * vectors * VL;
              line += LINE) { /* the next run's, in the order of memory */
-            prefetch(element(run.to, outputs * (run.pitch + c) + line, result_type(shape, task)), 0);
+            if (!task->finish.stream)
+                prefetch(element(run.to, outputs * (run.pitch + c) + line, result_type(shape, task)), 0);
             UNROLLED (int i = 0; i < stride * stride; i++) {
                 const int64_t at = run.end[-1 - i / stride * group_size / inputs].patch +
                                    stride * (outputs * (run.step + c) + line) + i % stride * LINE;
@@ -132,8 +134,9 @@ INLINE void convolve_run(struct shape shape, bool whole, bool full, const struct
                         scale * (vf)load_lanes(element(run.residual, u * run.pitch + c + v * VL, added), added, lanes);
         if (clamps)
             EACH (u, v) sums[u][v] = vf_clamp(sums[u][v], vf_splat(task->finish.low), vf_splat(task->finish.high));
-        if (result_type(shape, task) == BF16) store_run(shape, BF16, whole, lanes, &run, c, sums);
-        else store_run(shape, F32, whole, lanes, &run, c, sums);
+        if (result_type(shape, task) == BF16) store_run(shape, BF16, whole, false, lanes, &run, c, sums);
+        else if (type == F32 && full && task->finish.stream) store_run(shape, F32, whole, true, lanes, &run, c, sums);
+        else store_run(shape, F32, whole, false, lanes, &run, c, sums);
     }
 }
 

@@ -17,6 +17,7 @@ struct row {
     int64_t taps;                /* rows of them */
     int64_t width, pitch;        /* the source's columns, and the step between outputs */
     const struct finish *finish; /* unless the sums are stored as they are */
+    bool stream;
 };
 
 #define EACH_OUTPUT(u) UNROLLED (int u = 0; u < shape.outputs; u++)
@@ -49,7 +50,10 @@ INLINE void sum_run(struct shape shape, bool at_edge, const struct row *row, int
     if (finish && row->residual) EACH_OUTPUT(u) sums[u] += finish->scale * vf_load(row->residual + (x + u) * VL);
     if (finish) EACH_OUTPUT(u) sums[u] = vf_clamp(sums[u], vf_splat(finish->low), vf_splat(finish->high));
     int32_t *to = row->to + x * row->pitch;
-    if (row->pitch == VL && !(done && row->residual)) {
+    if (row->stream) {
+        EACH_OUTPUT(u)
+        if (u >= done) stream_vector(to + u * VL, (vi)sums[u]);
+    } else if (row->pitch == VL && !(done && row->residual)) {
         EACH_OUTPUT(u) vf_store(to + u * VL, sums[u]);
     } else { /* the residual may be the target, and what is done would have it twice */
         EACH_OUTPUT(u)
@@ -120,7 +124,8 @@ INLINE void convolve_image(int side, int stride, const struct task *task, int64_
                       .bias = bias,
                       .width = w->source,
                       .pitch = finish->out ? VL : task->pitch,
-                      .finish = finish->out && plan->chain.count ? finish : NULL};
+                      .finish = finish->out && plan->chain.count ? finish : NULL,
+                      .stream = finish->stream};
     const int64_t row_pitch = row.pitch * (finish->out ? w->target : count);
     int64_t first = finish->out
                         ? image_offset(&plan->target, image, task->channel, tile->first[H] * w->target + tile->first[W])

@@ -63,7 +63,10 @@ INLINE void store_sums(struct shape shape, const struct row *row, vf sums[], int
             sums[u] += finish->scale * (vf)load_bytes(from, 4 * lanes);
     }
     if (finish) EACH_OUTPUT(u) sums[u] = vf_clamp(sums[u], vf_splat(finish->low), vf_splat(finish->high));
-    if (lanes == VL && !(done && row->residual)) {
+    if (row->stream) {
+        EACH_PLACE (u, to, (char *)row->to + at)
+            if (u >= done) stream_vector(to, (vi)sums[u]);
+    } else if (lanes == VL && !(done && row->residual)) {
         EACH_PLACE (u, to, (char *)row->to + at) vf_store(to, sums[u]);
     } else { /* the residual may be the target, and what is done would have it twice */
         EACH_PLACE (u, to, (char *)row->to + at) {
@@ -113,7 +116,7 @@ INLINE const struct set *sum_run(struct shape shape, const struct row *row, cons
             default: __builtin_unreachable();
             }
         }
-    for (const struct line *line = last - min(last - first, row->fetched_lines); line < last; line++)
+    for (const struct line *line = last - min(last - first, row->fetched_lines); line < last; line += row->group_size)
         for (int64_t i = x * step, end = i + shape.outputs * step; i < end; i += row->column)
             prefetch(source, line->source + row->below + i);
     if (integers) add_to_totals(shape, sums, totals, pitch);

@@ -42,6 +42,7 @@ struct row {
     int32_t group_size;
     int32_t offset; /* added to each byte */
     bool zeroes;    /* the lanes past the last channel */
+    bool stream;
 };
 
 /* It sums runs of `outputs`. The tile's last run overlaps the one before. */

@@ -114,12 +114,13 @@ void convolve_taps(const struct task *task) {
                       .finish = task->finish.out && plan->chain.count ? &task->finish : NULL,
                       .step = size * w->stride * w->pitch,
                       .pitch = 4 * w->period * (task->finish.out ? plan->target.block : task->pitch),
-                      .fetched_lines = plan->prefetch && plan->group_size == 1 ? axes[H].stride : 0,
+                      .fetched_lines = plan->prefetch ? axes[H].stride * plan->group_size : 0,
                       .below = size * axes[H].stride * axes[H].pitch,
                       .column = max(64, size * w->pitch),
                       .group_size = plan->group_size,
                       .offset = plan->patch.offset,
-                      .zeroes = plan->by_planes};
+                      .zeroes = plan->by_planes,
+                      .stream = task->finish.stream};
     const enum reading reading = size == 1                ? BYTES
                                  : plan->group_size == VL ? ONE_GROUP
                                  : plan->group_size > 1   ? plan->integers ? INTEGER_GROUPS : GROUPS

@@ -1,6 +1,8 @@
 /* The direct algorithm: the micro-kernel's rows are target positions, and its segments the taps. */
 #include "convolution.h"
 
+enum { LEAD = 2048 }; /* words of the source, that are on their way from memory */
+
 /* Of one output, if `lengthwise`. The last vector that is widened may pass the end. */
 INLINE int64_t widened_length(const struct convolution_plan *plan) { return round_up(plan->chunk_words, VL) + VL; }
 
@@ -162,6 +164,14 @@ static void choose_rows(const struct task *task, const struct chunk *chunk, cons
     } while (to += count[W], next_position(at, count, W));
 }
 
+/* Where the weights stay in the cache, each panel fetches its share of the next rows. One alone keeps just ahead. */
+INLINE const void *rows_to_fetch(const struct task *task, int64_t panel, const struct product *p) {
+    const struct convolution_plan *plan = task->plan;
+    const int64_t words = plan->patch.words, share = plan->width * p->next_bytes / 4;
+    const int64_t lead = task->panels > 1 ? p->row_count : min(p->row_count, 2 * BLOCK_ROWS + LEAD / words);
+    return element(task->patch, p->rows->a + (lead + (panel - task->panel) * share) * words, F32);
+}
+
 /* `first` is the tile's place in the target. Returns the panels done: several as streams, and otherwise
  * a last one of one vector goes with this one. */
 static int multiply_panel(const struct task *task, const struct phase *phase, const struct batch *batch, int64_t panel,
@@ -199,11 +209,7 @@ static int multiply_panel(const struct task *task, const struct phase *phase, co
         p->out = last && task->finish.out ? task->finish.out + in_words(plan, first + channel) : NULL;
         if (p->dense)
             (p->lengthwise ? widen_lengthwise : widen_chunk)(task, widened, panel, p->segments, p->segment_count);
-        if (plan->prefetch) /* the weights stay in the cache, so each panel fetches its share of the next rows */
-            p->next = element(task->patch,
-                              p->rows->a + (p->row_count + (panel - task->panel) * plan->width * p->next_bytes / 4) *
-                                               plan->patch.words,
-                              F32);
+        if (plan->prefetch) p->next = rows_to_fetch(task, panel, p);
         else if (p->segment_count && p->dot != NIBBLES && !plan->plain_steps[0])
             p->next = weights_at(task, panel + last * panels, phase->segments[next->segment].panel);
         (p->lengthwise ? multiply_lengthwise : plan->streams ? multiply_streams : multiply)(p);
@@ -225,6 +231,7 @@ void convolve_direct(const struct task *task) {
                         .type = plan->weights_type,
                         .zero_point = plan->weights_zero_point,
                         .is_uncut = is_uncut(task, tile_size(&plan->patch)),
+                        .stream = finish->stream,
                         .scale = finish->scale,
                         .low = finish->low,
                         .high = finish->high};

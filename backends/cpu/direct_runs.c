@@ -24,6 +24,7 @@ struct row {
     int64_t tap_step;            /* bytes, in the weights */
     int64_t pitch, vector_step;  /* bytes, in the target */
     const struct finish *finish; /* unless the sums are stored as they are */
+    bool stream;
 };
 
 struct run {
@@ -80,6 +81,11 @@ INLINE void store_run(struct shape shape, const struct row *row, const struct ru
     }
     if (finish)
         EACH_SUM (u, v) sums[u][v] = vf_clamp(sums[u][v], vf_splat(finish->low), vf_splat(finish->high));
+    if (row->stream) {
+        EACH_PLACE (u, to, run->to)
+            if (u >= run->done) stream_vector(to + v * beside, (vi)sums[u][v]);
+        return;
+    }
     const int done = run->residual ? run->done : 0; /* it may be the target, and what is done would have it twice */
     if (done || (VL < 16 && bytes < 4 * VL)) {
         EACH_PLACE (u, to, run->to)
@@ -202,7 +208,8 @@ void convolve_runs(const struct task *task) {
     struct row row = {.tap_step = 4 * (plan->flip ? -inputs : inputs) * plan->width,
                       .pitch = 4 * (finish->out ? plan->target.block : task->pitch),
                       .vector_step = 4 * VL * (finish->out && plan->target.block == VL ? plan->target.pixels : 1),
-                      .finish = finish->out && plan->chain.count ? finish : NULL};
+                      .finish = finish->out && plan->chain.count ? finish : NULL,
+                      .stream = finish->stream};
     for (int64_t channel = task->channel; channel < task->channel + task->channels; channel += plan->outputs) {
         const int64_t group = channel / plan->outputs, lane = group * inputs % VL;
         if (channel == task->channel || inputs % VL) list_lines(plan, loop->shape, lane, lines);

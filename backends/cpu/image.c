@@ -32,8 +32,11 @@ static void write_planes(void *to, const struct image *image, const struct piece
                          bool floats) {
     const int type = image->type;
     if (type == (floats ? F32 : S32)) {
-        transpose_runs(&(struct rows){.base = to, .stride = image->pixels, .width = piece->pixels},
-                       &(struct runs){lanes, NULL, piece->pitch, piece->pixels, piece->channels, S32, 0});
+        const bool are_lines = ((uintptr_t)to / 4 | image->pixels | piece->pixels) % LINE == 0;
+        transpose_runs(
+            &(struct rows){
+                .base = to, .stride = image->pixels, .width = piece->pixels, .stream = image->stream && are_lines},
+            &(struct runs){lanes, NULL, piece->pitch, piece->pixels, piece->channels, S32, 0});
         return;
     }
     _Alignas(64) int32_t planes[SIDE * SIDE];

@@ -7,11 +7,13 @@
 #include "rows.h"
 
 enum { FEWER_ROWS = 4 }; /* with which blocks fill any even number of outputs */
+enum { AHEAD = 512 };    /* bytes of each plane, from those read to those fetched */
 
 struct job {
     const struct planar_product_plan *plan;
     const float *source;
     struct ending ending;
+    bool stream;
 };
 
 /* Up to a panel of pixels, for a task's outputs. */
@@ -31,8 +33,8 @@ struct shape {
 
 #define EACH_VECTOR(v) UNROLLED (int v = 0; v < shape.vectors; v++)
 
-INLINE void store_block(struct shape shape, const struct job *job, const struct panel *panel, int64_t output,
-                        vf sums[BLOCK_ROWS][BLOCK_VECTORS]) {
+INLINE void store_block(struct shape shape, bool stream, const struct job *job, const struct panel *panel,
+                        int64_t output, vf sums[BLOCK_ROWS][BLOCK_VECTORS]) {
     const int64_t pixels = job->plan->pixels;
     float *to = panel->target + output * pixels;
     UNROLLED (int r = 0; r < shape.rows; r++, to = (float *)opaque(element(to, pixels, F32))) {
@@ -41,13 +43,14 @@ INLINE void store_block(struct shape shape, const struct job *job, const struct 
             const int lanes = v < shape.vectors - 1 ? VL : panel->last_lanes;
             if (!job->ending.only_stores)
                 sums[r][v] = adjusted(&job->ending, sums[r][v], to + v * VL - job->ending.target, lanes);
-            store_bytes(to + v * VL, (vi)sums[r][v], 4 * lanes);
-            if (v * VL % LINE == 0) __builtin_prefetch(element(to, (shape.vectors + v) * VL, F32), 1, 2);
+            if (stream) stream_vector(to + v * VL, (vi)sums[r][v]);
+            else store_bytes(to + v * VL, (vi)sums[r][v], 4 * lanes);
+            if (!stream && v * VL % LINE == 0) __builtin_prefetch(element(to, (shape.vectors + v) * VL, F32), 1, 2);
         }
     }
 }
 
-/* Rows past the last output repeat it. Each input also fetches one line of its next pixels, `ahead` bytes on. */
+/* Rows past the last output repeat it. Each input also fetches every other line of a later panel, `ahead` bytes on. */
 INLINE void multiply_block(struct shape shape, const struct job *job, const struct panel *panel, int64_t output,
                            int64_t ahead) {
     const int64_t pixels = job->plan->pixels, step = job->plan->input_step;
@@ -61,6 +64,7 @@ INLINE void multiply_block(struct shape shape, const struct job *job, const stru
         weights[r] = (const float *)opaque(job->ending.weights + panel->places[row]);
         EACH_VECTOR (v) sums[r][v] = vf_splat(panel->bias ? panel->bias[row] : 0);
     }
+    const bool is_alone = shape.stages && shape.rows == FEWER_ROWS; /* or nearly */
     const int64_t next_step = ahead ? pixels : 0;
     _Pragma("GCC unroll 2") for (int64_t at = 0, end = job->plan->inputs * step; at != end; at += step) {
         vf x[BLOCK_VECTORS];
@@ -70,19 +74,21 @@ INLINE void multiply_block(struct shape shape, const struct job *job, const stru
                                            : load_where(tail, from + v * VL);
             if (shape.stages) vf_store(staged + v * VL, x[v]);
         }
-        __builtin_prefetch(next, 0, 2);
+        UNROLLED (int line = 0; line < 4 * PANEL; line += is_alone ? 64 : 128) __builtin_prefetch(next + line, 0, 2);
         from = element(from, pixels, F32), next = element(next, next_step, F32), staged += PANEL;
         UNROLLED (int r = 0; r < shape.rows; r++) {
             const vf weight = vf_splat(weights[r][at]);
             EACH_VECTOR (v) sums[r][v] = add_times(sums[r][v], x[v], weight);
         }
     }
-    store_block(shape, (const struct job *)opaque(job), (const struct panel *)opaque(panel), output, sums);
+    job = (const struct job *)opaque(job), panel = (const struct panel *)opaque(panel);
+    if (job->stream) store_block(shape, true, job, panel, output, sums);
+    else store_block(shape, false, job, panel, output, sums);
 }
 
 INLINE void multiply_panel(int vectors, const struct job *job, const struct panel *panel) {
     for (int64_t output = 0, rows, line = 0; output < panel->outputs; output += rows, line += 64) {
-        const int64_t left = panel->outputs - output, ahead = line < 4 * PANEL ? 4 * vectors * VL + line : 0;
+        const int64_t left = panel->outputs - output, ahead = line < 2 * PANEL ? AHEAD + line : 0;
         rows = left <= FEWER_ROWS || left == 2 * FEWER_ROWS ? FEWER_ROWS : BLOCK_ROWS;
 #define BLOCK(rows, stages) multiply_block((struct shape){rows, vectors, stages}, job, panel, output, ahead)
         if (rows == BLOCK_ROWS) output ? BLOCK(BLOCK_ROWS, false) : BLOCK(BLOCK_ROWS, true);
@@ -114,7 +120,8 @@ static void run_task(const void *context, void *scratch, int64_t task) {
 }
 
 KERNEL(planar_product) {
-    const struct job job = {plan, (const float *)args[0], ending_of(&plan->ending, args)};
+    const struct job job = {plan, (const float *)args[0], ending_of(&plan->ending, args),
+                            plan->stream && args[1] % (4 * VL) == 0};
     const int64_t tiles = ceil_div(plan->outputs, plan->tile_outputs) * ceil_div(plan->pixels, plan->tile_pixels);
     const size_t bytes = 4 * plan->inputs * PANEL;
     return parallel(threads, (struct work){run_task, &job, plan->images * plan->groups * tiles, bytes, 0});

@@ -160,7 +160,7 @@ INLINE uintptr_t multiply_usual_block(int dot, int vectors, bool ragged, bool tw
     const int32_t *a[BLOCK_ROWS], *b = p->b;
     UNROLLED (int r = 0; r < rows; r++) {
         if (walk != MOVING) a[r] = (const int32_t *)opaque(p->a + places[r].a);
-        if (!paces(dot, vectors)) fetch_row(dot, vectors, usual->result + field_of(soon + r, usual->field));
+        if (!paces(dot, vectors)) fetch_usual(dot, vectors, usual, soon + r);
     }
     for (int64_t i = 0; walk == MOVING && i < p->segment_count; b += p->segments[i++].length * VL) {
         UNROLLED (int r = 0; r < rows; r++) a[r] = (const int32_t *)opaque(p->a + p->segments[i].patch + places[r].a);
@@ -171,8 +171,7 @@ INLINE uintptr_t multiply_usual_block(int dot, int vectors, bool ragged, bool tw
     int64_t at = 0;
     for (; walk != MOVING && unrolls(dot, vectors) && at < usual->unrolled_words; next += usual->next_step) {
         fetch_weights(vectors, next, usual->next_step);
-        if (paces(dot, vectors) && soon < fetched)
-            fetch_row(dot, vectors, usual->result + field_of(soon++, usual->field));
+        if (paces(dot, vectors) && soon < fetched) fetch_usual(dot, vectors, usual, soon++);
         UNROLLED (int u = 0; u < UNROLL; u++, b += width) {
             if (!__builtin_constant_p(width)) b = (const int32_t *)opaque(b);
             add_word(dot, rows, vectors, two_banks && u % 2 ? others : sums, a,
@@ -189,8 +188,7 @@ INLINE uintptr_t multiply_usual_block(int dot, int vectors, bool ragged, bool tw
         add_word(dot, rows, vectors, sums, a, walk == LISTED ? usual->listed[at] : at, b, beside);
         at = (int64_t)opaque((const void *)(at + 1));
     }
-    while (paces(dot, vectors) && soon < fetched)
-        fetch_row(dot, vectors, usual->result + field_of(soon++, usual->field));
+    while (paces(dot, vectors) && soon < fetched) fetch_usual(dot, vectors, usual, soon++);
     if (two_banks) {
         EACH_SUM (r, v) sums[r][v] = add_words(dot, sums[r][v], others[r][v]);
     }

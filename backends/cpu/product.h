@@ -37,6 +37,7 @@ struct product {
     int64_t lengthwise;   /* for that kernel, whose B is (outputs, words): the step between outputs */
     bool dense;           /* each segment of B follows the one before, wherever it says that it is */
     bool continues;
+    bool stream;   /* `out` may be written past the cache: it is f32 in whole, aligned vectors */
     bool is_uncut; /* it has the same rows whatever the number of threads */
     const int32_t *bias;
     int32_t *partial, *out;

@@ -135,13 +135,21 @@ struct usual {
     const struct row_place *last; /* the rows of the last block */
     int32_t *result;
     int64_t field, words, unrolled_words, next_step; /* `field` is the offset in a row_place of the result's place */
-    bool only_stores;
+    const int32_t *fetched;                          /* with `fetched_field`: the result, or if that is streamed, A */
+    int64_t fetched_field;
+    bool only_stores, stream;
     int64_t listed[MOST_LISTED];
 };
 
 INLINE int64_t field_of(const struct row_place *place, int64_t field) {
     return *(const int64_t *)((const char *)place + field);
 }
+
+INLINE void fetch_usual(int dot, int vectors, const struct usual *usual, const struct row_place *place) {
+    fetch_row(dot, vectors, usual->fetched + field_of(place, usual->fetched_field));
+}
+
+INLINE bool streams_result(int dot, const struct product *p) { return dot == FLOATS && p->stream && p->out; }
 
 INLINE void prepare_usual(int dot, int vectors, int64_t width, const struct product *p, int64_t words,
                           int64_t next_step, struct usual *usual) {
@@ -151,7 +159,9 @@ INLINE void prepare_usual(int dot, int vectors, int64_t width, const struct prod
     usual->words = words, usual->unrolled_words = words & -UNROLL, usual->next_step = next_step;
     usual->result = final ? p->out : p->partial;
     usual->field = final ? offsetof(struct row_place, out) : offsetof(struct row_place, partial);
-    usual->only_stores = needs_no_adjusting(dot, p);
+    usual->only_stores = needs_no_adjusting(dot, p), usual->stream = streams_result(dot, p);
+    usual->fetched = usual->stream ? p->a : usual->result;
+    usual->fetched_field = usual->stream ? (int64_t)offsetof(struct row_place, a) : usual->field;
     if (!p->dense) usual->p.b += p->segments->panel * width;
 }
 
@@ -169,6 +179,10 @@ INLINE void store_usual(int dot, int vectors, bool ragged, vi sums[][MOST_VECTOR
     int32_t *result[MOST_VECTORS];
     const int64_t field = usual->field;
     UNROLLED (int v = 0; v < vectors; v++) result[v] = (int32_t *)opaque(usual->result + v * VL);
+    if (dot == FLOATS && !ragged && usual->stream) {
+        EACH_SUM (r, v) stream_vector(result[v] + places[r].out, sums[r][v]);
+        return;
+    }
     UNROLLED (int r = 0; r < rows; r++) {
         const int64_t place = field_of(places + r, field);
         UNROLLED (int v = 0; v < vectors; v++)

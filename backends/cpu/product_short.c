@@ -26,6 +26,10 @@ INLINE void pass_rows(int words, int vectors, bool only_stores, const struct pro
         }
         if (!only_stores) adjust(FLOATS, 1, vectors, bytes, sums, &p, row);
         int32_t *const to = result + field_of(row, field);
+        if (streams_result(FLOATS, &p)) {
+            UNROLLED (int v = 0; v < vectors; v++) stream_vector(to + v * VL, sums[0][v]);
+            continue;
+        }
         if (ahead > AHEAD * vectors * VL) fetch_row(FLOATS, vectors, element(to, ahead, F32)); /* they lie apart */
         UNROLLED (int v = 0; v < vectors; v++) store_bytes(to + v * VL, sums[0][v], v == vectors - 1 ? bytes : 4 * VL);
     }

@@ -16,11 +16,11 @@ INLINE void multiply_twin_block(int eights, const struct usual *usual, const vi 
     const struct row_place *soon = places + rows < usual->last ? places + rows : usual->last;
     UNROLLED (int r = 0; r < rows; r++) {
         a[r] = (const int32_t *)opaque(usual->p.a + places[r].a);
-        fetch_row(FLOATS, vectors, usual->result + field_of(soon + r, usual->field));
+        fetch_usual(FLOATS, vectors, usual, soon + r);
     }
     const int64_t next_step = usual->next_step;
     for (const int64_t *at = usual->listed, *end = at + usual->words; at < end; at += UNROLL / 2, next += next_step) {
-        __builtin_prefetch((const void *)next, 0, 2);
+        fetch_weights(2, next, next_step);
         UNROLLED (int u = 0; u < UNROLL / 2; u++, b += eights) {
             vi weights[MOST_VECTORS];
             UNROLLED (int v = 0; v < eights; v++) weights[v] = b[v];
@@ -41,7 +41,7 @@ INLINE void multiply_twin_block(int eights, const struct usual *usual, const vi 
 INLINE void multiply_twins(int eights, const struct product *p, int64_t words) {
     struct usual usual;
     const int64_t width = panel_width(1, p), blocks = p->row_count / BLOCK_ROWS;
-    const int64_t next_step = fetch_step(1, p, width, blocks);
+    const int64_t next_step = fetch_step(2, p, width, blocks);
     prepare_usual(FLOATS, (eights + 1) / 2, width, p, words / 2, next_step, &usual);
     UNROLLED (int v = eights - 1; v >= 0; v--) /* the first word's sums start from the bias, as a first bank does */
         usual.bias[v] = vi_permute(usual.bias[v / 2], lane_numbers() / 2 + v % 2 * 8) & (lane_numbers() % 2 - 1);

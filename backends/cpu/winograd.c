@@ -189,13 +189,14 @@ INLINE void restore_tile(struct method method, const struct task *task, const st
             UNROLLED (int x = 0; x < m; x++) {
                 if (x >= width) break;
                 const int64_t place = first + y * down + x * across + i;
-                prefetch(to, 4 * (place + m * across)); /* for the next tile */
+                if (!finish.stream) prefetch(to, 4 * (place + m * across)); /* for the next tile */
                 const vi sum = type == F32 ? out[x] : divide_exactly(method, out[x]);
                 vi v = add(type, sum, type != F32 && continues ? load_bytes(to + place, bytes) : bias);
                 if (type == F32 && finish.residual)
                     v = (vi)((vf)v + finish.scale * (vf)load_bytes(finish.residual + place, bytes));
                 if (type == F32 && finish.out) v = (vi)vf_clamp((vf)v, vf_splat(finish.low), vf_splat(finish.high));
-                store_bytes(to + place, v, bytes);
+                if (type == F32 && finish.stream) stream_vector(to + place, v);
+                else store_bytes(to + place, v, bytes);
             }
         }
     }

@@ -13,7 +13,7 @@ from adapter.engines.cpu.chain import image, native_descs
 from adapter.engines.cpu.convolution import is_depthwise
 from adapter.engines.cpu.library import Argument, Isa, Kernel, Run, chosen_isa, constant, implements, in_turn
 from adapter.engines.cpu.planar import ending, plain_ending, require_planes
-from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks
+from adapter.engines.cpu.tiling import ceil_div, even_piece, few_tasks, stream_choices
 from adapter.engines.cpu.weighted import (
     FORWARD_OR_DATA,
     Pass,
@@ -123,7 +123,9 @@ def _kernel(isa: Isa, sizes: _Sizes, width: int, ends: dict[str, float], most_ou
     kernel = Kernel("planar_product", isa, prod(sizes) / 4 + 2 * matrices * outputs * pixels)
     panels, lanes = np.divmod(np.arange(outputs), width)
     panels = panels + np.arange(sizes.groups)[:, None] * ceil_div(outputs, width)
+    may_stream = pixels % isa.lanes == 0 and any(stream_choices(4 * matrices * (inputs + outputs) * pixels))
     return kernel.fill(
+        [{"stream": may_stream}, {"stream": False}],
         **sizes._asdict(),
         input_step=width,
         output_places=kernel.table("int64_t", (panels * inputs * width + lanes).ravel().tolist()),

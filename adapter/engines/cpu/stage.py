@@ -254,7 +254,8 @@ class Stage:
         """Whether fetching the next part of a source that is read in place repays its instructions."""
         source, target = self.work.descs[self.work.source], self.work.descs[self.work.target]
         if self.dot == "depthwise" and not sliding:
-            return outgrows_cache(source, target) and self.axes[3].stride <= 2 * self.axes[3].axis.kernel
+            is_cheap = self.group_size > 1 and source.nbytes > 4 * PATCH * 4  # beside so many products
+            return (is_cheap or outgrows_cache(source, target)) and self.axes[3].stride <= 2 * self.axes[3].axis.kernel
         return tile_panels == self.panels and (self.is_light or (sliding and source.nbytes > 4 * PATCH * 4))
 
     def _chunk(self, in_place: bool) -> int:

@@ -13,7 +13,7 @@ from adapter.core.protocols import Plan, require
 from adapter.engines.cpu.chain import Chain, image, native_descs
 from adapter.engines.cpu.large_bias import unless_bias_is_large
 from adapter.engines.cpu.library import Argument, Isa, Kernel, constant, type_code
-from adapter.engines.cpu.tiling import round_up
+from adapter.engines.cpu.tiling import round_up, stream_choices
 from adapter.layout import DataType, FormatTag, MemoryDesc
 from adapter.layout.tag import channels_blocked_tag, spell
 from adapter.primitives import post
@@ -221,6 +221,15 @@ class Pass:
         return is_bytes and are_alike and bool(np.abs(self.problem._quants.dst.scale) < 1e30)
 
     def plan(self, fields: dict[str, Any]) -> Plan:
-        return Plan(
-            self.descs, unless_bias_is_large(self.problem, self.isa, self.kernel.fill(**fields).on(*self.arguments))
-        )
+        choices = [{"target": fields["target"] | {"stream": each}} for each in (self._may_stream(fields), False)]
+        run = self.kernel.fill(choices, **fields).on(*self.arguments)
+        return Plan(self.descs, unless_bias_is_large(self.problem, self.isa, run))
+
+    def _may_stream(self, fields: dict[str, Any]) -> bool:
+        """Whether to try writing past the cache, which takes whole vectors of f32."""
+        target, lanes = fields["target"], self.isa.lanes
+        if target["type"] != constant("f32"):
+            return False
+        are_planes = target["block"] == 1 < target["channels"] and target["pixels"] % 16 == 0
+        is_whole = are_planes or target["block"] % lanes == 0 == fields["outputs"] % lanes
+        return is_whole and any(stream_choices(self.descs[self.source].nbytes + self.descs[self.target].nbytes))

@@ -309,8 +309,7 @@ struct chain {
 };
 
 /* ---- pointwise: src, dst, and the chain's arguments ----
- * ---- channel_sums: src, zeroed f64 sums as (splits, 2, images or 1, channels) and then (splits), and the chain's
- * arguments ---- */
+ * ---- channel_sums: src, f64 sums as (2, images or 1, channels) or 0, and the chain's arguments ---- */
 
 /* Of a dense piece: the most channels; and for its sums, the most lanes until a pixel starts a vector again. */
 enum { MOST_DENSE = 256, MOST_PERIOD = 512 };
@@ -331,12 +330,21 @@ struct channel_sums_plan {
     int32_t second, per_image;
     struct chain factor; /* for PRODUCTS: it adds the other factor to zero */
     int64_t splits;
+    int32_t rounded[2]; /* the arguments that take each sum as f32, or 0 */
 };
 
-/* ---- batch_norm_factors: the variance, the scale or 0, and each scale / sqrt(variance + epsilon) ---- */
+/* ---- batch_norm_factors: the variance, the scale or 0, each scale / sqrt(variance + epsilon), and what its `use`
+ * lists. The sums are a channel_sums' ---- */
+
+enum factors_use {
+    GIVEN_STATISTICS,
+    BATCH_STATISTICS, /* the sums, the shift or 0; and it writes the variance, the mean, and what to add */
+    NORM_GRADIENT     /* the sums; and it writes diff_dst's mean, src's slope, and diff_scale and diff_shift or 0 */
+};
 
 struct batch_norm_factors_plan {
-    int64_t channels;
+    int32_t use;
+    int64_t channels, count; /* of each channel's values */
     double epsilon;
 };
 

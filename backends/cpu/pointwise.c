@@ -1,5 +1,6 @@
 /* A chain over a whole tensor: stored, or summed by channel. */
 #include "chain.h"
+#include "spare.h"
 
 struct job {
     const struct pointwise_plan *plan;
@@ -7,6 +8,8 @@ struct job {
     const uintptr_t *args;
     int64_t pixel_tiles, channel_tiles;
     size_t piece_bytes;
+    double *splits;      /* their sums, and then their counts of values */
+    int64_t split_pitch; /* of each row of sums: whole vectors */
 };
 
 INLINE int64_t pitch_of(const struct pointwise_plan *plan, int64_t channels) {
@@ -19,7 +22,9 @@ static struct job make_job(const struct pointwise_plan *plan, const uintptr_t *a
                         args,
                         ceil_div(plan->src.pixels, plan->tile_pixels),
                         ceil_div(plan->src.channels, plan->tile_channels),
-                        round_up(4 * plan->tile_pixels * pitch_of(plan, plan->tile_channels), 64)};
+                        round_up(4 * plan->tile_pixels * pitch_of(plan, plan->tile_channels), 64),
+                        NULL,
+                        0};
 }
 
 /* Read a piece, unless it can be used where it lies. */
@@ -165,18 +170,22 @@ static void sum_piece(const struct chain_run *run, struct prefetcher next, const
     }
 }
 
-/* One split of the pieces that hold some channels. Each split also leaves its count of values, after the sums. */
+INLINE int64_t summed_channels(const struct channel_sums_plan *plan) {
+    return plan->values.planar ? plan->values.src.pixels : plan->values.src.channels;
+}
+
+/* One split of the pieces that hold some channels. */
 static void sum_channels(const void *context, void *scratch, int64_t task) {
     const struct job *job = context;
     const struct channel_sums_plan *plan = job->sums;
     const bool planar = plan->values.planar;
-    const int64_t channels = planar ? plan->values.src.pixels : plan->values.src.channels;
+    const int64_t channels = summed_channels(plan), size = job->split_pitch;
     const int64_t along = planar ? job->channel_tiles : job->pixel_tiles,
                   results = plan->per_image ? plan->values.images : 1;
     const int64_t tile = next_digit(&task, planar ? job->pixel_tiles : job->channel_tiles),
                   result = next_digit(&task, results), split = task;
-    const int64_t pieces = along * (plan->per_image ? 1 : plan->values.images), size = results * channels;
-    double *sums = (double *)job->args[1] + 2 * split * size + result * channels;
+    const int64_t pieces = along * (plan->per_image ? 1 : plan->values.images);
+    double *sums = job->splits + 2 * split * size + result * channels;
     int32_t *factor = (int32_t *)((char *)scratch + 2 * job->piece_bytes),
             *zeros = (int32_t *)((char *)scratch + 3 * job->piece_bytes);
     int64_t before = 0;
@@ -193,13 +202,46 @@ static void sum_channels(const void *context, void *scratch, int64_t task) {
                   first + size);
         before += planar ? run.piece.channels : run.piece.pixels;
     }
-    if (!tile && !result) ((double *)job->args[1])[2 * plan->splits * size + split] = before;
+    if (!tile && !result) job->splits[2 * plan->splits * size + split] = before;
+}
+
+/* Into the first, as pieces are merged. */
+static void merge_splits(const struct job *job) {
+    const int64_t splits = job->sums->splits, size = job->split_pitch / (VL / 2);
+    const double *counts = job->splits + 2 * splits * job->split_pitch;
+    vd *const sums = (vd *)job->splits;
+    double before = counts[0];
+    for (int64_t split = 1; split < splits; before += counts[split++]) {
+        const vd *more = sums + 2 * split * size;
+        const double share = 1 / counts[split], earlier_share = 1 / before, weight = 1 / (share + earlier_share);
+        for (int64_t i = 0; job->sums->second == SQUARED_DEVIATIONS && i < size; i++) {
+            const vd gap = more[i] * share - sums[i] * earlier_share;
+            sums[size + i] += gap * gap * weight;
+        }
+        for (int64_t i = 0; i < 2 * size; i++) sums[i] += more[i];
+    }
+}
+
+static void write_sums(const struct job *job, int64_t size) {
+    for (int k = 0; k < 2; k++) {
+        const double *row = job->splits + k * job->split_pitch;
+        if (job->args[1]) memcpy((double *)job->args[1] + k * size, row, size * sizeof *row);
+        for (int64_t i = 0; job->sums->rounded[k] && i < size; i += VL)
+            store_bytes((float *)job->args[job->sums->rounded[k]] + i, narrow_halves((const vd *)(row + i), true),
+                        4 * (int)min(VL, size - i));
+    }
 }
 
 KERNEL(channel_sums) {
     struct job job = make_job(&plan->values, args);
-    job.sums = plan;
-    const int64_t tasks = (plan->values.planar ? job.pixel_tiles : job.channel_tiles) *
-                          (plan->per_image ? plan->values.images : 1) * plan->splits;
-    return parallel(threads, (struct work){sum_channels, &job, tasks, 4 * job.piece_bytes, 4 * job.piece_bytes});
+    const int64_t results = plan->per_image ? plan->values.images : 1, size = results * summed_channels(plan);
+    job.sums = plan, job.split_pitch = round_up(size, VL);
+    const size_t bytes = (2 * job.split_pitch + 1) * plan->splits * sizeof(double), scratch = 4 * job.piece_bytes;
+    if (!(job.splits = borrow(SHARED, bytes, 1))) return 1;
+    memset(job.splits, 0, bytes);
+    const int64_t tasks = (plan->values.planar ? job.pixel_tiles : job.channel_tiles) * results * plan->splits;
+    const int failed = parallel(threads, (struct work){sum_channels, &job, tasks, scratch, scratch});
+    if (!failed) merge_splits(&job), write_sums(&job, size);
+    give_back(SHARED, job.splits);
+    return failed;
 }

@@ -94,19 +94,20 @@ def forward(problem: Broadcast, direction: Direction, isa: Isa) -> Plan:
     return Plan(descs | plain, run if spread else combine)
 
 
-def _sums(isa: Isa, spans: list[_Span], dtypes: dict[str, DataType]) -> list[pieces.Sums]:
-    """Over one repeated span after another, the longest first. The first takes `values`, times `factor` if any."""
+def _sums(isa: Isa, spans: list[_Span], dtypes: dict[str, DataType]) -> list[tuple[Run, MemoryDesc]]:
+    """Over one repeated span after another, the longest first. The first takes `values`, times `factor` if any.
+
+    Each comes with the vector of `totals` that it writes.
+    """
     steps = []
     while repeated := [span for span in spans if not span.varies]:
         at = spans.index(max(repeated))
         outer, inner = (prod(span.size for span in side) for side in (spans[:at], spans[at + 1 :]))
         shape, tag = ((outer, inner, spans[at].size), "nwc") if inner > 1 else ((1, outer, spans[at].size), "ncw")
         chain = Chain({name: MemoryDesc(shape, dtype, tag) for name, dtype in dtypes.items()})
-        steps.append(
-            pieces.sums(
-                isa, chain.add("multiply", operand="factor") if "factor" in dtypes else chain, "values", per_image=True
-            )
-        )
+        chain = chain.add("multiply", operand="factor") if "factor" in dtypes else chain
+        add_up = pieces.sums(isa, chain, "values", ["totals"], per_image=True)
+        steps.append((add_up, MemoryDesc((outer * inner,), DataType.f32)))
         spans, dtypes = spans[:at] + spans[at + 1 :], {"values": DataType.f32}
     return steps
 
@@ -133,8 +134,10 @@ def _gradient(problem: Broadcast, which: int, isa: Isa, descs: Descs) -> Run:
         values = tensors["diff_dst"]
         if times:
             values = times(src0=values, src1=tensors[other], dst=tensors[target] if is_whole else None)["dst"]
-        for add_up in steps:
-            values = view_array(add_up({"values": values, "factor": tensors.get(other, values)})[0].astype(np.float32))
+        for add_up, desc in steps:
+            totals = allocate(desc, "cpu")
+            add_up({"values": values, "factor": tensors.get(other, values), "totals": totals})
+            values = totals
         if not (times and is_whole):
             copy_into(tensors[target], values._as(_ordered_as(dst, source.shape, values.dtype)))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from itertools import accumulate
 from pathlib import Path
 from sys import modules
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +19,7 @@ from adapter.core.protocols import Implementation, Outranked, Plan, require
 from adapter.core.tensor import Tensor
 from adapter.engines.cpu.contest import Contest
 from adapter.errors import EngineUnavailable
-from adapter.layout import DataType
+from adapter.layout import DataType, MemoryDesc
 
 Run = Callable[[Mapping[str, Tensor]], None]
 Argument = str | np.ndarray | None
@@ -171,3 +172,24 @@ def in_turn(steps: Sequence[Run]) -> Run:
             step(tensors)
 
     return steps[0] if len(steps) == 1 else run
+
+
+def with_scratch(steps: Sequence[Run], **nbytes: int) -> Run:
+    """In turn, with more tensors of these names and sizes, which each call allocates. They have only addresses."""
+    *offsets, total = accumulate((-(-size // 64) * 64 for size in nbytes.values()), initial=0)
+    places, desc = list(zip(nbytes, offsets, strict=True)), MemoryDesc((0,), DataType.u8)
+
+    def run(tensors: Mapping[str, Tensor]) -> None:
+        block = np.empty(total + 63, np.uint8)
+        start, tensors = (address(block) + 63) & -64, dict(tensors)
+        for name, offset in places:
+            tensors[name] = Tensor(desc, start + offset, block, True, "cpu")
+        for step in steps:
+            step(tensors)
+
+    return run
+
+
+def renamed(run: Run, **names: str) -> Run:
+    """Each of its arguments is the tensor that is named here."""
+    return lambda tensors: run({own: tensors[name] for own, name in names.items()})

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from math import lcm, prod
+from collections.abc import Sequence
+from math import lcm
 from typing import Any
 
-import numpy as np
-
-from adapter.core.arrays import view_array
-from adapter.core.tensor import Tensor
 from adapter.engines.cpu.chain import Chain, Image, Parameter, image
 from adapter.engines.cpu.library import Isa, Kernel, Run, constant, type_code
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up, stream_choices
@@ -19,8 +15,6 @@ _PIECE = 4096  # elements
 _FEW_TASKS = 32
 _SMALL_PLANE = 100  # pixels, which are summed faster with the channels in lanes
 _WIDEST_SUMMED, _FEWEST_SUMMED = 384, 32  # channels; and pixels, which repay merging their sums
-
-Sums = Callable[[Mapping[str, Tensor]], np.ndarray]
 
 
 def _cut(
@@ -86,15 +80,17 @@ def sums(
     isa: Isa,
     chain: Chain,
     source: str,
+    into: Sequence[str | None] = (),
     times: tuple[str, Parameter] | None = None,
     deviations: bool = False,
     per_image: bool = False,
-) -> Sums:
-    """Two f64 sums for each channel: of chain(source), and of its squared deviations or its products.
+) -> Run:
+    """Two sums for each channel: of chain(source), and of its squared deviations or its products.
 
-    `times` names the other factor, and what to take from that first.
+    `into` names their f32 vectors; without it, they go to `sums`, as two rows of f64. `times` names the other factor,
+    and what to take from that first.
     """
-    chain.arguments[:2] = source, "sums"
+    chain.arguments[:2] = source, None if into else "sums"
     desc, factor = chain.descs[source], Chain(chain.descs, chain.arguments)
     if times:
         factor.add("add", times[1], 1.0, operand=times[0])
@@ -104,17 +100,11 @@ def sums(
     across, along = tiles if fields["planar"] else tiles[::-1]
     results = fields["images"] if per_image else 1
     splits = max(1, min(ceil_div(_FEW_TASKS, max(across * results, 1)), along * (1 if per_image else fields["images"])))
-    second = constant("squared_deviations" if deviations else "products" if factor.steps else "no_second")
-    kernel.fill(values=fields, second=second, per_image=per_image, factor=factor.struct(kernel, images), splits=splits)
-    run, shape = kernel.on(*chain.arguments), (splits, 2, results * desc.shape[1])
-
-    def add_up(tensors: Mapping[str, Tensor]) -> np.ndarray:
-        buffer = np.zeros(prod(shape) + splits)
-        run({**tensors, "sums": view_array(buffer.view(np.uint8))})
-        parts, counts = buffer[:-splits].reshape(shape), buffer[-splits:, None]
-        totals: np.ndarray = parts.sum(0)
-        if deviations and len(parts) > 1:
-            totals[1] += (counts * (parts[:, 0] / counts - totals[0] / counts.sum()) ** 2).sum(0)
-        return totals
-
-    return add_up
+    return kernel.fill(
+        values=fields,
+        second=constant("squared_deviations" if deviations else "products" if factor.steps else "no_second"),
+        per_image=per_image,
+        factor=factor.struct(kernel, images),
+        splits=splits,
+        rounded=[chain.index(name) if name else 0 for name in into],
+    ).on(*chain.arguments)

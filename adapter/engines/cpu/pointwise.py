@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import inf
 
-from adapter.core.arrays import host_array
+import numpy as np
+
+from adapter.core.arrays import host_array, view_array
 from adapter.core.problem import FORWARD, Descs, Direction, Problem
 from adapter.core.protocols import Plan, require
 from adapter.core.tensor import Tensor
@@ -76,15 +78,20 @@ def scaled_sum(problem: Sum, direction: Direction, isa: Isa) -> Plan:
     return Plan(descs, pieces.store(isa, chain, "src0", "dst", flat))
 
 
-def _store_sums(descs: Descs, add_up: pieces.Sums, rows: Mapping[str, int]) -> Run:
-    descs |= {name: MemoryDesc(descs[name].shape, DataType.f32) for name in rows}
+def _sums(isa: Isa, chain: Chain, source: str, other: str, into: Sequence[str | None]) -> Run:
+    """Of chain(source), and of that times `other`. A parameter that all channels share takes all their sums."""
+    descs, names = chain.descs, [name for name in into if name]
+    descs |= {name: MemoryDesc(descs[name].shape, DataType.f32) for name in names}
+    add_up, channels = pieces.sums(isa, chain, source, into, times=(other, 0.0)), descs[source].shape[1]
+    shared = [name for name in names if descs[name].size < channels]
 
     def run(tensors: Mapping[str, Tensor]) -> None:
-        sums = add_up(tensors)
-        for name, row in rows.items():
-            host_array(tensors[name]).reshape(-1)[:] = sums[row] if descs[name].size > 1 else sums[row].sum()
+        apart = {name: np.empty(channels, np.float32) for name in shared}
+        add_up({**tensors, **{name: view_array(sums) for name, sums in apart.items()}})
+        for name, sums in apart.items():
+            host_array(tensors[name])[...] = sums.sum(dtype=float)
 
-    return run
+    return run if shared else add_up
 
 
 @implements(ScaleShift, "chain", 50)
@@ -92,9 +99,9 @@ def scale_shift(problem: ScaleShift, direction: Direction, isa: Isa) -> Plan:
     descs = native_descs(problem, direction)
     if direction.is_forward:
         return Plan(descs, pieces.store(isa, Chain(descs).add("affine", 0.0, "scale", "shift"), "src", "dst"))
-    add_up = pieces.sums(isa, Chain(descs), "diff_dst", times=("src", 0.0))
+    add_up = _sums(isa, Chain(descs), "diff_dst", "src", ["diff_shift", "diff_scale"])
     data = pieces.store(isa, Chain(descs).scale("diff_dst", "scale"), "diff_dst", "diff_src")
-    return Plan(descs, in_turn([_store_sums(descs, add_up, {"diff_shift": 0, "diff_scale": 1}), data]))
+    return Plan(descs, in_turn([add_up, data]))
 
 
 @implements(PRelu, "chain", 50)
@@ -102,9 +109,9 @@ def prelu(problem: PRelu, direction: Direction, isa: Isa) -> Plan:
     descs = native_descs(problem, direction)
     if direction.is_forward:
         return Plan(descs, pieces.store(isa, Chain(descs).add("prelu", "slope"), "src", "dst"))
-    add_up = pieces.sums(isa, Chain(descs).eltwise("clamp", -inf, 0.0), "src", times=("diff_dst", 0.0))
+    add_up = _sums(isa, Chain(descs).eltwise("clamp", -inf, 0.0), "src", "diff_dst", [None, "diff_slope"])
     data = pieces.store(isa, Chain(descs).add("prelu_gradient", "slope", operand="src"), "diff_dst", "diff_src")
-    return Plan(descs, in_turn([_store_sums(descs, add_up, {"diff_slope": 1}), data]))
+    return Plan(descs, in_turn([add_up, data]))
 
 
 @implements(Binarization, "chain", 50, FORWARD)

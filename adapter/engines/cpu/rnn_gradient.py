@@ -59,7 +59,7 @@ def backward(problem: RNN, direction: Direction, isa: Isa) -> Plan:
         for half in (0, 1)
     ]
     sum_bias = pieces.sums(
-        isa, Chain({"gates": MemoryDesc((steps * batch, problem._slots * width), DataType.f32)}), "gates"
+        isa, Chain({"gates": MemoryDesc((steps * batch, problem._slots * width), DataType.f32)}), "gates", ["bias"]
     )
     # The recurrent weights in parts, each with its slots among the gates: a GRU's last gate has an input of its own.
     last = slice(2, 3) if problem.cell == "gru" else slice(3, 4)
@@ -92,7 +92,7 @@ def backward(problem: RNN, direction: Direction, isa: Isa) -> Plan:
             )
         _weight_gradient(arrays["diff_weights_layer"], trace.x, gradients[:, :, :gates])
         if problem.bias:
-            arrays["diff_bias"].reshape(-1)[:] = sum_bias({"gates": view_array(gradients)})[0]
+            sum_bias({"gates": view_array(gradients), "bias": view_array(arrays["diff_bias"])})
         if problem.state:
             arrays["diff_state"][:] = carried
         _back_through(arrays["weights_layer"], steps * batch, False)(_matrix(gradients[:, :, :gates], 2), dx)

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from adapter.core.arrays import host_array
 from adapter.core.problem import Direction
 from adapter.core.protocols import Outranked, Plan, require
-from adapter.core.tensor import Tensor
 from adapter.engines.cpu import pieces
 from adapter.engines.cpu.chain import Chain, native_descs
 from adapter.engines.cpu.convolution import is_depthwise
-from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, has, implements
+from adapter.engines.cpu.library import Isa, Kernel, chosen_isa, constant, has, implements, in_turn
 from adapter.engines.cpu.patch import Patch, choose_tile, sweeps, tile_count
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up
 from adapter.engines.cpu.weighted import fitted_width, image_of, in_panels, panel_width, window_axes
@@ -75,13 +73,7 @@ class Sums:
         sum_weights = kernel.on(*self.sides, "diff_weights", "diff_bias" if sums_bias else None)
         if sums_bias or not problem.bias:
             return Plan(descs, sum_weights)
-        sum_bias = pieces.sums(self.isa, Chain(descs), "diff_dst")
-
-        def run(tensors: Mapping[str, Tensor]) -> None:
-            sum_weights(tensors)
-            host_array(tensors["diff_bias"])[:] = sum_bias(tensors)[0]
-
-        return Plan(descs, run)
+        return Plan(descs, in_turn([sum_weights, pieces.sums(self.isa, Chain(descs), "diff_dst", ["diff_bias"])]))
 
 
 def group_sizes(problem: Weighted) -> tuple[int, int]:

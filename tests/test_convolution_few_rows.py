@@ -87,3 +87,19 @@ def test_plain_weights_of_any_size(data):
         weights = f"{pick(dtype, 'f32')}:{pick('oihw', 'hwio')}"
         problem = convolution(shape, outputs, 1, spec, weights=weights, post_ops=post_ops)
     check_all(problem, seed=pick(0, 3), floor=1)
+
+
+@pytest.mark.parametrize("tag", ["oi", "io"])
+@pytest.mark.parametrize("types", ["bf16 bf16 bf16", "bf16 f32 bf16", "bf16 bf16 f32", "f16 f16 f16", "f32 bf16 f16"])
+@pytest.mark.parametrize("rows", [1, 2, 7, 131])
+def test_the_gradient_of_a_plain_matrix_is_written_where_it_lies(rows, types, tag):
+    src, weights, dst = types.split()
+    problem = InnerProduct(desc((rows, 150), src), desc((131, 150), f"{weights}:{tag}"), desc((131,)), dtype=dst)
+    step = adapter.primitive(problem, "backward_weights", "cpu")
+    assert step.impl.startswith("unpacked") and step._wanted["diff_weights"] == problem.weights
+    check(problem, directions=["backward_weights"])
+
+
+def test_many_rows_are_not_copied_for_the_gradient():
+    step = adapter.primitive(plain_matrix(1000, 64, 64, "f32", "oi"), "backward_weights", "cpu")
+    assert step.impl.startswith("direct")

@@ -28,7 +28,7 @@ def ending(work: Pass) -> dict[str, float]:
     chain, bias = work.start_chain()
     work.add_post_ops(chain, list(post.named(work.problem.post_ops)))
     require(only_adds_and_clamps(chain), "it fuses only a sum and then a clamp")
-    fields = plain_ending(chain.index("weights")) | {"bias": chain.index(bias) if bias else 0}
+    fields = {"weights": chain.index("weights"), "bias": chain.index(bias) if bias else 0, "low": -inf, "high": inf}
     for step in chain.steps:
         values = [each["value"] for each in step["parameters"]]
         if step["operand"]:
@@ -36,8 +36,3 @@ def ending(work: Pass) -> dict[str, float]:
         else:
             fields["low"], fields["high"] = values
     return fields
-
-
-def plain_ending(weights: int) -> dict[str, float]:
-    """With no bias or post-op, for weights that are the argument of this number."""
-    return {"weights": weights, "low": -inf, "high": inf}

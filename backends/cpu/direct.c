@@ -1,7 +1,7 @@
 /* The direct algorithm: the micro-kernel's rows are target positions, and its segments the taps. */
 #include "convolution.h"
 
-enum { LEAD = 2048 }; /* words of the source, that are on their way from memory */
+enum { LEAD = 8192 }; /* bytes of the source, that are on their way from memory */
 
 /* Of one output, if `lengthwise`. The last vector that is widened may pass the end. */
 INLINE int64_t widened_length(const struct convolution_plan *plan) { return round_up(plan->chunk_words, VL) + VL; }
@@ -140,6 +140,8 @@ struct batch {
     int64_t row_count;
     const int64_t *count;
     struct row_place *spare;
+    uintptr_t fetched; /* if the plan prefetches: what the first panel does, and each one's bytes */
+    int64_t share;
 };
 
 /* Leave out the rows for which a chunk lies in the padding. */
@@ -164,12 +166,22 @@ static void choose_rows(const struct task *task, const struct chunk *chunk, cons
     } while (to += count[W], next_position(at, count, W));
 }
 
-/* Where the weights stay in the cache, each panel fetches its share of the next rows. One alone keeps just ahead. */
-INLINE const void *rows_to_fetch(const struct task *task, int64_t panel, const struct product *p) {
+/* Where the weights stay in the cache, the products fetch a channels-last source instead, for the rows after a batch.
+ * Each panel takes its share. One alone that reads it in place need only keep just ahead. */
+static void fetch_source(const struct task *task, int64_t first_row, struct batch *batch, struct product *p) {
     const struct convolution_plan *plan = task->plan;
-    const int64_t words = plan->patch.words, share = plan->width * p->next_bytes / 4;
-    const int64_t lead = task->panels > 1 ? p->row_count : min(p->row_count, 2 * BLOCK_ROWS + LEAD / words);
-    return element(task->patch, p->rows->a + (lead + (panel - task->panel) * share) * words, F32);
+    const struct patch_axis *axes = plan->patch.axes, *h = axes + H;
+    const int64_t pixel_bytes = plan->patch.image.block * size_of(plan->patch.image.type);
+    const int64_t row_bytes = pixel_bytes * h->stride * axes[W].stride, panels = plan->groups * panels_per_group(plan);
+    const int64_t shared_lines = max((h->kernel - 1) * h->dilation + 1 - h->stride, 0); /* with the rows before */
+    int64_t pixel = 0, lead = batch->row_count;
+    UNROLLED (int axis = N; axis < AXES; axis++)
+        pixel = pixel * axes[axis].source + task->tile.first[axis] * axes[axis].stride;
+    if (plan->patch.in_place && panels == 1) lead = min(lead, 2 * BLOCK_ROWS + LEAD / row_bytes);
+    batch->fetched = task->args[0] + (pixel + (shared_lines - h->before) * axes[W].source) * pixel_bytes +
+                     (first_row + lead) * row_bytes;
+    batch->share = batch->row_count * row_bytes / panels;
+    p->next_bytes = ceil_div(batch->share, plan->panel_words * plan->width);
 }
 
 /* `first` is the tile's place in the target. Returns the panels done: several as streams, and otherwise
@@ -209,7 +221,9 @@ static int multiply_panel(const struct task *task, const struct phase *phase, co
         p->out = last && task->finish.out ? task->finish.out + in_words(plan, first + channel) : NULL;
         if (p->dense)
             (p->lengthwise ? widen_lengthwise : widen_chunk)(task, widened, panel, p->segments, p->segment_count);
-        if (plan->prefetch) p->next = rows_to_fetch(task, panel, p);
+        if (plan->prefetch)
+            p->next =
+                (const void *)(batch->fetched + panel * batch->share + (i ? i * batch->share / phase->chunk_count : 0));
         else if (p->segment_count && p->dot != NIBBLES && !plan->plain_steps[0])
             p->next = weights_at(task, panel + last * panels, phase->segments[next->segment].panel);
         (p->lengthwise ? multiply_lengthwise : plan->streams ? multiply_streams : multiply)(p);
@@ -232,6 +246,7 @@ void convolve_direct(const struct task *task) {
                         .zero_point = plan->weights_zero_point,
                         .is_uncut = is_uncut(task, tile_size(&plan->patch)),
                         .stream = finish->stream,
+                        .next_bytes = word_bytes(plan),
                         .scale = finish->scale,
                         .low = finish->low,
                         .high = finish->high};
@@ -244,12 +259,12 @@ void convolve_direct(const struct task *task) {
         if (plan->plain_steps[0] && tile_size(&plan->patch) <= UNPACKED_ROWS)
             return multiply_unpacked(task, rows, count);
         /* With few weights, take few enough rows for the later panels to find them in the first-level cache. */
-        const int64_t most =
-            plan->prefetch && task->panels > 1 ? BLOCK_ROWS * max(VL == 16 ? 16 : 4, 512 / plan->patch.words) : count;
+        const int64_t most = plan->prefetch && plan->is_light && task->panels > 1
+                                 ? BLOCK_ROWS * max(VL == 16 ? 16 : 4, 512 / plan->patch.words)
+                                 : count;
         for (int64_t first = 0; first < count; first += most) {
-            const struct batch batch = {rows + first, min(most, count - first), counts, rows + tile_size(&plan->patch)};
-            p.next_bytes =
-                plan->prefetch ? ceil_div(4 * batch.row_count, plan->width * task->panels) : word_bytes(plan);
+            struct batch batch = {rows + first, min(most, count - first), counts, rows + tile_size(&plan->patch), 0, 0};
+            if (plan->prefetch) fetch_source(task, first, &batch, &p);
             for (int64_t panel = task->panel; panel < task->panel + task->panels;)
                 panel += multiply_panel(task, phase, &batch, panel, place, &p);
         }

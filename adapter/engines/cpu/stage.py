@@ -24,6 +24,7 @@ PLANE_TYPES = ("f32", "u8", "s8")  # whose blocks a depthwise kernel reads where
 FLOAT_DOTS = {"floats": "f32", "bf16_pairs": "bf16"}  # and the type of which a source has such words
 _MOST_NIBBLE_WORDS = 62
 _FEWEST_PLANE_TAPS = 200
+_NEAR, _FAR = 1 << 19, 2 << 20  # bytes that stay in a second-level cache, and that outgrow two
 _CACHED = 12 << 20  # bytes; not the real size, since the choice changes how results are rounded
 
 
@@ -251,12 +252,27 @@ class Stage:
         return constant("quads" if fills_quads else "pairs") if has("vnni") and self.work.isa.lanes == 16 else 0
 
     def _prefetches(self, tile_panels: int, sliding: bool) -> bool:
-        """Whether fetching the next part of a source that is read in place repays its instructions."""
+        """Whether fetching the next part of a depthwise source that is read in place repays its instructions."""
         source, target = self.work.descs[self.work.source], self.work.descs[self.work.target]
-        if self.dot == "depthwise" and not sliding:
-            is_cheap = self.group_size > 1 and source.nbytes > 4 * PATCH * 4  # beside so many products
+        if not sliding:
+            is_cheap = self.group_size > 1 and source.nbytes > _FAR // 2  # beside so many products
             return (is_cheap or outgrows_cache(source, target)) and self.axes[3].stride <= 2 * self.axes[3].axis.kernel
-        return tile_panels == self.panels and (self.is_light or (sliding and source.nbytes > 4 * PATCH * 4))
+        return tile_panels == self.panels and source.nbytes > _FAR // 2
+
+    def _fetches_source(self, source: dict[str, int] | None) -> bool:
+        """Whether the micro-kernel does: that is read in order and comes from afar, and the weights stay near."""
+        descs, is_dense = (
+            self.work.descs,
+            all(each.period == 1 and each.stride <= each.axis.kernel for each in self.axes),
+        )
+        if (
+            self.dot in ("depthwise", "nibbles")
+            or self.unfolded.kernel
+            or not source
+            or source["block"] != source["channels"]
+        ):
+            return False
+        return is_dense and descs[self.work.source].nbytes > _FAR and descs[self.weights].nbytes <= _NEAR
 
     def _chunk(self, in_place: bool) -> int:
         """AVX-512's whole panels come from the second-level cache for less than it costs to resume their sums."""
@@ -278,6 +294,7 @@ class Stage:
         else:
             phases = phases_of(kernel, patch, dot, self.words, most, self._may_skip_padding)
         weights, reads_f32 = work.descs[self.weights], in_place and work.descs[work.source].dtype is DataType.f32
+        is_light = in_place and self.is_light and tile_panels == self.panels
         integers = {} if self._on_floats else _integer_fields(work.problem, dot)
         return {
             "patch": patch.struct(
@@ -304,7 +321,10 @@ class Stage:
             "by_planes": self.by_planes(source),
             "by_pixels": sliding and reads_f32 and not self.by_planes(source) and self._has_tiny_planes,
             "in_words": self.in_words(source),
-            "prefetch": in_place and self._prefetches(tile_panels, sliding),
+            "prefetch": self._prefetches(tile_panels, sliding)
+            if in_place and dot == "depthwise"
+            else is_light or self._fetches_source(source),
+            "is_light": is_light,
             "flip": sliding and work.widen and self.weights == "weights",
             "phase_count": len(phases),
             "phases": kernel.table("struct phase", phases),

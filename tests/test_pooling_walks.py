@@ -152,3 +152,29 @@ def test_wider_windows_slide(shape, spec, window):
 def test_very_long_pixels_go_a_slice_at_a_time(algorithm, dtype):
     check(Pooling(desc((2, 1536, 4, 5), f"{dtype}:nhwc"), algorithm, 3, 1, 1))
     check(Pooling(desc((2, 768, 4, 5), f"{dtype}:nhwc"), algorithm, 4, 2, 1))
+
+
+@pytest.mark.parametrize("algorithm", ["max", "avg_include_padding", "avg_exclude_padding"])
+@pytest.mark.parametrize(
+    ("shape", "spec", "kernel", "stride"),
+    [
+        ((2, 83, 9, 11), "bf16:nhwc", 5, 1),
+        ((1, 48, 70, 67), "f16:nChw16c", 7, 2),
+        ((1, 16, 3, 1500), "bf16:nhwc", (3, 4), 1),
+        ((3, 40, 300), "f16:nwc", 13, 1),
+        ((1, 2050, 7, 12), "f32:nhwc", 7, 1),
+    ],
+)
+def test_slices_of_the_channels(shape, spec, kernel, stride, algorithm):
+    problem = Pooling(desc(shape, spec), algorithm, kernel, stride, padding=1)
+    assert adapter.primitive(problem, engine="cpu").impl.startswith("slices")
+    src = np.random.default_rng(0).normal(size=shape)
+    src.flat[::997] = np.nan
+    check(problem, streams=[False, True], src=src)
+    if algorithm == "max":
+        check(Pooling(problem.src, algorithm, kernel, stride, padding=1, return_indices=True))
+
+
+@pytest.mark.parametrize("kernel", [5, 13])
+def test_large_windows_on_one_image_of_many_channels(kernel):
+    check(Pooling(desc((1, 520, 19, 19), "f32:nhwc"), "max", kernel, 1, kernel // 2))

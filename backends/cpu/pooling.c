@@ -121,7 +121,7 @@ static void find_runs(const struct job *job, const struct scratch *scratch, int 
 /* `band` chooses one of the cuts of the height. */
 static struct scratch carve(const struct pooling_plan *plan, int64_t band, struct arena *arena) {
     const bool staged = plan->method == PLANES;
-    const int64_t lanes = round_up(staged ? plan->tile_blocks : plan->tile_blocks * plan->tile_lanes, VL);
+    const int64_t lanes = round_up(plan->tile_blocks * plan->tile_lanes, VL);
     const int64_t source = staged ? 4 * (plan->box[D] * plan->box[H] * plan->box[W] * lanes + VL) : 0;
     const int64_t target = staged || plan->stream ? 4 * (plan->tile[H] * plan->tile[W] * lanes + VL) : 0;
     struct scratch scratch;
@@ -285,19 +285,21 @@ static void pool_in_place(const struct job *job, const struct tile *tile, const 
 
 static void read_planes(const struct job *job, const struct tile *tile, const int64_t box[3], int64_t lanes,
                         int32_t *to, const void *tensor, int type) {
-    const int64_t *size = job->source_size, *first = tile->source_first;
+    const int64_t *size = job->source_size, *first = tile->source_first, block = job->plan->block;
     const int64_t together = box[W] == size[W] ? box[H] : 1, length = together * box[W];
     for (int64_t d = 0; d < box[D]; d++)
         for (int64_t h = 0; h < box[H]; h += together)
             for (int64_t i = 0; i < length; i += LONGEST_RUN) {
-                const void *from =
-                    element(tensor, offset_of(size, tile->block, first[D] + d, first[H] + h, first[W] + i), type);
-                transpose_runs(
-                    &(struct rows){.base = to + offset_of(box, 0, d, h, i) * lanes,
-                                   .stride = lanes,
-                                   .width = lanes,
-                                   .is_cached = true},
-                    &(struct runs){from, NULL, volume(size), tile->blocks, min(length - i, LONGEST_RUN), type, 0});
+                const int64_t pixel = offset_of(size, tile->block, first[D] + d, first[H] + h, first[W] + i);
+                const int64_t pixels = min(length - i, LONGEST_RUN);
+                const void *from = element(tensor, pixel * block + tile->lane, type);
+                const struct rows rows = {.base = to + offset_of(box, 0, d, h, i) * lanes,
+                                          .stride = lanes,
+                                          .width = lanes,
+                                          .is_cached = true};
+                if (block > 1)
+                    read_runs(rows.base, lanes, &(struct runs){from, NULL, block, pixels, tile->lanes, type, 0});
+                else transpose_runs(&rows, &(struct runs){from, NULL, volume(size), tile->blocks, pixels, type, 0});
             }
 }
 
@@ -306,8 +308,10 @@ static void write_planes(const struct job *job, const struct tile *tile, const s
     /* A tile of more than one row spans the width, so it is one piece of each plane. */
     const int64_t pixels = (tile->end[H] - tile->first[H]) * (tile->end[W] - tile->first[W]),
                   plane = volume(job->target_size);
-    void *to =
-        element(tensor, offset_of(job->target_size, tile->block, tile->first[D], tile->first[H], tile->first[W]), type);
+    const int64_t first = offset_of(job->target_size, tile->block, tile->first[D], tile->first[H], tile->first[W]),
+                  block = job->plan->block;
+    void *to = element(tensor, first * block + tile->lane, type);
+    if (block > 1) return write_runs(to, type, from, is_float(type), pixels, tile->lanes, block, lanes);
     const struct runs runs = {from, NULL, lanes, pixels, tile->blocks, S32, 0};
     const bool stream = job->plan->stream;
     if (size_of(type) == 4 && (!stream || ((uintptr_t)to / 4 | pixels | plane) % LINE == 0)) {
@@ -332,10 +336,10 @@ static void floats_to_bytes(int32_t *lanes, int64_t count, int32_t zero_point) {
         vi_store(lanes + i, round_byte_mean(vf_max(vf_load(lanes + i) + (float)zero_point, vf_splat(INT8_MIN))));
 }
 
-/* Plane by plane: transpose some planes' tiles so that they are the lanes, and the result back. */
+/* Stage some planes' tiles so that they are the lanes, and put the result back. Those of nchw are transposed. */
 static void pool_planes(const struct job *job, const struct tile *tile, const struct scratch *scratch) {
     const struct pooling_plan *plan = job->plan;
-    const int64_t lanes = round_up(tile->blocks, VL);
+    const int64_t lanes = round_up(tile->blocks * tile->lanes, VL);
     int64_t box[3];
     for (int axis = D; axis <= W; axis++) box[axis] = tile->source_end[axis] - tile->source_first[axis];
     if (volume(box)) {

@@ -1,7 +1,8 @@
-"""Pooling by gathering. One kernel serves four ways of filling its vectors."""
+"""Pooling by gathering. One kernel serves five ways of filling its vectors."""
 
 from __future__ import annotations
 
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -102,6 +103,30 @@ def _joins_windows_faster(gather: Gather, operation: str) -> bool:
     if not gather.is_forward:
         return operation == "mean_backward" and width.stride == 1 < height.kernel
     return width.stride <= (8 if src.dtype is DataType.f32 else 1)
+
+
+@implements(Pooling, "slices", 67)
+def slices(problem: Pooling, direction: Direction, isa: Isa) -> Plan:
+    """As `planes`, on a few innermost channels at a time, which are staged as f32."""
+    src, operation = problem.src, operation_of(problem, direction)
+    gather, block = Gather(problem, direction.is_forward, isa.lanes), channel_block(src, max(isa.lanes, 8))[1]
+    require(block >= isa.lanes and src.shape[1] % block == 0, "it needs innermost channels that fill its vectors")
+    require(src.dtype.is_float and operation != "max_backward", "it takes floats, and no maximum's gradient")
+    require(_can_stage(gather, 4 * isa.lanes), "one window of its channels would not fit in the cache")
+    plan = partial(_plan, gather, direction, isa, "planes")
+    if isa.lanes != useful_lanes(problem, direction) or not _repays_slicing(gather, operation, block):
+        raise Outranked("staging repays only where many windows share narrow floats, or very long rows", plan)
+    return plan()
+
+
+def _repays_slicing(gather: Gather, operation: str, block: int) -> bool:
+    """Narrow floats can then be reduced one axis at a time, and the rows of f32 fit the first-level cache."""
+    problem, (depth, height, width) = gather.problem, gather.axes
+    if problem.output_size or depth.kernel * height.dilation * width.dilation > 1 or width.out == 1:
+        return False
+    readers = height.kernel * width.kernel / (height.stride * width.stride)  # of each element
+    is_long = block * (width.size + width.kernel) > 1 << 15
+    return readers >= 12 if problem.src.dtype.bits < 32 and operation != "max_record" else is_long and readers > 25
 
 
 @implements(Pooling, "channels", 40)
@@ -289,15 +314,17 @@ def _tile(gather: Gather, operation: str, method: str, walk: str, block: int, st
     fills_lines = (block == lanes or is_paired) and problem.src.shape[1] % block == 0
     streams_rows = stream and walk in ("sliding", "by_pixels") and method != "planes" and fills_lines
     streams_rows &= operation != "max_record"
-    if method == "planes" or walk == "by_strips":
-        tile = gather.tile_of_planes() if method == "planes" else gather.tile_of_strips()
+    if method == "planes":
+        tile = gather.tile_of_planes() if block == 1 else gather.tile_of_slices(block)
+    elif walk == "by_strips":
+        tile = gather.tile_of_strips()
     else:
         tile = gather.tile_in_place(block, stream and not streams_rows)
-        tile = tile._replace(lanes=block) if walk == "separable" else tile
+        tile = gather.for_separating(tile, block) if walk == "separable" else tile
         if walk == "sliding" and block > max(lanes, 16) and shares_most_taps(gather, operation, method, block):
             tile = gather.deepened(tile)
     return {
-        "stream": stream and (method == "planes" or tile.lanes == block),
+        "stream": stream and (block == 1 if method == "planes" else tile.lanes == block),
         "streams_rows": streams_rows,
         "tile_blocks": tile.blocks,
         "tile_lanes": tile.lanes,

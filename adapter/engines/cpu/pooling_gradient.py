@@ -20,6 +20,7 @@ from adapter.primitives.window import Axis, in_three_dimensions
 
 _TILE = 4096  # elements of diff_src
 _MOST_SUMS = 1 << 17
+_MOST_REREADING = 1.5
 _LINE = 16
 _MOST_LISTED = 1024  # windows
 
@@ -127,12 +128,21 @@ def _scatter_tile(diff_src: MemoryDesc, axes: tuple[Axis, ...], block: int, stre
     lanes = even_piece(block, 4 * room // prod(tile), _LINE)
     if lanes < block <= _MOST_SUMS and diff_src.dtype is DataType.f32:  # whole pixels need no scratch
         most = min(2 * diff_src.size // few_tasks(), 8 * _MOST_SUMS) // block
-        tile, lanes, stream = _adjacent_pixels(axes, block, room, max(most, 1)), block, False
+        whole = _adjacent_pixels(axes, block, room, max(most, 1))
+        if _rereading(axes, whole) <= _MOST_REREADING * _rereading(axes, tile):
+            tile, lanes, stream = whole, block, False
+        else:
+            lanes = max(lanes, even_piece(block, 4 * _LINE, _LINE))
     images, (deep, high, wide) = diff_src.shape[0] * ceil_div(diff_src.shape[1], block), axes
     if tile[2] == wide.size and deep.size == 1 and tile[1] < high.size:
         tile = 1, shared_piece(high.size, tile[1], min(high.stride, tile[1]), images * ceil_div(block, lanes)), tile[2]
     blocks = shared_piece(images, room // (prod(pixels) * block)) if prod(tile) == prod(pixels) else 1
     return {"stream": stream, "tile": tile, "tile_lanes": lanes, "tile_blocks": blocks}
+
+
+def _rereading(axes: tuple[Axis, ...], tile: tuple[int, int, int]) -> float:
+    """About how many tiles each window reaches."""
+    return prod(min(n + max(a.kernel - a.stride, 0), a.size) / n for a, n in zip(axes, tile, strict=True))
 
 
 def _adjacent_pixels(axes: tuple[Axis, ...], block: int, room: int, most: int) -> tuple[int, int, int]:

@@ -87,6 +87,12 @@ class Gather:
         rows = min(4, ceil_div(2 * self.problem.src.shape[0] * depth * height, few_tasks()))
         return tile._replace(rows=max(tile.rows, even_piece(height, rows))) if tile.columns == width else tile
 
+    def for_separating(self, tile: Tile, block: int) -> Tile:
+        """Whole pixels. Each cut of a row folds again the columns that its windows share."""
+        width = self.axes[2]
+        fewest = min(4 * (width.kernel - width.stride), _STAGED * 4 // block)
+        return tile._replace(lanes=block, columns=even_piece(self.target[2], max(tile.columns, fewest)))
+
     def tile_of_strips(self) -> Tile:
         """Strips run down the rows of one plane, or if those are few, down the same row of many."""
         (depth, height, width), (_, high, wide) = self.target, self.axes
@@ -109,3 +115,8 @@ class Gather:
         rows, columns = even_piece(height, rows), even_piece(width, columns)
         groups = 4 if width < 16 and 4 * staged(rows, columns) <= _STAGED else 1  # short rows cannot fill the pipeline
         return Tile(groups * self.vector, 1, rows, columns)
+
+    def tile_of_slices(self, block: int) -> Tile:
+        """Two vectors of each pixel, or on small planes four."""
+        tile, vectors = self.tile_of_planes(), 4 if prod(self.target) <= 256 else 2
+        return tile._replace(blocks=1, lanes=min(block, vectors * self.vector))

@@ -44,7 +44,7 @@ static bool find_channel_scales(const struct job *job, const struct tile *tile, 
 }
 
 /* A transpose into a 32-bit type needs no scratch, unless that is the only way to stream whole lines. */
-static bool transpose_to_lanes(const struct job *job, const struct tile *tile) {
+static bool transpose_to_lanes(const struct job *job, const struct tile *tile, int32_t *scratch) {
     const struct reorder_plan *plan = job->plan;
     const struct reorder_nest *nest = job->nest;
     if (!holds_lanes(plan) || nest->gather < TRANSPOSE || (nest->gather == INTERLEAVE && !nest->dense)) return false;
@@ -58,10 +58,10 @@ static bool transpose_to_lanes(const struct job *job, const struct tile *tile) {
     const struct rows rows = {
         dst, nest->row_dst, 0, tile->row_pitch, to_floats, plan->stream, plan->is_cached, plan->staggers};
     if (plan->stream && !whole_lines && !(in_order && (uintptr_t)dst % (4 * VL) == 0)) {
-        if (nest->gather != TRANSPOSE || nest->padding || !nest->column_step || nest->dense) return false;
+        if (nest->gather != TRANSPOSE || nest->padding || !nest->column_step) return false;
         struct runs runs = columns_of(job, tile);
         runs.offsets = NULL, runs.stride = nest->column_step;
-        stream_transposed(&rows, &runs);
+        nest->dense ? stream_adjoining(&rows, &runs, scratch) : stream_transposed(&rows, &runs);
         return true;
     }
     transpose_tile(job, tile, rows, &scales);
@@ -148,6 +148,6 @@ static bool split_narrowly(const struct job *job, const struct tile *tile, char 
 }
 
 bool transpose_directly(const struct job *job, const struct tile *tile, char *scratch) {
-    return transpose_to_lanes(job, tile) || split_narrowly(job, tile, scratch) ||
+    return transpose_to_lanes(job, tile, (int32_t *)scratch) || split_narrowly(job, tile, scratch) ||
            transpose_to_narrow(job, tile, scratch) || shuffle_narrowly(job, tile, scratch);
 }

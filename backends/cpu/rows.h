@@ -7,6 +7,7 @@
 #define pad_runs PER_ISA(pad_runs)
 #define transpose_runs PER_ISA(transpose_runs)
 #define stream_transposed PER_ISA(stream_transposed)
+#define stream_adjoining PER_ISA(stream_adjoining)
 #define stream_in_bursts PER_ISA(stream_in_bursts)
 #define read_bits PER_ISA(read_bits)
 #define write_bits PER_ISA(write_bits)
@@ -106,6 +107,9 @@ void transpose_runs(const struct rows *rows, const struct runs *runs);
 
 /* The same, streamed into rows that start anywhere in a line. The runs have no offsets, and fill the rows. */
 void stream_transposed(const struct rows *rows, const struct runs *runs);
+
+/* Likewise for rows that follow each other, through scratch that holds them all. */
+void stream_adjoining(const struct rows *rows, const struct runs *runs, int32_t *scratch);
 
 /* Single lines so many bytes apart stream at half the speed, on AMD's Zen 3 at least. Bursts of four do not. */
 INLINE bool collide(int64_t pitch) { return pitch && pitch % 512 == 0; }

@@ -27,6 +27,28 @@ void stream_transposed(const struct rows *rows, const struct runs *runs) {
     }
 }
 
+/* A core has few stores on their way at once, so the shuffles hide behind them only in short turns: each block is
+ * followed by as many lines of the rows before. */
+void stream_adjoining(const struct rows *rows, const struct runs *runs, int32_t *scratch) {
+    const int64_t across = rows->width, band = across <= LINE ? 2 * LINE : LINE, all = runs->length * across;
+    int64_t sent = 0, due = 0;                                  /* lanes */
+    prefetch(rows->base, 0), prefetch(rows->base + all - 1, 0); /* the lines that other tiles share */
+    for (int64_t top = 0, height; top < runs->length; top += height) {
+        height = runs->length - top < band + LINE ? runs->length - top : band;
+        for (int64_t first = 0, width; first < across; first += width) {
+            width = across - first < 2 * LINE ? across - first : LINE;
+            transpose_runs(
+                &(struct rows){scratch + top * across + first, NULL, across, width, rows->to_float, false, true, false},
+                &(struct runs){element(runs->base, first * runs->stride + top, runs->type), NULL, runs->stride, width,
+                               height, runs->type, runs->ahead});
+            due = min(due + width * height, top * across);
+            const int64_t end = due - (int64_t)((uintptr_t)(rows->base + due) / 4 % LINE);
+            if (end > sent) write_bytes(rows->base + sent, scratch + sent, 4 * (end - sent), true), sent = end;
+        }
+    }
+    write_bytes(rows->base + sent, scratch + sent, 4 * (all - sent), true);
+}
+
 /* Each piece is transposed while the one before it goes out, a few lines of each in turn, so that the shuffles hide
  * behind the stores. Edges overlap the piece before them. */
 INLINE void stream_bursts(int type, int height, const struct rows rows, const struct runs runs) {

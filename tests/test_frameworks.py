@@ -1,6 +1,8 @@
 import gc
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -286,3 +288,14 @@ def test_a_repeated_call_gives_what_a_first_one_would(call, view, capsys):
     call(arrays[0][view])
     with pytest.raises(InvalidArgument, match="not aligned"):
         call(np.ndarray(arrays[0].shape, "f", bytearray(arrays[0].nbytes + 1), 1)[view])
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="the system has no huge pages")
+@pytest.mark.parametrize("name", ["paddle", "torch"])
+def test_a_large_result_asks_for_huge_pages(name):
+    x = np.arange(9 << 20, dtype=np.float32).reshape(1, 9, 1024, 1024) - 99  # more than the heap would hold
+    y = ops.relu(MAKE[name](x))
+    equal(y.numpy(), np.maximum(x, 0))
+    mappings = re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text())
+    middle = address(y) + x.nbytes // 2
+    assert ["hg" in flags for first, end, flags in mappings if int(first, 16) <= middle < int(end, 16)] == [True]

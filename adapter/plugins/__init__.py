@@ -1,11 +1,16 @@
 """The built-in frameworks. None imports its framework until a caller has, or asks for it by name."""
 
+import ctypes
+import mmap
 from collections.abc import Iterable
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NoReturn
 
 from adapter.errors import InvalidArgument
+
+LARGE = 1 << 20  # elements of a new tensor that repay huge pages
 
 
 def load_framework(module: str, distribution: str) -> ModuleType:
@@ -13,6 +18,20 @@ def load_framework(module: str, distribution: str) -> ModuleType:
         return import_module(module)
     except ModuleNotFoundError as error:
         raise InvalidArgument(f"cannot import {module} ({error}): pip install {distribution}") from None
+
+
+@cache
+def _madvise() -> Any:
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
+
+
+def ask_for_huge_pages(pointer: int, nbytes: int) -> None:
+    """As NumPy does for a new array. Faulting in small pages takes several times as long as a kernel that fills them."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -pointer % mmap.PAGESIZE
+        _madvise()(pointer + skipped, (nbytes - skipped) & -mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
 
 
 class _Overwritten:

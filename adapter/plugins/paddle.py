@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import compress
+from math import prod
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +18,7 @@ from adapter.core.tensor import Tensor, view_memory
 from adapter.errors import InvalidArgument, Unimplemented
 from adapter.layout import DataType, FormatTag
 from adapter.layout.data_type import COMMON_NAMES
-from adapter.plugins import load_framework, unless_overwritten
+from adapter.plugins import LARGE, ask_for_huge_pages, load_framework, unless_overwritten
 
 
 @cache
@@ -100,7 +101,10 @@ class Paddle(Framework):
         return _paddle().to_dlpack(obj.detach()) if obj._is_initialized() else obj
 
     def allocate(self, shape: tuple[int, ...], dtype: DataType, engine: str, order: tuple[int, ...] | None) -> Any:
-        return _paddle()._C_ops.empty(list(shape), getattr(_paddle(), COMMON_NAMES[dtype]), _place(engine))
+        made = _paddle()._C_ops.empty(list(shape), getattr(_paddle(), COMMON_NAMES[dtype]), _place(engine))
+        if prod(shape) >= LARGE and made.place.is_cpu_place():
+            ask_for_huge_pages(made.data_ptr(), prod(shape) * dtype.bits // 8)
+        return made
 
     def share(self, tensor: Tensor) -> Any:
         # Paddle ignores DLPack's read-only flag, and some of its operators ignore strides.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
+from math import prod
 from typing import Any
 
 from adapter.core.protocols import Framework, hookimpl
@@ -13,7 +14,7 @@ from adapter.core.tensor import Tensor, view_memory
 from adapter.errors import InvalidArgument
 from adapter.layout import DataType, FormatTag
 from adapter.layout.data_type import COMMON_NAMES
-from adapter.plugins import load_framework, unless_overwritten
+from adapter.plugins import LARGE, ask_for_huge_pages, load_framework, unless_overwritten
 
 
 @cache
@@ -94,7 +95,10 @@ class Torch(Framework):
     def allocate(self, shape: tuple[int, ...], dtype: DataType, engine: str, order: tuple[int, ...] | None) -> Any:
         torch = _torch()
         options = {"dtype": getattr(torch, COMMON_NAMES[dtype]), "device": _device(engine)}
-        return torch.empty(shape, **options) if order is None else torch.empty_permuted(shape, order, **options)
+        made = torch.empty(shape, **options) if order is None else torch.empty_permuted(shape, order, **options)
+        if prod(shape) >= LARGE and made.is_cpu:
+            ask_for_huge_pages(made.data_ptr(), made.nbytes)
+        return made
 
     def share(self, tensor: Tensor) -> Any:
         # PyTorch ignores DLPack's read-only flag, and aborts on a negative stride.

@@ -444,6 +444,7 @@ struct convolution_plan {
     int32_t by_pixels;              /* for depthwise_pixels.c */
     int32_t in_words;               /* for depthwise_words.c */
     int64_t plain_steps[2];         /* between the inputs and the outputs of the weights, for unpacked.c; or 0 */
+    int32_t weights_in_place;       /* those are not even packed by the chunk */
     int64_t bit_block, sums_offset; /* of binary weights; in bytes, of _s8s8 weights */
     struct chain chain;
     int32_t floats;      /* the chain's result */

@@ -232,9 +232,11 @@ def copy_into(dst: Tensor, src: Tensor) -> None:
     elif src.ndim < dst.ndim:
         plain = src if src._desc.strides else _bridge(src, MemoryDesc(src.shape, src.dtype), src._engine)
         src = plain._as(split_axis(plain._desc, 0, dst.shape[0]))
-    _reorder_between(src._desc, dst._desc, src._engine, current().for_plans)._execute(
-        {"src": src, "dst": dst}, "inserted "
-    )
+    reorder_between(src._desc, dst._desc, src._engine)._execute({"src": src, "dst": dst}, "inserted ")
+
+
+def reorder_between(src: MemoryDesc, dst: MemoryDesc, device: str) -> Primitive:
+    return _reorder_between(src, dst, device, current().for_plans)
 
 
 @registry.cached

@@ -12,9 +12,8 @@ import numpy as np
 from adapter.core.config import current
 from adapter.core.exchange import on_host
 from adapter.core.memory import allocate, view
-from adapter.core.primitive import Primitive, copy_into, primitive
+from adapter.core.primitive import Primitive, copy_into, reorder_between
 from adapter.core.problem import check, is_activation
-from adapter.core.reorder import Reorder
 from adapter.core.tensor import Tensor
 from adapter.graph.buffers import arrange
 from adapter.graph.quantise import Ranges
@@ -54,7 +53,7 @@ def _call_of(task: Task, at: Callable[[Place], Tensor], is_kept: bool) -> Callab
         src, dst = tensors["src"], tensors["dst"]
         if not is_kept or src.shape != dst.shape:
             return partial(copy_into, dst, src)
-        action = primitive(Reorder(src._desc, dst._desc), engine="cpu")
+        action = reorder_between(src._desc, dst._desc, "cpu")
     return action._repeater(tensors) if is_kept else partial(action._execute, tensors)
 
 

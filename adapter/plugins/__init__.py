@@ -28,7 +28,7 @@ def _madvise() -> Any:
 
 
 def ask_for_huge_pages(pointer: int, nbytes: int) -> None:
-    """As NumPy does for a new array. Faulting in small pages takes several times as long as a kernel that fills them."""
+    """As NumPy does for a new array. Faulting in small pages takes several times as long as filling them."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -pointer % mmap.PAGESIZE
         _madvise()(pointer + skipped, (nbytes - skipped) & -mmap.PAGESIZE, mmap.MADV_HUGEPAGE)

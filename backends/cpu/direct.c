@@ -256,8 +256,7 @@ void convolve_direct(const struct task *task) {
         if (!phase_counts(task, phase, counts)) continue;
         if (task->new_shape || plan->phase_count > 1) list_rows(task, phase, counts, rows);
         const int64_t count = counts[N] * counts[D] * counts[H] * counts[W];
-        if (plan->plain_steps[0] && tile_size(&plan->patch) <= UNPACKED_ROWS)
-            return multiply_unpacked(task, rows, count);
+        if (plan->weights_in_place) return multiply_unpacked(task, rows, count);
         /* With few weights, take few enough rows for the later panels to find them in the first-level cache. */
         const int64_t most = plan->prefetch && plan->is_light && task->panels > 1
                                  ? BLOCK_ROWS * max(VL == 16 ? 16 : 4, 512 / plan->patch.words)

@@ -86,10 +86,7 @@ INLINE void transform_piece(struct method method, const struct window_piece piec
             continue;
         }
         if (i && i % COMPACT_WORDS == 0) to += chunk - COMPACT_WORDS;
-        _Pragma("GCC unroll 1") for (int x = piece.first[1]; x < piece.end[1]; x++)
-            transform_source(m, type, from + x * across + i, down, half + x * VL, side * VL);
-        _Pragma("GCC unroll 1") for (int y = piece.first[0]; y < piece.end[0]; y++)
-            transform_source(m, type, half + y * side * VL, VL, to + y * side * point + i, point);
+        transform_square(m, type, from + i, down, across, piece, half, to + i, point);
     }
 }
 

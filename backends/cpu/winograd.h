@@ -66,6 +66,16 @@ INLINE void transform_source(int m, int type, const int32_t *from, int64_t from_
     transform_line(m, type, in, to, to_step);
 }
 
+/* Down each column of a tile and then along each row, within the `part`. `half` holds what is between. */
+INLINE void transform_square(int m, int type, const int32_t *from, int64_t down, int64_t across,
+                             struct window_piece part, int32_t *half, int32_t *to, int64_t point) {
+    const int side = m + 2;
+    _Pragma("GCC unroll 1") for (int x = part.first[1]; x < part.end[1]; x++)
+        transform_source(m, type, from + x * across, down, half + x * VL, side * VL);
+    _Pragma("GCC unroll 1") for (int y = part.first[0]; y < part.end[0]; y++)
+        transform_source(m, type, half + y * side * VL, VL, to + y * side * point, point);
+}
+
 /* Between 0 and infinity, the points come in pairs of opposite sign. */
 INLINE void transform_taps(int side, const float matrix[6][3], const vf taps[3], vf out[6]) {
     out[0] = matrix[0][0] * taps[0], out[side - 1] = matrix[side - 1][2] * taps[2];

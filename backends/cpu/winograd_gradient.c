@@ -36,12 +36,9 @@ void source_to_points(const struct weight_gradient_plan *plan, const struct poin
     count_tiles(box->count, tiles);
     do {
         const int32_t *from = patch + at[N] * axes[N].pitch + TARGETS * (at[H] * down + at[W] * across);
-        for (int64_t i = 0; i < inputs; i += VL) {
-            _Pragma("GCC unroll 1") for (int x = 0; x < SIDE; x++)
-                transform_source(TARGETS, F32, from + x * across + i, down, half + x * VL, SIDE * VL);
-            _Pragma("GCC unroll 1") for (int y = 0; y < SIDE; y++)
-                transform_source(TARGETS, F32, half + y * SIDE * VL, VL, to + y * SIDE * point + i, point);
-        }
+        for (int64_t i = 0; i < inputs; i += VL)
+            transform_square(TARGETS, F32, from + i, down, across, (struct window_piece){.end = {SIDE, SIDE}}, half,
+                             to + i, point);
     } while (to += across, next_position(at, tiles, AXES));
     for (int64_t i = 0; i < inputs; i++) points->rows[i] = (struct row_place){i, i * plan->width, 0};
 }

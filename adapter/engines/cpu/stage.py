@@ -312,6 +312,7 @@ class Stage:
             "tile_panels": tile_panels,
             "width": width,
             "plain_steps": self.plain_steps,
+            "weights_in_place": self.reads_weights_in_place,
             "lengthwise": self.is_lengthwise,
             "streams": self.streams,
             "panel_words": self.words * self.group_size * self.taps,

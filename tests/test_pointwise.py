@@ -190,6 +190,15 @@ def test_known_values(backend):
 
 
 @every_backend
+def test_the_channels_of_a_shared_slope_are_added_before_they_are_rounded(backend):
+    x, gradient = -np.ones((8192, 2), np.float32), np.zeros((8192, 2), np.float32)
+    gradient[0], gradient[-1, 0] = [2**25, -(2**25)], 1
+    with using(backend):
+        step = adapter.primitive(PRelu(desc(x.shape), desc((1,))), "backward")
+        assert step(src=x, diff_dst=gradient, slope=np.float32([0.1]))["diff_slope"].numpy() == -1
+
+
+@every_backend
 @pytest.mark.parametrize("tag", ["nchw", "nhwc", "nChw8c"])
 @pytest.mark.parametrize("shape", [(2, 5, 3, 4), (2, 32, 3, 4), (3, 5, 70, 70)])
 def test_the_mean_of_a_channel_with_an_infinity(shape, tag, backend):

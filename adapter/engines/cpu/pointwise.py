@@ -80,18 +80,21 @@ def scaled_sum(problem: Sum, direction: Direction, isa: Isa) -> Plan:
 
 def _sums(isa: Isa, chain: Chain, source: str, other: str, into: Sequence[str | None]) -> Run:
     """Of chain(source), and of that times `other`. A parameter that all channels share takes all their sums."""
-    descs, names = chain.descs, [name for name in into if name]
-    descs |= {name: MemoryDesc(descs[name].shape, DataType.f32) for name in names}
-    add_up, channels = pieces.sums(isa, chain, source, into, times=(other, 0.0)), descs[source].shape[1]
-    shared = [name for name in names if descs[name].size < channels]
+    descs, rows = chain.descs, {name: row for row, name in enumerate(into) if name}
+    descs |= {name: MemoryDesc(descs[name].shape, DataType.f32) for name in rows}
+    channels = descs[source].shape[1]
+    if all(descs[name].size == channels for name in rows):
+        return pieces.sums(isa, chain, source, into, times=(other, 0.0))
+    add_up = pieces.sums(isa, chain, source, times=(other, 0.0))
 
+    @np.errstate(all="ignore")
     def run(tensors: Mapping[str, Tensor]) -> None:
-        apart = {name: np.empty(channels, np.float32) for name in shared}
-        add_up({**tensors, **{name: view_array(sums) for name, sums in apart.items()}})
-        for name, sums in apart.items():
-            host_array(tensors[name])[...] = sums.sum(dtype=float)
+        sums = np.empty((2, channels))
+        add_up({**tensors, "sums": view_array(sums.view(np.uint8))})
+        for name, row in rows.items():
+            host_array(tensors[name]).reshape(-1)[:] = sums[row] if descs[name].size > 1 else sums[row].sum()
 
-    return run if shared else add_up
+    return run
 
 
 @implements(ScaleShift, "chain", 50)

@@ -116,7 +116,7 @@ struct window_axis {
 
 enum pooling_op { MAX, MAX_RECORD, MEAN, MEAN_EXACT, MAX_BACKWARD, MEAN_BACKWARD };
 enum divisor { VALID_TAPS, PADDED_TAPS, ALL_TAPS };
-enum pooling_method { CHANNELS, PLANES, WIDE };
+enum pooling_method { CHANNELS, PLANES, WIDE }; /* PLANES stages a few: of nchw, or a slice of a block */
 enum pooling_walk { BY_WINDOWS, SLIDING, SEPARABLE, BY_STRIPS, BY_PIXELS, PACKED };
 
 struct pooling_plan {
@@ -433,7 +433,7 @@ struct convolution_plan {
     int64_t pass_panels;                          /* if not 0, the call transforms the weights, so many at a time */
     int32_t compact, by_rows;                  /* or else its tasks do, in winograd_compact.c or winograd_products.c */
     int32_t sliding, flip, integers, prefetch; /* a sliding depthwise window has no phases, and is reversed if `flip` */
-    int32_t is_light;                          /* a product of matrices, whose task has all the outputs */
+    int32_t in_batches;                        /* of rows, which all the panels take in turn; it then prefetches too */
     int32_t lengthwise;                        /* the weights are (group, output, words), and `width` is the outputs */
     int32_t streams;                           /* for product_streams.c */
     int32_t vnni;                              /* for depthwise_words.c: PAIRS or QUADS, or 0 without VNNI */

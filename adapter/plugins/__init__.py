@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from adapter.errors import InvalidArgument
 
-LARGE = 1 << 20  # elements of a new tensor that repay huge pages
+LARGE = 4 << 20  # bytes of a new tensor, which repay huge pages
 
 
 def load_framework(module: str, distribution: str) -> ModuleType:

@@ -102,8 +102,8 @@ class Paddle(Framework):
 
     def allocate(self, shape: tuple[int, ...], dtype: DataType, engine: str, order: tuple[int, ...] | None) -> Any:
         made = _paddle()._C_ops.empty(list(shape), getattr(_paddle(), COMMON_NAMES[dtype]), _place(engine))
-        if prod(shape) >= LARGE and made.place.is_cpu_place():
-            ask_for_huge_pages(made.data_ptr(), prod(shape) * dtype.bits // 8)
+        if (nbytes := prod(shape) * dtype.bits // 8) >= LARGE and made.place.is_cpu_place():
+            ask_for_huge_pages(made.data_ptr(), nbytes)
         return made
 
     def share(self, tensor: Tensor) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
-from math import prod
 from typing import Any
 
 from adapter.core.protocols import Framework, hookimpl
@@ -96,7 +95,7 @@ class Torch(Framework):
         torch = _torch()
         options = {"dtype": getattr(torch, COMMON_NAMES[dtype]), "device": _device(engine)}
         made = torch.empty(shape, **options) if order is None else torch.empty_permuted(shape, order, **options)
-        if prod(shape) >= LARGE and made.is_cpu:
+        if made.nbytes >= LARGE and made.is_cpu:
             ask_for_huge_pages(made.data_ptr(), made.nbytes)
         return made
 

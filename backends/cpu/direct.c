@@ -258,9 +258,8 @@ void convolve_direct(const struct task *task) {
         const int64_t count = counts[N] * counts[D] * counts[H] * counts[W];
         if (plan->weights_in_place) return multiply_unpacked(task, rows, count);
         /* With few weights, take few enough rows for the later panels to find them in the first-level cache. */
-        const int64_t most = plan->prefetch && plan->is_light && task->panels > 1
-                                 ? BLOCK_ROWS * max(VL == 16 ? 16 : 4, 512 / plan->patch.words)
-                                 : count;
+        const int64_t most =
+            plan->in_batches && task->panels > 1 ? BLOCK_ROWS * max(VL == 16 ? 16 : 4, 512 / plan->patch.words) : count;
         for (int64_t first = 0; first < count; first += most) {
             struct batch batch = {rows + first, min(most, count - first), counts, rows + tile_size(&plan->patch), 0, 0};
             if (plan->prefetch) fetch_source(task, first, &batch, &p);

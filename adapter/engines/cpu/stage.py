@@ -251,28 +251,25 @@ class Stage:
         fills_quads = has_signed_weights(self.work.problem) and self.group_size != 2
         return constant("quads" if fills_quads else "pairs") if has("vnni") and self.work.isa.lanes == 16 else 0
 
-    def _prefetches(self, tile_panels: int, sliding: bool) -> bool:
-        """Whether fetching the next part of a depthwise source that is read in place repays its instructions."""
-        source, target = self.work.descs[self.work.source], self.work.descs[self.work.target]
-        if not sliding:
-            is_cheap = self.group_size > 1 and source.nbytes > _FAR // 2  # beside so many products
-            return (is_cheap or outgrows_cache(source, target)) and self.axes[3].stride <= 2 * self.axes[3].axis.kernel
-        return tile_panels == self.panels and source.nbytes > _FAR // 2
-
-    def _fetches_source(self, source: dict[str, int] | None) -> bool:
-        """Whether the micro-kernel does: that is read in order and comes from afar, and the weights stay near."""
-        descs, is_dense = (
-            self.work.descs,
-            all(each.period == 1 and each.stride <= each.axis.kernel for each in self.axes),
-        )
-        if (
-            self.dot in ("depthwise", "nibbles")
-            or self.unfolded.kernel
-            or not source
-            or source["block"] != source["channels"]
-        ):
+    def _prefetches(self, source: dict[str, int] | None, tile_panels: int, sliding: bool) -> bool:
+        """Whether fetching the next part of the source repays its instructions."""
+        if not source:
             return False
-        return is_dense and descs[self.work.source].nbytes > _FAR and descs[self.weights].nbytes <= _NEAR
+        if self.dot == "depthwise":
+            return self.reads_in_place(source) and self._depthwise_prefetches(tile_panels, sliding)
+        # The micro-kernel does so in place of its weights, which must stay near. It only follows the order of memory.
+        is_in_order = source["block"] == source["channels"] and self.dot != "nibbles" and not self.unfolded.kernel
+        is_in_order &= all(each.period == 1 and each.stride <= each.axis.kernel for each in self.axes)
+        descs = self.work.descs
+        return is_in_order and descs[self.work.source].nbytes > _FAR and descs[self.weights].nbytes <= _NEAR
+
+    def _depthwise_prefetches(self, tile_panels: int, sliding: bool) -> bool:
+        source, target, width = self.work.descs[self.work.source], self.work.descs[self.work.target], self.axes[3]
+        is_large = source.nbytes > _FAR // 2
+        if sliding:
+            return is_large and tile_panels == self.panels
+        is_cheap = is_large and self.group_size > 1  # beside so many products
+        return (is_cheap or outgrows_cache(source, target)) and width.stride <= 2 * width.axis.kernel
 
     def _chunk(self, in_place: bool) -> int:
         """AVX-512's whole panels come from the second-level cache for less than it costs to resume their sums."""
@@ -294,7 +291,7 @@ class Stage:
         else:
             phases = phases_of(kernel, patch, dot, self.words, most, self._may_skip_padding)
         weights, reads_f32 = work.descs[self.weights], in_place and work.descs[work.source].dtype is DataType.f32
-        is_light = in_place and self.is_light and tile_panels == self.panels
+        in_batches = in_place and self.is_light and tile_panels == self.panels
         integers = {} if self._on_floats else _integer_fields(work.problem, dot)
         return {
             "patch": patch.struct(
@@ -322,10 +319,8 @@ class Stage:
             "by_planes": self.by_planes(source),
             "by_pixels": sliding and reads_f32 and not self.by_planes(source) and self._has_tiny_planes,
             "in_words": self.in_words(source),
-            "prefetch": self._prefetches(tile_panels, sliding)
-            if in_place and dot == "depthwise"
-            else is_light or self._fetches_source(source),
-            "is_light": is_light,
+            "prefetch": in_batches or self._prefetches(source, tile_panels, sliding),
+            "in_batches": in_batches,
             "flip": sliding and work.widen and self.weights == "weights",
             "phase_count": len(phases),
             "phases": kernel.table("struct phase", phases),

@@ -311,7 +311,8 @@ struct chain {
 /* ---- pointwise: src, dst, and the chain's arguments ----
  * ---- channel_sums: src, f64 sums as (2, images or 1, channels) or 0, and the chain's arguments ---- */
 
-/* Of a dense piece: the most channels; and for its sums, the most lanes until a pixel starts a vector again. */
+/* Of a dense piece: the most channels, unless it is planar; and for its sums, the most lanes until a pixel starts a
+ * vector again. */
 enum { MOST_DENSE = 256, MOST_PERIOD = 512 };
 
 struct pointwise_plan {

@@ -272,3 +272,10 @@ X = np.ones((2, 3, 4), np.float32)
 def test_bad_input_names_the_cause(call, message):
     with pytest.raises(adapter.InvalidArgument, match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [(2, 35, 17, 17), (1, 19, 55, 55), (3, 5, 1000), (1, 33, 4095), (2, 1, 258)])
+def test_long_ragged_planes_adjoin_in_a_piece(shape):
+    src = desc(shape)
+    for problem in (PRelu(src), ScaleShift(src), BatchNorm(src, use_scale_shift=True, fuse_bn_relu=True)):
+        check(problem, streams=[False, True])

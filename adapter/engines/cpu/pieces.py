@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import lcm
+from math import gcd, lcm
 from typing import Any
 
 from adapter.engines.cpu.chain import Chain, Image, Parameter, image
@@ -52,11 +52,14 @@ def _cut(
         first["block"] if is_blocked else even_piece(first["channels"], _PIECE if planar else widest or _PIECE, 16)
     )
     is_whole = all(each["block"] == channels for each in images.values()) and first["channels"] % channels == 0
-    dense = is_whole and channels % isa.lanes > 0 and channels <= constant("most_dense")
+    is_f32 = first["type"] == type_code(DataType.f32)  # whose planes need no staging, however long
+    dense = is_whole and channels % isa.lanes > 0 and ((planar and is_f32) or channels <= constant("most_dense"))
     if is_summed:
         dense &= not planar and lcm(channels, isa.lanes) <= constant("most_period")
     if dense:  # pieces of whole vectors are used where they lie
-        pixels = even_piece(first["pixels"], _PIECE // channels, isa.lanes)
+        pixels = even_piece(
+            first["pixels"], _PIECE // channels, isa.lanes // gcd(channels, isa.lanes) if planar else isa.lanes
+        )
     else:
         fewest = _FEWEST_SUMMED if is_summed and not planar and channels <= _WIDEST_SUMMED else 1
         pixels = even_piece(first["pixels"], max(_PIECE // round_up(channels, isa.lanes), fewest))

@@ -7,7 +7,7 @@ from math import prod
 from adapter.core.problem import Direction
 from adapter.core.protocols import Plan
 from adapter.engines.cpu.chain import along_axis, image
-from adapter.engines.cpu.library import Isa, Kernel, implements, in_turn, type_code
+from adapter.engines.cpu.library import Isa, Kernel, implements, in_turn, type_code, unless_narrower
 from adapter.engines.cpu.reorder import zero_padding
 from adapter.engines.cpu.tiling import even_piece, round_up, stream_choices
 from adapter.primitives.softmax import Softmax
@@ -50,4 +50,6 @@ def softmax(problem: Softmax, direction: Direction, isa: Isa) -> Plan:
         tile_pixels=pixels,
         tile_channels=channels,
     )
-    return Plan({name: desc for name in names if name}, in_turn([kernel.on(*names), *padding]))
+    plan = Plan({name: desc for name in names if name}, in_turn([kernel.on(*names), *padding]))
+    are_halves = stored_axis is None and seen["block"] == 8 < isa.lanes and seen["channels"] % 8 == 0
+    return unless_narrower(are_halves and desc.dtype == "f32", plan)  # which reads them where they lie

@@ -2,7 +2,19 @@
 
 import numpy as np
 import pytest
-from harness import assert_close, check, desc, holding, implementations, planned, random_values, read, run, storing
+from harness import (
+    ISAS,
+    assert_close,
+    check,
+    desc,
+    holding,
+    implementations,
+    planned,
+    random_values,
+    read,
+    run,
+    storing,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from test_convolution import convolution, valid
@@ -36,7 +48,8 @@ def test_streaming_on_every_processor(problem):
 
 @pytest.mark.parametrize("problem", ONE_OF_EACH_KERNEL)
 def test_both_ways_give_the_same_bits(problem):
-    assert assert_same_bits(problem, directions=PASSES[: 1 + (not problem.post_ops)]) == 2
+    has_whole_vectors = problem.src.format != "nChw8c" or not {"avx2", "portable"}.isdisjoint(ISAS)
+    assert assert_same_bits(problem, directions=PASSES[: 1 + (not problem.post_ops)]) == 1 + has_whole_vectors
 
 
 @pytest.mark.parametrize("problem", ONE_OF_EACH_KERNEL)

@@ -14,6 +14,7 @@ import numpy as np
 
 from adapter.core.arrays import address
 from adapter.core.config import ISAS, current
+from adapter.core.memory import allocate
 from adapter.core.problem import Direction, Problem
 from adapter.core.protocols import Implementation, Outranked, Plan, require
 from adapter.core.tensor import Tensor
@@ -177,13 +178,13 @@ def in_turn(steps: Sequence[Run]) -> Run:
 def with_scratch(steps: Sequence[Run], **nbytes: int) -> Run:
     """In turn, with more tensors of these names and sizes, which each call allocates. They have only addresses."""
     *offsets, total = accumulate((-(-size // 64) * 64 for size in nbytes.values()), initial=0)
-    places, desc = list(zip(nbytes, offsets, strict=True)), MemoryDesc((0,), DataType.u8)
+    places = list(zip(nbytes, offsets, strict=True))
+    whole, part = MemoryDesc((total,), DataType.u8), MemoryDesc((0,), DataType.u8)
 
     def run(tensors: Mapping[str, Tensor]) -> None:
-        block = np.empty(total + 63, np.uint8)
-        start, tensors = (address(block) + 63) & -64, dict(tensors)
+        block, tensors = allocate(whole, "cpu"), dict(tensors)
         for name, offset in places:
-            tensors[name] = Tensor(desc, start + offset, block, True, "cpu")
+            tensors[name] = block._as(part, offset)
         for step in steps:
             step(tensors)
 

@@ -7,7 +7,7 @@ from math import gcd, lcm
 from typing import Any
 
 from adapter.engines.cpu.chain import Chain, Image, Parameter, image
-from adapter.engines.cpu.library import Isa, Kernel, Run, constant, type_code
+from adapter.engines.cpu.library import Isa, Kernel, Run, constant
 from adapter.engines.cpu.tiling import ceil_div, even_piece, round_up, stream_choices
 from adapter.layout import DataType, MemoryDesc
 
@@ -42,18 +42,18 @@ def _cut(
     if planar:
         for each in images.values():
             each.update(channels=each["pixels"], block=each["pixels"], pixels=each["channels"])
-    first = images[source]
+    first, is_f32 = images[source], desc.dtype is DataType.f32
     is_blocked = all(1 < each["block"] == first["block"] < each["channels"] for each in images.values())
     if len({each["block"] for each in images.values()}) > 1:  # a square piece suits every layout
         widest = 64
-    elif is_summed and first["type"] == type_code(DataType.f32) and first["block"] % isa.lanes == 0:
+    elif is_summed and is_f32 and first["block"] % isa.lanes == 0:
         widest = _WIDEST_SUMMED if first["block"] <= _WIDEST_SUMMED else widest  # whole pixels are read where they lie
     channels = (
         first["block"] if is_blocked else even_piece(first["channels"], _PIECE if planar else widest or _PIECE, 16)
     )
     is_whole = all(each["block"] == channels for each in images.values()) and first["channels"] % channels == 0
-    is_f32 = first["type"] == type_code(DataType.f32)  # whose planes need no staging, however long
-    dense = is_whole and channels % isa.lanes > 0 and ((planar and is_f32) or channels <= constant("most_dense"))
+    may_adjoin = (planar and is_f32) or channels <= constant("most_dense")  # such planes need no staging, however long
+    dense = is_whole and channels % isa.lanes > 0 and may_adjoin
     if is_summed:
         dense &= not planar and lcm(channels, isa.lanes) <= constant("most_period")
     if dense:  # pieces of whole vectors are used where they lie
